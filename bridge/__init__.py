@@ -1,0 +1,1 @@
+"""What crosses between callers and the engine, and the transports that carry it."""

@@ -1,0 +1,98 @@
+"""Every setting, with its default, its unit and its limits."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from headrace.bridge.errors import InvalidSettings
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Positive = Annotated[int, Meta(ge=1, lt=2**62)]
+Seconds = Annotated[float, Meta(gt=0, le=1e6)]
+
+
+class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings that shape an engine. Callers that agree on all of them share one."""
+
+    model: Annotated[str, Meta(min_length=1, description="A Hugging Face name or a folder.")] = DEFAULT_MODEL
+    kernels: Annotated[
+        Literal["auto", "reference"], Meta(description="`auto` is the device's tuned back end; `reference` is torch.")
+    ] = "auto"
+    threads: Annotated[Positive | None, Meta(description="CPU kernel threads. Default: every usable core.")] = None
+    max_model_len: Annotated[
+        Positive | None, Meta(description="Most tokens in a prompt and its answer. Default: the model's context.")
+    ] = None
+    kv_cache_bytes: Annotated[
+        Positive | None,
+        Meta(description="Size of the KV pool. Default on CPU: the smaller of 4 GiB and a quarter of free memory."),
+    ] = None
+    prefix_cache: Annotated[bool, Meta(description="Compute a prefix that requests share only once.")] = True
+    max_running: Annotated[Positive, Meta(description="Most requests in one batch.")] = 256
+    max_batch_tokens: Annotated[
+        Positive | None, Meta(description="Most tokens in one step, and so the prefill chunk. Default on CPU: 256.")
+    ] = None
+    max_waiting: Annotated[Positive, Meta(description="Most waiting requests; more get a 429.")] = 2048
+    max_waiting_tokens: Annotated[Positive, Meta(description="Most waiting prompt tokens; more get a 429.")] = 2_000_000
+    stall_timeout: Annotated[
+        Seconds, Meta(description="Seconds without progress, beyond a step's expected time, that end a worker.")
+    ] = 5.0
+    drain_timeout: Annotated[Seconds, Meta(description="Seconds that open requests get to finish at a stop.")] = 30.0
+    linger: Annotated[Seconds, Meta(description="Seconds that a shared engine outlives its last app.")] = 30.0
+
+
+class Settings(EngineSettings, frozen=True, kw_only=True):
+    """The engine's settings and the caller's own."""
+
+    bridge: Annotated[
+        Literal["shared", "thread"],
+        Meta(description="`shared` is one engine for the host; `thread` is one inside this process."),
+    ] = "shared"
+    autostart: Annotated[bool, Meta(description="Start the shared engine if none runs; otherwise only attach.")] = True
+    runtime_dir: Annotated[
+        str | None, Meta(description="Folder for sockets, locks and logs. Default: `headrace-UID` in /tmp.")
+    ] = None
+    engine_timeout: Annotated[
+        Seconds, Meta(description="Seconds of silence after which callers replace the shared engine.")
+    ] = 8.0
+    recovery_timeout: Annotated[
+        Seconds, Meta(description="Seconds that open requests wait for a lost engine's successor.")
+    ] = 60.0
+    served_model_name: Annotated[str | None, Meta(description="The model's name in the API. Default: `model`.")] = None
+    api_keys: Annotated[
+        tuple[Annotated[str, Meta(min_length=1)], ...],
+        Meta(description="Keys that every route but /health asks for, comma-separated."),
+    ] = ()
+    max_body_bytes: Annotated[Positive, Meta(description="Largest request body; a larger one gets a 413.")] = 8 << 20
+
+    @classmethod
+    def load(cls, keywords: Mapping[str, Any], config: Mapping[str, Any] = {}, prefix: str = "HEADRACE") -> Self:
+        """Keywords win over Flask's config, and that over the environment. `None` is the same as unset."""
+        values: dict[str, Any] = {}
+        for name in cls.__struct_fields__:
+            key = f"{prefix}_{name.upper()}"
+            values[name] = config[key] if config.get(key) is not None else os.environ.get(key) or None
+        values |= {name: value for name, value in keywords.items() if value is not None or name not in values}
+        values = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in values.items()
+            if value is not None or name not in cls.__struct_fields__
+        }
+        if isinstance(keys := values.get("api_keys"), str):
+            values["api_keys"] = [key.strip() for key in keys.split(",")]
+        try:
+            return msgspec.convert(values, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise InvalidSettings.from_validation(error) from None
+
+    def for_engine(self) -> EngineSettings:
+        """A model folder is made absolute, because the engine does not share the caller's working directory."""
+        values = {name: getattr(self, name) for name in EngineSettings.__struct_fields__}
+        folder = Path(self.model).expanduser()
+        if self.model.startswith(("/", ".", "~")) or os.path.isdir(folder):
+            values["model"] = os.path.abspath(folder)
+        return EngineSettings(**values)

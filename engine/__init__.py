@@ -1,0 +1,1 @@
+"""The one loop that batches requests, and the worker that it drives."""

@@ -1,0 +1,1 @@
+"""Checkpoints: finding, describing, loading and running them."""

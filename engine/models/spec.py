@@ -1,0 +1,46 @@
+"""A checkpoint as plain data, free of torch and transformers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from headrace.bridge.messages import Sampling
+
+# Takes a short line for people, such as "loading weights: 40%".
+Report = Callable[[str], None]
+
+
+class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What a worker needs to build the decoder."""
+
+    family: str
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    norm_eps: float
+    rope: dict[str, Any]  # transformers' `rope_parameters`: rope_type, rope_theta and the scaling's own keys
+    tied_embeddings: bool
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+
+class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A tokenizer as transformers has set it up."""
+
+    definition: str  # JSON for `tokenizers.Tokenizer.from_str`
+    chat_template: str | None
+    special_tokens: dict[str, str]  # template variables, such as bos_token
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    decoder: DecoderSpec
+    tokenizer: TokenizerSpec
+    eos_token_ids: tuple[int, ...]
+    defaults: Sampling  # from generation_config.json

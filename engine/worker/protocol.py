@@ -1,0 +1,83 @@
+"""What the engine and a worker say to each other. A step is complete in itself, so a worker can be replaced."""
+
+from typing import Literal
+
+import msgspec
+
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.models.spec import DecoderSpec
+
+
+class Load(msgspec.Struct, frozen=True, tag=True):
+    settings: EngineSettings
+    folder: str
+    decoder: DecoderSpec
+    max_model_len: int
+    num_blocks: int | None  # the first worker sizes the pool, and its successors keep that size
+
+
+class Choice(msgspec.Struct, frozen=True, array_like=True):
+    """How one request chooses its tokens, with every default filled in."""
+
+    seed: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    num_prompt_tokens: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+class Row(msgspec.Struct, frozen=True, array_like=True):
+    """One sequence's part of a step: compute `token_ids`, the first of which stands at position `start`."""
+
+    # A negative id, ~i, is sample i of the step before, which had not come back when this one was planned.
+    token_ids: list[int]
+    start: int
+    blocks: bytes  # the block table, as native int32
+    choice: Choice
+    num_samples: int = 0  # choose a next token after each of the last so many tokens
+    history: bytes = b""  # with penalties: the `start` tokens before this row, as native int32
+    mask: bytes = b""  # a bit for each allowed token, lowest first, in whole 32-bit words; empty allows all
+
+
+class Step(msgspec.Struct, frozen=True, tag=True):
+    rows: list[Row]
+
+
+class Progress(msgspec.Struct, frozen=True, tag=True):
+    """Sent during a load, and during a long step while the kernels advance."""
+
+    detail: str = ""
+
+
+class Ready(msgspec.Struct, frozen=True, tag=True):
+    device: str
+    kernels: str
+    num_blocks: int
+    block_size: int
+    max_batch_tokens: int
+    steps_in_flight: int = 1  # 2 lets the engine plan the next step while this one runs
+    warnings: tuple[str, ...] = ()
+
+
+class Sampled(msgspec.Struct, frozen=True, tag=True):
+    token_ids: list[int]  # every sample of the step, in row order; -1 where the logits were not finite
+
+
+class Fault(msgspec.Struct, frozen=True, tag=True):
+    """After "memory" in a step the worker lives on; any other fault is its last word."""
+
+    kind: Literal["memory", "model", "crash"]
+    summary: str
+    traceback: str = ""
+
+
+Command = Load | Step
+Reply = Progress | Ready | Sampled | Fault

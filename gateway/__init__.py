@@ -1,0 +1,1 @@
+"""The Flask side: the extension, its blueprint and the HTTP API."""

@@ -1,0 +1,154 @@
+"""What a decoder asks of a device: one interface for every back end.
+
+Kernels read and write preallocated, contiguous buffers, of which only the first rows are live. So a
+forward pass is the same list of calls at every step, and a back end may record it once and replay it.
+
+The tuned back ends are batch-invariant: a row's result, bit for bit, depends on that row and its own
+cached keys and values, never on the other rows, their number, the chunking or the threads.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 16  # tokens in a KV block
+
+Activation = Literal["silu", "gelu_tanh"]
+Matrix = TypeVar("Matrix")
+Cache = TypeVar("Cache")
+
+
+class Count:
+    """How many rows of a buffer are live. It has an address, so a recorded pass reads this step's value."""
+
+    def __init__(self, value: int = 0) -> None:
+        self.cell = np.array([value], np.int64)
+
+    @property
+    def value(self) -> int:
+        return int(self.cell[0])
+
+    @value.setter
+    def value(self, value: int) -> None:
+        self.cell[0] = value
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A linear layer as stored, or one rank's slice of it."""
+
+    matrix: Tensor  # [outputs, inputs]: bfloat16, float16 or float32, and never rounded by the CPU back ends
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The sequences of one step, their new tokens laid end to end. Tensors are int32."""
+
+    tokens: Count
+    sequences: Count
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]: block * BLOCK_SIZE + offset, or -1 for a padding row, which writes nowhere
+    query_starts: Tensor  # [sequences + 1]: where each sequence's new tokens begin
+    context_lens: Tensor  # [sequences]: cached and new tokens together
+    block_tables: Tensor  # [sequences, most blocks]: entries past the context hold anything
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention. A row of `qkv` holds the query heads, then the key heads, then the value heads."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    cos: Tensor  # [positions, rotary dims / 2] float32; the dimensions of a head past the rotary ones pass through
+    sin: Tensor
+    interleaved: bool = False  # pairs are (2i, 2i + 1), not (i, i + rotary dims / 2)
+    q_norm: Tensor | None = None  # [head_dim] float32: an RMS norm of each head, before rotary
+    k_norm: Tensor | None = None
+    norm_eps: float = 1e-6
+    window: int | None = None  # a token sees this many positions, itself included
+    soft_cap: float | None = None  # scaled scores become cap * tanh(score / cap)
+
+
+@dataclass(frozen=True)
+class SamplingBatch:
+    """How to choose a token from each row of logits. Tensors are [rows] unless noted, float32 or int32.
+
+    In order: the penalties, the mask, then the first largest logit if the temperature is 0. Otherwise
+    weights are exp((logit - largest) / temperature); top_k, then top_p of what is left, then min_p each
+    set a least weight (ties with it stay); and the token is the first, by id, at which the running sum of
+    the remaining weights exceeds `uniform` times their total.
+    """
+
+    rows: Count
+    temperature: Tensor
+    top_k: Tensor  # 0: off
+    top_p: Tensor  # 1: off
+    min_p: Tensor  # 0: off
+    uniform: Tensor  # in [0, 1)
+    repetition_penalty: Tensor  # divides positive and multiplies negative logits of tokens anywhere in the history
+    presence_penalty: Tensor  # then these two subtract, for generated tokens alone
+    frequency_penalty: Tensor
+    history: Tensor  # [rows, most tokens]: the prompt, then what was generated
+    history_lens: Tensor  # 0: no penalties
+    prompt_lens: Tensor
+    masks: Tensor  # [rows, ceil(vocabulary / 32)]: bit i % 32 of word i // 32 allows token i
+    has_mask: Tensor
+
+
+class Kernels(Protocol[Matrix, Cache]):
+    """`Matrix` and `Cache` are the back end's own layouts of a linear layer and of one layer's KV blocks."""
+
+    name: str
+    device: torch.device
+    dtype: torch.dtype  # of activations, keys and values; norm weights and logits are always float32
+
+    def pack(self, weight: Weight) -> Matrix:
+        """Copy a layer of any shape to the device. The result keeps no reference to `weight`."""
+
+    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
+        """Like `pack`, for `gated_linear`."""
+
+    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Cache:
+        """Host memory is touched only as blocks are written. Unwritten slots may hold anything, NaN included."""
+
+    def embed(self, rows: Count, token_ids: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
+        """out = table[token_ids] * scale. The table is a packed layer, so tied weights are held once."""
+
+    def add_rms_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """residual += delta, if there is one; then out = rms_norm(residual) * weight. `out` may be either input."""
+
+    def linear(self, rows: Count, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """out = x @ matrix.T + bias."""
+
+    def gated_linear(self, rows: Count, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor) -> None:
+        """out = activation(x @ gate.T + gate bias) * (x @ up.T + up bias)."""
+
+    def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Cache) -> None:
+        """Norm and rotate queries in place and keys likewise, and write keys and values to their slots."""
+
+    def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Cache, out: Tensor) -> None:
+        """Causal attention of the queries to the cache, into [tokens, heads * head_dim].
+
+        A sequence may read blocks that another sequence of the same batch has just stored.
+        """
+
+    def gather(self, rows: Count, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        """out = x[indices]."""
+
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+        """Write one int32 token id a row, or -1 where no allowed logit is finite or one is NaN. Spoils `logits`."""
+
+    def record(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """Return a faster equivalent of `forward`, which makes the same kernel calls each time and nothing else."""
+
+    def progress(self) -> int:
+        """A number that changes as work gets done, also within a pass. Any thread may ask."""
