@@ -1,0 +1,190 @@
+"""The kernel interface in plain torch: the yardstick for the tuned back ends. It is not batch-invariant."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from headrace.kernels.interface import BLOCK_SIZE, Activation, Attention, Batch, Count, SamplingBatch, Weight
+
+
+@dataclass(frozen=True)
+class Slots:
+    """One layer's KV blocks, each [slots, KV heads, head_dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class ReferenceKernels:
+    """Stores activations in `dtype` and computes in float32."""
+
+    name = "reference"
+
+    def __init__(self, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self._calls = 0
+
+    def pack(self, weight: Weight) -> Weight:
+        bias = None if weight.bias is None else weight.bias.to(self.device, torch.float32, copy=True)
+        return Weight(weight.matrix.to(self.device, self.dtype, copy=True), bias)
+
+    def pack_gated(self, gate: Weight, up: Weight) -> Weight:
+        biases = [
+            torch.zeros(len(half.matrix), device=half.matrix.device) if half.bias is None else half.bias
+            for half in (gate, up)
+        ]
+        return self.pack(Weight(torch.cat([gate.matrix, up.matrix]), torch.cat(biases)))
+
+    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Slots:
+        shape = (2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim)
+        keys, values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return Slots(keys, values)
+
+    def embed(self, rows: Count, token_ids: Tensor, table: Weight, scale: float, out: Tensor) -> None:
+        self._calls += 1
+        out[: rows.value] = table.matrix[token_ids[: rows.value]].float() * scale
+
+    def add_rms_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        self._calls += 1
+        if delta is not None:
+            residual[: rows.value] += delta[: rows.value]
+        out[: rows.value] = _rms_norm(residual[: rows.value].float(), weight, eps)
+
+    def linear(self, rows: Count, x: Tensor, matrix: Weight, out: Tensor) -> None:
+        self._calls += 1
+        out[: rows.value] = _project(x[: rows.value], matrix)
+
+    def gated_linear(self, rows: Count, x: Tensor, matrix: Weight, activation: Activation, out: Tensor) -> None:
+        self._calls += 1
+        gate, up = _project(x[: rows.value], matrix).chunk(2, dim=1)
+        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+        out[: rows.value] = gate * up
+
+    def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Slots) -> None:
+        self._calls += 1
+        num_tokens = batch.tokens.value
+        queries, keys, values = _split_heads(qkv[:num_tokens], layer)
+        for heads, norm in ((queries, layer.q_norm), (keys, layer.k_norm)):
+            normed = heads.float() if norm is None else _rms_norm(heads.float(), norm, layer.norm_eps)
+            heads.copy_(_rotate(normed, batch.positions[:num_tokens], layer))
+        slots = batch.slots[:num_tokens]
+        live = slots >= 0
+        cache.keys[slots[live]] = keys[live]
+        cache.values[slots[live]] = values[live]
+
+    def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Slots, out: Tensor) -> None:
+        queries, _, _ = _split_heads(qkv, layer)
+        for sequence in range(batch.sequences.value):
+            self._calls += 1
+            first, end = batch.query_starts[sequence : sequence + 2].tolist()
+            if first == end:
+                continue
+            context_len = int(batch.context_lens[sequence])
+            start = context_len - (end - first)
+            # Slots that no query can see are never read: they may hold NaN.
+            oldest = 0 if layer.window is None else max(0, start - layer.window + 1)
+            positions = torch.arange(oldest, context_len, device=self.device)
+            slots = batch.block_tables[sequence, positions // BLOCK_SIZE].long() * BLOCK_SIZE + positions % BLOCK_SIZE
+            out[first:end] = _attend(queries[first:end], cache.keys[slots], cache.values[slots], layer)
+
+    def gather(self, rows: Count, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        self._calls += 1
+        out[: rows.value] = x[indices[: rows.value]]
+
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+        for row in range(sampling.rows.value):
+            self._calls += 1
+            _penalise(logits[row], sampling, row)
+            if sampling.has_mask[row]:
+                ids = torch.arange(logits.shape[1], device=self.device)
+                logits[row, (sampling.masks[row, ids // 32] >> (ids % 32)) & 1 == 0] = -math.inf
+            out[row] = _choose(logits[row], sampling, row)
+
+    def record(self, forward: Callable[[], None]) -> Callable[[], None]:
+        return forward
+
+    def progress(self) -> int:
+        return self._calls
+
+
+def _project(x: Tensor, layer: Weight) -> Tensor:
+    return functional.linear(x.float(), layer.matrix.float(), layer.bias)
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def _split_heads(qkv: Tensor, layer: Attention) -> tuple[Tensor, ...]:
+    """Views of the queries, keys and values, each [tokens, heads, head_dim]."""
+    heads = qkv.unflatten(1, (-1, layer.head_dim))
+    return tuple(heads.split([layer.num_heads, layer.num_kv_heads, layer.num_kv_heads], dim=1))
+
+
+def _rotate(heads: Tensor, positions: Tensor, layer: Attention) -> Tensor:
+    cos, sin = layer.cos[positions, None], layer.sin[positions, None]
+    num_pairs = cos.shape[-1]
+    if layer.interleaved:
+        first, second = slice(0, 2 * num_pairs, 2), slice(1, 2 * num_pairs, 2)
+    else:
+        first, second = slice(0, num_pairs), slice(num_pairs, 2 * num_pairs)
+    rotated = heads.clone()
+    rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
+    rotated[..., second] = heads[..., second] * cos + heads[..., first] * sin
+    return rotated
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
+    """The queries belong to the last of the consecutive positions that `keys` and `values` hold."""
+    grouped = queries.float().unflatten(1, (layer.num_kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * layer.scale
+    if layer.soft_cap is not None:
+        scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
+    positions = torch.arange(len(keys), device=keys.device)
+    distance = positions[-len(queries) :, None] - positions
+    scores.masked_fill_((distance < 0) | (distance >= (layer.window or len(keys))), -math.inf)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values.float()).flatten(1)
+
+
+def _penalise(logits: Tensor, sampling: SamplingBatch, row: int) -> None:
+    history = sampling.history[row, : int(sampling.history_lens[row])]
+    if len(history) == 0:
+        return
+    seen, penalty = history.unique(), sampling.repetition_penalty[row]
+    logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    generated, counts = history[int(sampling.prompt_lens[row]) :].unique(return_counts=True)
+    logits[generated] -= sampling.presence_penalty[row] + sampling.frequency_penalty[row] * counts
+
+
+def _choose(logits: Tensor, sampling: SamplingBatch, row: int) -> int:
+    if logits.isnan().any() or not logits.isfinite().any():
+        return -1
+    temperature = float(sampling.temperature[row])
+    if temperature == 0:
+        return int(logits.argmax())
+    largest = logits.max()
+    # The largest logit may be infinite, and its distance from itself NaN.
+    weights = torch.where(logits == largest, 1, ((logits.double() - largest) / temperature).exp())
+    least = _least_weight(weights, int(sampling.top_k[row]), float(sampling.top_p[row]))
+    weights[weights < max(least, float(sampling.min_p[row]))] = 0
+    running = weights.cumsum(0)
+    return int((running > float(sampling.uniform[row]) * running[-1]).nonzero()[0])
+
+
+def _least_weight(weights: Tensor, top_k: int, top_p: float) -> float:
+    if top_k == 0 and top_p >= 1:
+        return 0
+    kept = weights.sort(descending=True).values
+    if 0 < top_k < len(kept):
+        kept = kept[kept >= kept[top_k - 1]]
+    if top_p >= 1:
+        return float(kept[-1])
+    running = kept.cumsum(0)
+    return float(kept[running >= top_p * running[-1]][0])
