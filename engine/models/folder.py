@@ -1,0 +1,52 @@
+"""The files of a model folder, and the checks that need no more than JSON."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from headrace.bridge.errors import ModelError
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER = "tokenizer.json"
+# What transformers can build a tokenizer from when there is no tokenizer.json.
+VOCABULARIES = ("tokenizer.model", "vocab.json")
+WEIGHTS = "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+
+
+def check_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise ModelError(f"there is no folder {folder}; give a model's folder, or a hub name such as owner/model")
+    if not (folder / CONFIG).is_file():
+        raise ModelError(f"{folder} has no {CONFIG}; give the folder that holds the model's config and weights")
+    for name in (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG):
+        read_json(folder / name)
+    if not has_tokenizer(folder):
+        raise ModelError(f"{folder} has no tokenizer; copy the model's {TOKENIZER} and {TOKENIZER_CONFIG} into it")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in (TOKENIZER, *VOCABULARIES))
+
+
+def weight_names(folder: Path) -> list[str]:
+    """The safetensors files that the model needs, whether or not they are there."""
+    weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
+    return sorted(set(weight_map.values())) if weight_map else [WEIGHTS]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that is absent sets nothing."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON ({error}); repair it or download it again") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} does not hold a JSON object; repair it or download it again")
+    return content

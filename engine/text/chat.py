@@ -1,0 +1,73 @@
+"""Render a model's chat template as transformers does, without importing it."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node, Scope
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from headrace.bridge.errors import InvalidRequest
+
+MAX_REASON_CHARS = 500
+
+
+class ChatTemplate:
+    """Templates come with downloaded models, so they run in Jinja's sandbox.
+
+    A template that is missing or does not compile fails each chat, and leaves plain prompts working.
+    """
+
+    def __init__(self, source: str | None, special_tokens: Mapping[str, str]) -> None:
+        self._special_tokens = dict(special_tokens)
+        self._template: jinja2.Template | None = None
+        self._defect = "this model has no chat template"
+        if source is not None:
+            try:
+                self._template = _sandbox().from_string(source)
+            except jinja2.TemplateSyntaxError as error:
+                self._defect = f"this model's chat template is broken (line {error.lineno}: {error.message})"
+
+    def render(self, messages: list[dict[str, Any]]) -> str:
+        """The conversation as text, ending where the assistant's next turn begins."""
+        if self._template is None:
+            raise InvalidRequest(f"messages: {self._defect}; send a plain prompt instead", param="messages")
+        try:
+            return self._template.render(
+                self._special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
+            )
+        except Exception as error:  # a template is a program, and can fail in any way on a conversation
+            reason = str(error)[:MAX_REASON_CHARS] or type(error).__name__
+            raise InvalidRequest(f"messages: the chat template refused them: {reason}", param="messages") from error
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012 - Jinja declares it as an instance attribute
+
+    def parse(self, parser: Parser) -> Node:
+        opening = parser.stream.expect("name:generation")
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=opening.lineno)
+
+
+def _sandbox() -> jinja2.Environment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    return sandbox
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
+    """Jinja's own filter sorts keys and escapes for HTML, which is not what models were trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

@@ -1,0 +1,83 @@
+"""Turn an answer's tokens into text, one token at a time."""
+
+import codecs
+import re
+from types import MappingProxyType
+
+from tokenizers import Tokenizer
+
+from headrace.engine.text.stop_strings import StopFilter
+
+# Enough for an unfinished character and the word before it.
+PROMPT_CONTEXT_TOKENS = 8
+
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# A byte-level vocabulary spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
+_VISIBLE_BYTES = (*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100))
+_BYTE_OF_LETTER = MappingProxyType(
+    {chr(byte): byte for byte in _VISIBLE_BYTES}
+    | {chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(256)).difference(_VISIBLE_BYTES)))}
+)
+
+
+class Detokenizer:
+    """Releases whole characters only, and nothing that may turn out to be part of a stop string.
+
+    Each token becomes bytes for an incremental UTF-8 decoder, so no token is decoded more than twice
+    and invalid bytes come out as U+FFFD as soon as they are known to be invalid.
+    With `continues_prompt` the text reads on from the prompt, leading space included; without, it starts afresh.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: list[int], stop: tuple[str, ...], *, continues_prompt: bool = True
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._stop_filter = StopFilter(stop)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._has_begun = False
+        self._previous: tuple[int, int] | None = None  # the last token of whole characters, and its length alone
+        if continues_prompt:
+            for token_id in prompt_ids[-PROMPT_CONTEXT_TOKENS:]:
+                self._utf8.decode(self._next_bytes(token_id))
+
+    @property
+    def stopped(self) -> bool:
+        """A stop string has matched; the text ended before it."""
+        return self._stop_filter.stopped
+
+    def push(self, token_id: int, *, may_stop: bool = True) -> str:
+        """Return the text that is newly safe to send. Without `may_stop`, a match that ends here is passed over."""
+        return self._stop_filter.push(self._utf8.decode(self._next_bytes(token_id)), may_stop=may_stop)
+
+    def flush(self) -> str:
+        """Return what was held back, once the answer has ended."""
+        unfinished_character = self._utf8.decode(b"", final=True)
+        return self._stop_filter.push(unfinished_character, may_stop=False) + self._stop_filter.flush()
+
+    def _next_bytes(self, token_id: int) -> bytes:
+        decode = self._tokenizer.decode
+        alone: str = decode([token_id])
+        if not alone and self._is_textless(token_id):
+            return b""
+        is_first, self._has_begun = not self._has_begun, True
+        if "\ufffd" in alone and (fragment := _spelled_bytes(self._tokenizer.id_to_token(token_id))):
+            return fragment
+        # Decoders treat a text's first token specially, so a later one is decoded behind another.
+        previous_id, previous_length = self._previous or (token_id, len(alone))
+        self._previous = (token_id, len(alone))
+        text: str = alone if is_first else decode([previous_id, token_id])[previous_length:]
+        return text.encode()
+
+    def _is_textless(self, token_id: int) -> bool:
+        """Tell special and unknown ids from a lone space, which also decodes to nothing at the start of a text."""
+        is_unknown = self._tokenizer.id_to_token(token_id) is None
+        return is_unknown or bool(self._tokenizer.decode([token_id], skip_special_tokens=False))
+
+
+def _spelled_bytes(token: str) -> bytes | None:
+    """The bytes of a byte-fallback or byte-level token, which `decode` loses when they are part of a character."""
+    if match := _FALLBACK_BYTE.fullmatch(token):
+        return bytes.fromhex(match[1])
+    if all(letter in _BYTE_OF_LETTER for letter in token):
+        return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+    return None
