@@ -11,7 +11,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 EOS_TOKEN_ID = 2
-VOCAB_SIZE = 320
+VOCAB_SIZE = 320  # a few more than the tokenizer knows, as in many real models
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
@@ -94,6 +94,7 @@ def _random_tensors(config, seed, tied):
     # Special tokens get logits near zero, which the largest of hundreds of others always beats.
     tensors["model.embed_tokens.weight" if tied else "lm_head.weight"][: len(SPECIAL_TOKENS)] *= 0.05
     if tied:
+        tensors["model.norm.weight"][::2] *= -1  # or each token would vote for itself
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     return tensors
 

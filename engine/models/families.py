@@ -1,0 +1,84 @@
+"""Which checkpoints the decoder can run, and how their configs describe it. Workers never import this."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.models.spec import DecoderSpec
+
+FAMILIES = ("llama",)
+ROPE_TYPES = ("default", "linear", "llama3")
+
+
+def decoder_spec(folder: Path) -> DecoderSpec:
+    """Raises ModelError for a checkpoint that the decoder would run wrongly or not at all."""
+    path = folder / "config.json"
+    # Checked as plain JSON first: transformers would answer an unknown type with an offer to run its code.
+    _check_format(path)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        spec = _llama_spec(config)
+    except Exception as error:  # transformers' validators share no base class
+        raise ModelError(f"{path} is not a valid config: {error}") from error
+    if config.hidden_act not in ("silu", "swish"):
+        raise ModelError(f"The activation {config.hidden_act!r} in {path} is not supported. Supported: silu.")
+    _check_sizes(spec, path)
+    _check_rope(spec.rope, path)
+    return spec
+
+
+def _check_format(path: Path) -> None:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Use a model folder in the Hugging Face layout.") from error
+    model_type = stored.get("model_type") if isinstance(stored, dict) else None
+    if model_type not in FAMILIES:
+        raise ModelError(f"The model type {model_type!r} in {path} is not supported. Supported: {', '.join(FAMILIES)}.")
+    if quantization := stored.get("quantization_config"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+        raise ModelError(
+            f"{path.parent} is quantised ({method or 'method not named'}), which is not supported. "
+            "Use the model's bfloat16, float16 or float32 release."
+        )
+
+
+def _llama_spec(config: Any) -> DecoderSpec:
+    return DecoderSpec(
+        family=config.model_type,
+        num_layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=config.head_dim,
+        vocab_size=config.vocab_size,
+        max_positions=config.max_position_embeddings,
+        norm_eps=config.rms_norm_eps,
+        rope=dict(config.rope_parameters),
+        tied_embeddings=config.tie_word_embeddings,
+        attention_bias=config.attention_bias,
+        mlp_bias=config.mlp_bias,
+    )
+
+
+def _check_sizes(spec: DecoderSpec, path: Path) -> None:
+    for name in spec.__struct_fields__:
+        if type(size := getattr(spec, name)) is int and size < 1:
+            raise ModelError(f"{path} gives {name} {size}, but it must be positive.")
+    if spec.num_heads % spec.num_kv_heads:
+        raise ModelError(
+            f"{path} gives {spec.num_heads} heads, which {spec.num_kv_heads} KV heads cannot share evenly."
+        )
+    if spec.head_dim % 2:
+        raise ModelError(f"{path} gives head_dim {spec.head_dim}, but rotary embeddings need an even one.")
+
+
+def _check_rope(rope: dict[str, Any], path: Path) -> None:
+    if (rope_type := rope.get("rope_type")) not in ROPE_TYPES:
+        raise ModelError(f"The rope type {rope_type!r} in {path} is not supported. Supported: {', '.join(ROPE_TYPES)}.")
+    if rope.get("partial_rotary_factor", 1) != 1:
+        raise ModelError(f"{path} sets partial_rotary_factor, but a llama model rotates whole heads.")

@@ -1,0 +1,135 @@
+"""Read safetensors one tensor at a time.
+
+The files are read, not mapped: mapped pages would stay resident beside the back end's packed copy.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+
+import msgspec
+import torch
+from torch import Tensor
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.models.spec import Report
+
+_DTYPES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_DOWNLOAD_AGAIN = "Download the model again."
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    num_bytes: int
+
+
+class Checkpoint:
+    """The tensors of a model folder. Every shard is checked at once, so that a bad one fails before a long load."""
+
+    def __init__(self, folder: Path, report: Report) -> None:
+        self._folder = folder
+        self._report = report
+        self._tensors = {name: stored for path in _find_shards(folder) for name, stored in _read_header(path).items()}
+        self._total_bytes = sum(stored.num_bytes for stored in self._tensors.values())
+        self._bytes_read = 0
+        self._percent_reported = -1
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The tensor in its stored type, in memory of its own."""
+        stored = self._find(name, shape)
+        data = torch.empty(stored.num_bytes, dtype=torch.uint8)
+        with stored.path.open("rb") as file:
+            file.seek(stored.offset)
+            if file.readinto(data.numpy().data) != stored.num_bytes:
+                raise ModelError(f"{stored.path} was truncated while it was being read. {_DOWNLOAD_AGAIN}")
+        self._advance(stored.num_bytes)
+        return data.view(_DTYPES[stored.dtype]).view(shape)
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> _Stored:
+        way_out = "Check that config.json and the weights come from the same model."
+        if (stored := self._tensors.get(name)) is None:
+            raise ModelError(f"The weights in {self._folder} lack the tensor {name}. {way_out}")
+        if stored.dtype not in _DTYPES:
+            raise ModelError(
+                f"{name} in {stored.path} has the type {stored.dtype}, which is not supported. "
+                "Use the model's bfloat16, float16 or float32 release."
+            )
+        if stored.shape != shape:
+            raise ModelError(
+                f"{name} in {stored.path} has the shape {list(stored.shape)}, not {list(shape)}. {way_out}"
+            )
+        if stored.num_bytes != math.prod(shape) * _DTYPES[stored.dtype].itemsize:
+            raise ModelError(f"{stored.path} is damaged: the size of {name} does not fit its shape. {_DOWNLOAD_AGAIN}")
+        return stored
+
+    def _advance(self, num_bytes: int) -> None:
+        self._bytes_read += num_bytes
+        percent = 100 * self._bytes_read // self._total_bytes
+        if percent // 5 != self._percent_reported // 5:
+            self._percent_reported = percent
+            self._report(f"loading weights: {percent}%")
+
+
+def _find_shards(folder: Path) -> list[Path]:
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    if (index := folder / "model.safetensors.index.json").exists():
+        try:
+            weight_map = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
+        except (OSError, msgspec.DecodeError) as error:
+            raise ModelError(f"Cannot read {index}: {error}. {_DOWNLOAD_AGAIN}") from error
+        return [folder / name for name in sorted(set(weight_map.values()))]
+    if any(folder.glob("model-*.safetensors")):
+        raise ModelError(f"{folder} has shards but lacks {index.name}. {_DOWNLOAD_AGAIN}")
+    if pickles := sorted(path.name for pattern in ("*.bin", "*.pt", "*.pth") for path in folder.glob(pattern)):
+        raise ModelError(
+            f"{folder} has only pickled weights ({pickles[0]}), which can run code and are never loaded. "
+            "Convert them to safetensors, for example with transformers' save_pretrained."
+        )
+    raise ModelError(f"{folder} has no weights: it needs {single.name}, or {index.name} and its shards.")
+
+
+def _read_header(path: Path) -> dict[str, _Stored]:
+    """A file is the header's length in 8 bytes, the header in JSON, then the data."""
+    try:
+        file_bytes = path.stat().st_size
+        with path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
+                raise ModelError(f"{path} is truncated, or not safetensors (a Git LFS pointer?). {_DOWNLOAD_AGAIN}")
+            header = msgspec.json.decode(file.read(header_bytes), type=dict[str, object])
+        header.pop("__metadata__", None)
+        entries = msgspec.convert(header, dict[str, _HeaderEntry])
+    except FileNotFoundError as error:
+        raise ModelError(f"The shard {path} is missing. {_DOWNLOAD_AGAIN}") from error
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ModelError(f"{path} has a damaged header: {error}. {_DOWNLOAD_AGAIN}") from error
+
+    tensors = {}
+    for name, entry in entries.items():
+        start, end = (8 + header_bytes + offset for offset in entry.data_offsets)
+        if end > file_bytes:
+            raise ModelError(f"{path} is truncated: it ends at byte {file_bytes}, {name} at {end}. {_DOWNLOAD_AGAIN}")
+        tensors[name] = _Stored(path, entry.dtype, entry.shape, start, end - start)
+    return tensors

@@ -1,0 +1,87 @@
+"""Drive a Runner with hand-made steps, and ask transformers for the right answers."""
+
+from array import array
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.models.families import decoder_spec
+from headrace.engine.worker.protocol import Choice, Load, Row, Step
+from headrace.engine.worker.runner import Runner
+from headrace.kernels.interface import BLOCK_SIZE
+
+BACK_ENDS = ["reference", "auto"]
+GREEDY = Choice(seed=0)
+
+
+def make_load(folder, *, num_blocks=64, max_model_len=256, **settings):
+    spec = decoder_spec(Path(folder))
+    return Load(EngineSettings(model=str(folder), **settings), str(folder), spec, max_model_len, num_blocks)
+
+
+def open_runner(folder, **options):
+    return Runner(make_load(folder, **options), lambda line: None)
+
+
+def int32_bytes(values):
+    return array("i", values).tobytes()
+
+
+def make_row(token_ids, start=0, blocks=range(16), choice=GREEDY, num_samples=1, history=(), mask=b""):
+    return Row(list(token_ids), start, int32_bytes(blocks), choice, num_samples, int32_bytes(history), mask)
+
+
+def run(runner, *rows):
+    return runner.run(Step(list(rows))).token_ids
+
+
+def run_for_logits(runner, *rows):
+    """The samples and their logits. Sampling spoils the logits, so the step is computed a second time."""
+    samples = run(runner, *rows)
+    runner.decoder.compute_logits()
+    return samples, runner.decoder.logits[: len(samples)].clone()
+
+
+def generate(runner, prompts, num_tokens, choice=GREEDY):
+    """Prefill each prompt in chunks, then decode all together. Returns the answers and their logits."""
+    chunk = runner.ready.max_batch_tokens
+    free_blocks = iter(torch.randperm(runner.ready.num_blocks, generator=torch.Generator().manual_seed(0)).tolist())
+    tables = [[next(free_blocks) for _ in range(0, len(prompt) + num_tokens, BLOCK_SIZE)] for prompt in prompts]
+    sequences = [list(prompt) for prompt in prompts]
+
+    def row(index, start, end):
+        sequence = sequences[index]
+        return make_row(sequence[start:end], start, tables[index], choice, int(end == len(sequence)), sequence[:start])
+
+    first_logits = []
+    for index, prompt in enumerate(prompts):
+        *starts, last_start = range(0, len(prompt), chunk)
+        for start in starts:
+            run(runner, row(index, start, start + chunk))
+        samples, logits = run_for_logits(runner, row(index, last_start, len(prompt)))
+        sequences[index] += samples
+        first_logits.append(logits)
+    all_logits = [torch.cat(first_logits)]
+    for _ in range(num_tokens - 1):
+        rows = [row(index, len(sequence) - 1, len(sequence)) for index, sequence in enumerate(sequences)]
+        samples, logits = run_for_logits(runner, *rows)
+        for sequence, sample in zip(sequences, samples, strict=True):
+            sequence.append(sample)
+        all_logits.append(logits)
+    return [sequence[-num_tokens:] for sequence in sequences], torch.stack(all_logits, dim=1)
+
+
+def load_oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def oracle_logits(oracle, prompt, answer):
+    """The logits from which each token of `answer` would be chosen, in one teacher-forced pass."""
+    with torch.inference_mode():
+        return oracle(torch.tensor([[*prompt, *answer[:-1]]]), logits_to_keep=len(answer), use_cache=False).logits[0]
+
+
+def random_prompt(length, seed=0):
+    return torch.randint(3, 300, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
