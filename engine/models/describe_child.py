@@ -30,7 +30,7 @@ def main(model: str) -> None:
 
 
 def _describe(model: str) -> ModelSpec:
-    folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, _report)
+    folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, _report, _check_config)
     check_folder(folder)
     # Taken first, so that a file which changes while it is read makes the record stale.
     fingerprint = spec_cache.fingerprint(folder)
@@ -41,6 +41,14 @@ def _describe(model: str) -> ModelSpec:
     spec = inspect_folder(folder)
     spec_cache.store(model, fingerprint, spec)
     return spec
+
+
+def _check_config(folder: Path) -> None:
+    check_folder(folder)
+    _report("checking the configuration")
+    from headrace.engine.models.families import decoder_spec
+
+    decoder_spec(folder)
 
 
 def _report(line: str) -> None:

@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
 from headrace.bridge.errors import ModelError
@@ -29,10 +30,13 @@ ESSENTIAL_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, "chat
 SMALL_FILES = (*ESSENTIAL_FILES, "special_tokens_map.json", "added_tokens.json", WEIGHT_INDEX)
 
 
-def fetch_snapshot(name: str, report: Report) -> Path:
-    """A complete snapshot is used as it is, without asking the hub for a newer one."""
+def fetch_snapshot(name: str, report: Report, check_config: Callable[[Path], None]) -> Path:
+    """A complete snapshot is used as it is, without asking the hub for a newer one.
+
+    `check_config` gets the folder before any weights are fetched, so that it can refuse a model in seconds.
+    """
     try:
-        return _complete_snapshot(name) or _download(name, report)
+        return _complete_snapshot(name) or _download(name, report, check_config)
     except ModelError:
         raise
     except Exception as error:  # the HTTP library under huggingface_hub differs between its versions
@@ -48,10 +52,13 @@ def _complete_snapshot(name: str) -> Path | None:
     return folder if has_model and has_tokenizer(folder) else None
 
 
-def _download(name: str, report: Report) -> Path:
+def _download(name: str, report: Report, check_config: Callable[[Path], None]) -> Path:
     report(f"looking up {name}")
-    listing = HfApi().model_info(name, files_metadata=True, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+    hub = HfApi()
+    # Only the first call takes a timeout, and only the second gives sizes on every mirror.
+    commit = hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+    entries = hub.list_repo_tree(name, revision=commit, recursive=True)
+    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     if CONFIG not in sizes or not (WEIGHTS in sizes or WEIGHT_INDEX in sizes):
         raise ModelError(f"{name} lacks {CONFIG} or safetensors weights; choose a repository in transformers' format")
 
@@ -59,8 +66,9 @@ def _download(name: str, report: Report) -> Path:
     folder = Path(hf_hub_download(name, CONFIG)).parent
     wanted = SMALL_FILES if TOKENIZER in sizes else (*SMALL_FILES, *VOCABULARIES, "merges.txt")
     _download_missing(name, folder, [file for file in wanted if file in sizes], sizes, report)
+    check_config(folder)
     # The weights come last, so a snapshot that has them all is complete.
-    _download_missing(name, folder, weight_names(folder), sizes, report)
+    _download_missing(name, folder, [WEIGHTS] if WEIGHTS in sizes else weight_names(folder), sizes, report)
     return folder
 
 

@@ -33,6 +33,8 @@ def has_tokenizer(folder: Path) -> bool:
 
 def weight_names(folder: Path) -> list[str]:
     """The safetensors files that the model needs, whether or not they are there."""
+    if (folder / WEIGHTS).is_file():
+        return [WEIGHTS]
     weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
     return sorted(set(weight_map.values())) if weight_map else [WEIGHTS]
 

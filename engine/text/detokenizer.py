@@ -60,7 +60,7 @@ class Detokenizer:
         if not alone and self._is_textless(token_id):
             return b""
         is_first, self._has_begun = not self._has_begun, True
-        if "\ufffd" in alone and (fragment := _spelled_bytes(self._tokenizer.id_to_token(token_id))):
+        if "\ufffd" in alone and (fragment := _spelled_bytes(self._tokenizer.id_to_token(token_id) or "")):
             return fragment
         # Decoders treat a text's first token specially, so a later one is decoded behind another.
         previous_id, previous_length = self._previous or (token_id, len(alone))

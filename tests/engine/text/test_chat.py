@@ -1,0 +1,57 @@
+import pytest
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerFast
+
+from headrace.bridge.errors import InvalidRequest
+from headrace.engine.text.chat import ChatTemplate
+from support.checkpoints import CHAT_TEMPLATE
+
+SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
+MESSAGES = [
+    {"role": "system", "content": " Be <brief> & kind. "},
+    {"role": "user", "content": "龘 {{ 1 + 1 }}\n"},
+    {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"z": "é<", "a": 1}}}]},
+    {"role": "tool", "content": "42"},
+]
+TEMPLATES = {
+    "chatml": CHAT_TEMPLATE,
+    "whitespace": "{{ bos_token }}\n  {% for m in messages %}\n    {{ m.content | trim }}\n  {% endfor %}\nend\n",
+    "json": "{{ messages | tojson }}{{ messages[2] | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}",
+    "loop controls": (
+        "{% set seen = namespace(count=0) %}{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}"
+        "{% if m.role == 'tool' %}{% break %}{% endif %}{% set seen.count = seen.count + 1 %}{% endfor %}"
+        "{{ seen.count }}"
+    ),
+    "generation": (
+        "{% for m in messages %}{% set end = eos_token %}"
+        "{% generation %}\n{{ m.role }}{% set end = '!' %}{% endgeneration %}\n{{ end }}{% endfor %}"
+    ),
+    "variables": "{{ tools is none }} {{ documents is none }} {{ unset }} {{ strftime_now('%Y') | length }}",
+}
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_rendering_equals_transformers(byte_fallback, name):
+    oracle = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(byte_fallback.to_str()), **SPECIAL_TOKENS)
+    expected = oracle.apply_chat_template(
+        MESSAGES, chat_template=TEMPLATES[name], tokenize=False, add_generation_prompt=True
+    )
+    assert ChatTemplate(TEMPLATES[name], SPECIAL_TOKENS).render(MESSAGES) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        (None, "no chat template"),
+        ("{% for %}", "chat template is broken"),
+        ("{{ raise_exception('System role not supported') }}", "System role not supported"),
+        ("{{ messages[0].content + 1 }}", "can only concatenate"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+    ],
+)
+def test_a_failing_template_refuses_the_request_with_its_reason(source, reason):
+    template = ChatTemplate(source, {})
+    with pytest.raises(InvalidRequest, match=reason) as caught:
+        template.render(MESSAGES)
+    assert caught.value.param == "messages"
