@@ -1,0 +1,113 @@
+"""Start and stop headrace and its peers on free loopback ports."""
+
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+PEERS = ("llama.cpp", "vllm", "flask-lock")
+START_TIMEOUT_S = 600
+PEER_START_TIMEOUT_S = 3600  # a peer's first start installs or compiles it
+STOP_TIMEOUT_S = 60
+LOG_TAIL_CHARS = 4000
+
+
+class ServerError(RuntimeError):
+    """A server did not come up."""
+
+
+class Server(NamedTuple):
+    process: psutil.Process
+    port: int
+    start_s: float  # from the command to the first healthy answer
+
+    def largest_web_rss_bytes(self) -> int:
+        """The web processes are those that hold the listening socket, which the engine and its workers do not."""
+        sizes = []
+        for process in (self.process, *self.process.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                if any(held.laddr and held.laddr.port == self.port for held in process.net_connections("tcp")):
+                    sizes.append(process.memory_info().rss)
+        return max(sizes)
+
+
+@contextmanager
+def headrace(model: str, flags: Sequence[str] = ()) -> Iterator[Server]:
+    port = free_port()
+    command = [sys.executable, "-P", "-m", "headrace", "serve", model, "--port", str(port), *flags]
+    # A runtime folder of its own keeps it from attaching to an engine that is already running.
+    with (
+        tempfile.TemporaryDirectory(prefix="headrace-") as runtime_dir,
+        running(command, port, {"HEADRACE_RUNTIME_DIR": runtime_dir}) as server,
+    ):
+        yield server
+
+
+@contextmanager
+def peer(name: str, model: str, flags: Sequence[str] = ()) -> Iterator[Server]:
+    port = free_port()
+    command = ["bash", str(Path(__file__).with_name("peer.sh")), name, str(port), *flags]
+    with running(command, port, {"MODEL": model}, PEER_START_TIMEOUT_S) as server:
+        yield server
+
+
+@contextmanager
+def running(
+    command: Sequence[str], port: int, environment: Mapping[str, str], start_timeout_s: float = START_TIMEOUT_S
+) -> Iterator[Server]:
+    """Yield once /health answers 200. Afterwards the server and its descendants are gone."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        began = time.monotonic()
+        child = subprocess.Popen(
+            command, env={**os.environ, **environment}, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+        try:
+            while not is_healthy(port):
+                if child.poll() is not None or time.monotonic() - began > start_timeout_s:
+                    cause = "is still not healthy" if child.returncode is None else f"exited with {child.returncode}"
+                    output = Path(log.name).read_text(errors="replace")[-LOG_TAIL_CHARS:]
+                    raise ServerError(f"`{' '.join(command)}` {cause}:\n{output}")
+                time.sleep(0.05)
+            yield Server(psutil.Process(child.pid), port, time.monotonic() - began)
+        finally:
+            _stop(child)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port: int = listener.getsockname()[1]
+        return port
+
+
+def is_healthy(port: int) -> bool:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    """Whatever outlives the server is killed, or it would take cores from the next measurement."""
+    if child.poll() is not None:
+        return
+    descendants = psutil.Process(child.pid).children(recursive=True)
+    child.terminate()
+    try:
+        child.wait(STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
