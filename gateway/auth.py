@@ -1,0 +1,31 @@
+"""API keys and the host app's own checks."""
+
+import hashlib
+import hmac
+from collections.abc import Callable, Iterable
+
+from flask import current_app, request
+from werkzeug import Response
+
+from headrace.bridge.errors import Unauthorized
+
+
+def require_api_key(api_keys: Iterable[str]) -> None:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise Unauthorized("send an API key in the header `Authorization: Bearer KEY`")
+    # Digests hide the keys' lengths, and `sum` hides which key matched. WSGI decodes header bytes as Latin-1.
+    offered = hashlib.sha256(token.strip(" ").encode("latin-1", "replace")).digest()
+    if not sum(hmac.compare_digest(offered, hashlib.sha256(key.encode()).digest()) for key in api_keys):
+        raise Unauthorized("the API key is not valid")
+
+
+def run_auth_hooks(hooks: Iterable[Callable[[], object]]) -> Response | None:
+    """Only `True` admits, so a forgotten `return` or a returned `("no", 403)` keeps the door shut."""
+    for hook in hooks:
+        verdict = current_app.ensure_sync(hook)()
+        if isinstance(verdict, Response):
+            return verdict
+        if verdict is not True:
+            raise Unauthorized("this request is not authenticated")
+    return None

@@ -1,0 +1,69 @@
+"""Which settings and transport serve the current app."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from flask import Flask, current_app, has_app_context
+
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import Transport, open_transport
+from headrace.gateway.server_checks import ServerChecks
+
+
+@dataclass(frozen=True)
+class Backend:
+    settings: Settings
+    transport: Transport
+
+    @property
+    def model_name(self) -> str:
+        return self.settings.served_model_name or self.settings.model
+
+
+class Backends:
+    """The state that an extension shares with its blueprint, which would form a cycle if it held the extension."""
+
+    def __init__(self, prefix: str, keywords: Mapping[str, Any], transport: Transport | None) -> None:
+        self.auth_hooks: list[Callable[[], object]] = []
+        self.server_checks = ServerChecks()
+        self.stand_in: Transport | None = None  # set by `headrace.testing`
+        self._prefix = prefix
+        self._keywords = keywords
+        self._transport = transport
+        self._by_app: WeakKeyDictionary[Flask, Backend] = WeakKeyDictionary()
+        self._newest: Backend | None = None
+        # At most one entry: `setdefault` settles a race for it without a lock, which gevent could not patch later.
+        self._without_app: dict[None, Backend] = {}
+
+    def add(self, app: Flask) -> None:
+        self._newest = self._by_app[app] = self._open(app.config)
+
+    def current(self) -> Backend:
+        """The current app's; outside its context the newest app's; with no app at all, one of its own."""
+        backend = self._by_app.get(_current_app()) if has_app_context() else None
+        backend = backend or self._newest or self._without_app.get(None) or self._open_without_app()
+        return backend if self.stand_in is None else Backend(backend.settings, self.stand_in)
+
+    def close(self) -> None:
+        backends = [*self._by_app.values(), *self._without_app.values(), self._newest]
+        transports = [self._transport, *(backend.transport for backend in backends if backend)]
+        for transport in {id(transport): transport for transport in transports if transport is not None}.values():
+            transport.close()
+
+    def _open(self, config: Mapping[str, Any]) -> Backend:
+        settings = Settings.load(self._keywords, config, self._prefix)
+        return Backend(settings, open_transport(settings) if self._transport is None else self._transport)
+
+    def _open_without_app(self) -> Backend:
+        mine = self._open({})
+        winner = self._without_app.setdefault(None, mine)
+        if winner.transport is not mine.transport:
+            mine.transport.close()
+        return winner
+
+
+def _current_app() -> Flask:
+    app: Flask = current_app._get_current_object()  # type: ignore[attr-defined]
+    return app

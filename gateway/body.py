@@ -1,0 +1,69 @@
+"""Reads a request's JSON body within limits."""
+
+from typing import Any
+
+import msgspec
+from flask import request
+from werkzeug.exceptions import BadRequest, RequestEntityTooLarge
+
+from headrace.bridge.errors import InvalidRequest, RequestTooLarge
+
+MAX_NESTING = 64
+READ_BYTES = 1 << 16
+
+
+def read_json_object(max_bytes: int) -> dict[str, Any]:
+    try:
+        data = _read(max_bytes)
+    except RequestEntityTooLarge:
+        raise _too_large(request.max_content_length) from None  # the host app's own limit
+    except (BadRequest, OSError):
+        raise InvalidRequest("the body is cut short or wrongly framed") from None
+    try:
+        body = msgspec.json.decode(data)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest.from_validation(error) from None
+    except msgspec.DecodeError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    except UnicodeDecodeError:
+        raise InvalidRequest("the body is not valid UTF-8") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    if data.count(b"[") + data.count(b"{") > MAX_NESTING:
+        _check_nesting(body)
+    return body
+
+
+def _read(max_bytes: int) -> bytes:
+    if (request.content_length or 0) > max_bytes:
+        raise _too_large(max_bytes)
+    received = bytearray()
+    while len(received) <= max_bytes and (piece := request.stream.read(READ_BYTES)):
+        received += piece
+    data = bytes(received) or request.get_data()  # A hook of the host's may have read it already.
+    if len(data) > max_bytes:
+        raise _too_large(max_bytes)
+    return data
+
+
+def _check_nesting(body: dict[str, Any]) -> None:
+    level: list[Any] = [body]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+    if level:
+        raise _too_deep()
+
+
+def _too_large(max_bytes: int | None) -> RequestTooLarge:
+    return RequestTooLarge(f"the body is larger than the limit of {max_bytes} bytes")
+
+
+def _too_deep() -> InvalidRequest:
+    return InvalidRequest(f"the body is nested more than {MAX_NESTING} levels deep")

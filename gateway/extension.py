@@ -1,0 +1,149 @@
+"""The Flask extension."""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from typing import Any, Self, TypeVar
+
+import flask
+from flask import Blueprint, Flask, Response
+
+from headrace.bridge.errors import HeadraceError, InvalidRequest, InvalidSettings
+from headrace.bridge.messages import Request
+from headrace.bridge.results import Chunk, Completion
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import Transport, wait_until_serving
+from headrace.gateway.backends import Backends
+from headrace.gateway.blueprint import build_blueprint
+from headrace.gateway.calls import Call, Stream
+from headrace.gateway.disconnects import ClientWatch
+from headrace.gateway.futures import CallbackThreads, CompletionFuture
+from headrace.gateway.mapping import map_in_order
+from headrace.gateway.responses import error_response
+from headrace.gateway.sse import chunk_events, sse_response
+
+DEFAULT_NAME = "headrace"
+
+Prompt = str | list[int]
+Messages = list[dict[str, Any]]
+Hook = TypeVar("Hook", bound=Callable[[], object])
+
+
+class Headrace:
+    """A language model that any number of threads, greenlets and processes can call at once.
+
+        llm = Headrace(app, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+        llm.chat("What is a headrace?", max_tokens=64).text
+
+    Keywords are settings; they win over the app's `HEADRACE_*` config keys, and those over the environment.
+    With `name="small"` the prefix is `HEADRACE_SMALL_`. The engine starts on first use.
+
+    Every method that generates takes OpenAI's sampling names as keywords, and `priority` and `timeout`.
+    """
+
+    def __init__(
+        self, app: Flask | None = None, *, name: str = DEFAULT_NAME, transport: Transport | None = None, **settings: Any
+    ) -> None:
+        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+            raise InvalidSettings(f"name: {name!r} must be a letter, then letters, digits and _", param="name")
+        prefix = "HEADRACE" if name == DEFAULT_NAME else f"HEADRACE_{name.upper()}"
+        self._name = name
+        self._backends = Backends(prefix, settings, transport)
+        self._callback_threads = CallbackThreads()
+        self._blueprint = build_blueprint(name, self._backends)
+        if app is None:
+            Settings.load(settings, prefix=prefix)  # A mistyped keyword fails on its own line.
+        else:
+            self.init_app(app)
+
+    def init_app(self, app: Flask) -> None:
+        """Read and check the app's settings. It starts nothing and adds no route."""
+        if self._name in app.extensions:
+            message = f"name: this app already has an extension {self._name!r}; give each Headrace its own name"
+            raise InvalidSettings(message, param="name")
+        self._backends.add(app)
+        app.extensions[self._name] = self
+        if HeadraceError not in app.error_handler_spec[None][None]:
+            app.register_error_handler(HeadraceError, error_response)
+
+    @property
+    def blueprint(self) -> Blueprint:
+        """OpenAI's routes, /health and /status: `app.register_blueprint(llm.blueprint, url_prefix="/llm")`."""
+        return self._blueprint
+
+    def authenticate(self, hook: Hook) -> Hook:
+        """Decorates a check for every route of the blueprint but /health.
+
+        Only `True` lets the request in. A `Response` is sent as it is, and anything else is a 401.
+        """
+        self._backends.auth_hooks.append(hook)
+        return hook
+
+    def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
+        """Continue a text or a list of token ids, with no chat template."""
+        request = Request.build(prompt=prompt, **sampling)
+        return Call(self._transport(), request, ClientWatch.current()).completion()
+
+    def chat(self, messages: str | Messages, **sampling: Any) -> Completion:
+        """Answer a conversation. A text is one message from the user."""
+        if messages is None:
+            raise InvalidRequest("messages: expected a text or a list of messages, got None", param="messages")
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        request = Request.build(messages=turns, **sampling)
+        return Call(self._transport(), request, ClientWatch.current()).completion()
+
+    def stream(self, prompt: Prompt | Messages, **sampling: Any) -> Stream:
+        """Iterate over an answer's chunks. A text is a bare prompt, as in `generate`; a list of dicts is a chat.
+
+        A refusal is raised here, before any response starts. Closing or dropping the stream cancels.
+        """
+        return Stream(self._transport(), _build_request(prompt, sampling), ClientWatch.current())
+
+    def submit(self, prompt: Prompt | Messages, **sampling: Any) -> Future[Completion]:
+        """Start an answer and return at once. `cancel()` works until the future is done."""
+        request = _build_request(prompt, sampling)
+        return CompletionFuture(self._transport(), request, ClientWatch.current(), self._callback_threads)
+
+    def map(
+        self, prompts: Iterable[Prompt | Messages], *, max_in_flight: int = 64, **sampling: Any
+    ) -> Generator[Completion, None, None]:
+        """Yield the answers in order, reading `prompts` lazily. A full engine is waited for; closing cancels."""
+        if isinstance(prompts, str):
+            raise InvalidRequest("prompts: expected an iterable of prompts, got one text", param="prompts")
+        if max_in_flight < 1:
+            raise InvalidRequest(f"max_in_flight: {max_in_flight} is less than 1", param="max_in_flight")
+        requests = (_build_request(prompt, sampling) for prompt in prompts)
+        return map_in_order(self._transport(), requests, max_in_flight, ClientWatch.current())
+
+    def sse(self, stream: Iterable[Chunk]) -> Response:
+        """Send a stream as server-sent events: `data: {"text": "..."}` for each chunk, then `data: [DONE]`."""
+        return sse_response(chunk_events(stream), stream)
+
+    def start(self, wait: bool = True) -> None:
+        """Start the engine ahead of its first use. When waiting, raises the cause if the model cannot load."""
+        transport = self._backends.current().transport
+        if wait:
+            wait_until_serving(transport)
+        else:
+            transport.status()
+
+    def close(self) -> None:
+        """Fail open requests and let go of the engine, for every app. A shared engine goes on serving others."""
+        self._backends.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _transport(self) -> Transport:
+        if flask.has_request_context():
+            self._backends.server_checks.check_worker_class(flask.request.environ)
+        return self._backends.current().transport
+
+
+def _build_request(prompt: Prompt | Messages, sampling: dict[str, Any]) -> Request:
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict):
+        return Request.build(messages=prompt, **sampling)
+    return Request.build(prompt=prompt, **sampling)

@@ -1,0 +1,33 @@
+"""JSON responses, written without the host app's JSON provider, and errors in OpenAI's shape."""
+
+import math
+from typing import Any
+
+import msgspec
+from flask import Response
+
+from headrace.bridge.errors import HeadraceError, Unauthorized
+
+
+def json_response(body: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, mimetype="application/json")
+
+
+def error_body(message: str, status: int, code: str, param: str | None = None) -> dict[str, Any]:
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = kinds.get(status, "invalid_request_error" if status < 500 else "server_error")
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def describe_error(error: HeadraceError) -> dict[str, Any]:
+    """Leaves out the notes, which can hold the engine's traceback."""
+    return error_body(error.message, error.status_code, error.code, error.param)
+
+
+def error_response(error: HeadraceError) -> Response:
+    response = json_response(describe_error(error), error.status_code)
+    if error.retry_after is not None:
+        response.headers["Retry-After"] = str(math.ceil(error.retry_after))
+    if isinstance(error, Unauthorized):
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

@@ -1,0 +1,153 @@
+"""`headrace serve`: gunicorn, set up for thousands of streams around one engine.
+
+The master imports no Flask and loads no app, so gevent patches each worker before anything could hold a lock.
+"""
+
+import math
+import os
+import resource
+import socket
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from gunicorn.app.base import BaseApplication
+from gunicorn.arbiter import Arbiter
+from gunicorn.errors import HaltServer
+
+from headrace.bridge.errors import HeadraceError, InvalidSettings
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import Transport, open_transport
+from headrace.gateway.server_checks import exposure_warning
+
+BACKLOG = 8192
+WANTED_OPEN_FILES = 65536
+SPARE_OPEN_FILES = 64
+KEEP_ALIVE_S = 6  # just above the 5 s after which httpx, and so the openai package, drops an idle connection
+
+
+@dataclass(frozen=True)
+class WebOptions:
+    host: str
+    port: int
+    workers: int
+    worker_class: str
+    threads: int
+
+
+def serve(settings: Settings, web: WebOptions) -> None:
+    """Runs until a signal or a failed load, and leaves by `SystemExit`."""
+    if settings.bridge == "thread" and (web.workers > 1 or web.worker_class != "gthread"):
+        raise InvalidSettings(
+            "bridge: `thread` runs an engine inside the web worker, so it needs `--worker-class gthread --workers 1`",
+            param="bridge",
+        )
+    application = _Application(settings, _gunicorn_config(settings, web))
+    if settings.bridge == "thread":
+        _Master(application, None).run()
+        return
+
+    from headrace.bridge.shared.control import stop_if_unused
+
+    master_pid = os.getpid()
+    transport = open_transport(settings)  # Its lease keeps the engine while workers come and go.
+    try:
+        _Master(application, transport if settings.autostart else None).run()
+    finally:
+        if os.getpid() == master_pid:  # Forked workers leave through here too.
+            transport.close()
+            if settings.autostart:
+                stop_if_unused(settings)
+
+
+def _gunicorn_config(settings: Settings, web: WebOptions) -> dict[str, Any]:
+    # After USR2 the new master inherits the old one's socket, and gunicorn ignores the address.
+    bind = "127.0.0.1:0" if "GUNICORN_FD" in os.environ else f"fd://{_listen(settings, web).detach()}"
+    # More than the engine admits, so that overload is a 429 and /health still finds room.
+    wanted_connections = max(4096, 2 * (settings.max_running + settings.max_waiting))
+    return {
+        "bind": bind,
+        "backlog": BACKLOG,
+        "workers": web.workers,
+        "worker_class": web.worker_class,
+        "threads": web.threads if web.worker_class == "gthread" else 1,
+        "worker_connections": min(wanted_connections, _raise_open_files_limit() - SPARE_OPEN_FILES),
+        "keepalive": KEEP_ALIVE_S,
+        "graceful_timeout": math.ceil(settings.drain_timeout),
+        "timeout": 0 if settings.bridge == "thread" else 30,  # That worker is silent while it loads the model.
+        "proc_name": "headrace",
+        "control_socket_disable": True,  # It has one path for all of a user's servers.
+    }
+
+
+def _listen(settings: Settings, web: WebOptions) -> socket.socket:
+    """Bound here because gunicorn retries a taken port for five seconds."""
+    host = web.host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, web.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise InvalidSettings(f"cannot listen on {web.host}:{web.port}: {reason}") from error
+    if not settings.api_keys and (warning := exposure_warning(listener.getsockname()[0])):
+        print(f"Warning: {warning}", file=sys.stderr)
+    return listener
+
+
+def _raise_open_files_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, WANTED_OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft
+
+
+class _Application(BaseApplication):  # type: ignore[misc]
+    def __init__(self, settings: Settings, config: dict[str, Any]) -> None:
+        self._settings = settings
+        self._config = config
+        super().__init__()
+
+    def load_config(self) -> None:
+        for name, value in self._config.items():
+            if name in self.cfg.settings:  # Older gunicorns have no control socket.
+                self.cfg.set(name, value)
+
+    def load(self) -> object:
+        from headrace.gateway.app import create_app
+
+        try:
+            app = create_app(**msgspec.structs.asdict(self._settings))
+            if self._settings.bridge == "thread":
+                app.extensions["headrace"].start()
+        except HeadraceError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(Arbiter.APP_LOAD_ERROR)
+        return app
+
+
+class _Master(Arbiter):  # type: ignore[misc]
+    """Serves /health from the first moment, and stops with the cause if the model does not load."""
+
+    def __init__(self, application: _Application, loading: Transport | None) -> None:
+        super().__init__(application)
+        self._loading = loading
+        self.START_CTX["args"] = [sys.executable, *sys.orig_argv[1:]]  # USR2 would lose the `-m` of `python -m`
+
+    def manage_workers(self) -> None:
+        """gunicorn calls this once a second."""
+        if self._loading is not None:
+            self._follow_load(self._loading)
+        super().manage_workers()
+
+    def _follow_load(self, transport: Transport) -> None:
+        try:
+            engines = transport.status()
+        except HeadraceError as error:
+            raise HaltServer(error.message, 1) from None
+        for engine in engines:
+            if engine.is_serving:
+                self.log.info("Ready: %s at %s/v1", engine.model, self.LISTENERS[0])
+                self._loading = None
+            elif engine.error:
+                raise HaltServer(engine.error.message, 1)

@@ -1,0 +1,56 @@
+"""Server-sent events. Their JSON is ASCII, because some clients split lines at U+2028 and its kin."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+
+from flask import Response
+
+from headrace.bridge.errors import ClientDisconnected, HeadraceError
+from headrace.bridge.results import Chunk
+from headrace.gateway.responses import describe_error
+
+
+def event(data: object) -> bytes:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+class TextEvent:
+    """An event in which only one text varies, so that a token costs one string escape and no JSON object."""
+
+    SLOT = "\0text\0"
+
+    def __init__(self, data: object) -> None:
+        self._head, _, self._tail = event(data).rpartition(json.dumps(self.SLOT).encode())
+
+    def fill(self, text: str) -> bytes:
+        return self._head + json.dumps(text).encode() + self._tail
+
+
+def chunk_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
+    template = TextEvent({"text": TextEvent.SLOT})
+    for chunk in chunks:
+        if chunk.usage is None:
+            yield template.fill(chunk.text)
+        else:
+            yield event({"text": chunk.text, "finish_reason": chunk.finish_reason, "usage": asdict(chunk.usage)})
+
+
+def sse_response(events: Iterator[bytes], source: Iterable[Chunk]) -> Response:
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    response = Response(_with_ending(events), mimetype="text/event-stream", headers=headers)
+    if close := getattr(source, "close", None):
+        response.call_on_close(close)  # A generator that never started would run no `finally`.
+    return response
+
+
+def _with_ending(events: Iterator[bytes]) -> Iterator[bytes]:
+    yield b""  # sends the headers while the request is still queued
+    try:
+        yield from events
+    except ClientDisconnected:
+        return
+    except HeadraceError as error:
+        yield event(describe_error(error))
+    else:
+        yield b"data: [DONE]\n\n"

@@ -1,0 +1,145 @@
+"""The `headrace` command."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+import msgspec.inspect
+
+from headrace import __version__
+from headrace.bridge.errors import HeadraceError
+from headrace.bridge.settings import EngineSettings, Settings
+from headrace.gateway.status import cause_of, describe_engines
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except HeadraceError as error:
+            raise click.ClickException(error.message) from error
+
+
+def _setting_flags(names: Iterable[str]) -> Callable[[Command], Command]:
+    """Values stay text and default to `None`: `Settings.load` parses them, and fills in from the environment."""
+    settings = msgspec.inspect.type_info(Settings)
+    assert isinstance(settings, msgspec.inspect.StructType)
+    wanted = set(names)
+
+    def decorate(command: Command) -> Command:
+        for field in reversed(settings.fields):
+            if field.name in wanted:
+                command = _flag_for(field)(command)
+        return command
+
+    return decorate
+
+
+def _flag_for(field: msgspec.inspect.Field) -> Callable[[Command], Command]:
+    assert isinstance(field.type, msgspec.inspect.Metadata) and field.type.extra_json_schema
+    kind, description = field.type.type, field.type.extra_json_schema["description"]
+    if field.default not in (None, ()):
+        description += f"  [default: {field.default}]"
+    name = field.name.replace("_", "-")
+    if isinstance(kind, msgspec.inspect.BoolType):
+        return click.option(f"--{name}/--no-{name}", default=None, help=description)
+    if isinstance(kind, msgspec.inspect.LiteralType):
+        return click.option(f"--{name}", type=click.Choice([str(value) for value in kind.values]), help=description)
+    if isinstance(kind, msgspec.inspect.UnionType):
+        kind = kind.types[0]
+    is_number = isinstance(kind, msgspec.inspect.IntType | msgspec.inspect.FloatType)
+    return click.option(f"--{name}", metavar="NUMBER" if is_number else "TEXT", help=description)
+
+
+def _load_settings(model_argument: str | None, flags: dict[str, Any]) -> Settings:
+    return Settings.load(flags | {"model": model_argument or flags["model"]})
+
+
+@click.group(cls=_Commands)
+@click.version_option(__version__, prog_name="headrace")
+def main() -> None:
+    """Serve a language model: any number of callers, one batching engine.
+
+    A setting's flag, such as --max-waiting, is also an environment variable, HEADRACE_MAX_WAITING.
+    """
+
+
+@main.command()
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
+@click.option("--workers", type=click.IntRange(1), default=1, show_default=True, help="Web worker processes.")
+@click.option(
+    "--worker-class",
+    type=click.Choice(["gevent", "gthread"]),
+    default="gevent",
+    show_default=True,
+    help="gevent holds thousands of requests in a worker; gthread holds --web-threads.",
+)
+@click.option("--web-threads", type=click.IntRange(1), default=256, show_default=True, help="Per gthread worker.")
+@_setting_flags(Settings.__struct_fields__)
+def serve(
+    model_argument: str | None, host: str, port: int, workers: int, worker_class: str, web_threads: int, **flags: Any
+) -> None:
+    """Serve MODEL through the OpenAI API."""
+    from headrace.gateway import server
+
+    settings = _load_settings(model_argument, flags)
+    server.serve(settings, server.WebOptions(host, port, workers, worker_class, web_threads))
+
+
+@main.command()
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@_setting_flags([*EngineSettings.__struct_fields__, "runtime_dir"])
+def engine(model_argument: str | None, **flags: Any) -> None:
+    """Run the shared engine for MODEL in the foreground.
+
+    Apps with the same engine settings attach to it.
+    """
+    from headrace.engine.process import run_foreground
+
+    sys.exit(run_foreground(_load_settings(model_argument, flags)))
+
+
+@main.command()
+@click.option("--json", "as_json", is_flag=True, help="Print what /status would.")
+@_setting_flags(["runtime_dir"])
+def status(as_json: bool, **flags: Any) -> None:
+    """Show your shared engines on this host."""
+    from headrace.bridge.shared.control import list_engines
+
+    engines = list_engines(Settings.load(flags))
+    if as_json:
+        click.echo(json.dumps(describe_engines(engines), indent=2))
+        return
+    if not engines:
+        click.echo("No engine is running.")
+    for engine in engines:
+        click.echo(f"{engine.model}: {engine.state}, pid {engine.pid}")
+        lines = [
+            cause_of(engine),
+            f"{engine.running} running, {engine.waiting} waiting, {engine.restarts} restarts",
+            f"{engine.kv_blocks_used} of {engine.kv_blocks_total} KV blocks in use",
+            *(f"worker {worker.rank} on {worker.device}, pid {worker.pid}" for worker in engine.workers),
+            *(f"warning: {warning}" for warning in engine.warnings),
+        ]
+        for line in filter(None, lines):
+            click.echo(f"  {line}")
+
+
+@main.command()
+@click.argument("model", required=False)
+@_setting_flags(["runtime_dir"])
+def stop(model: str | None, **flags: Any) -> None:
+    """Drain and stop your shared engines, or those of MODEL."""
+    from headrace.bridge.shared.control import stop_engines
+
+    pids = stop_engines(Settings.load(flags), model)
+    for pid in pids:
+        click.echo(f"Stopped the engine with pid {pid}.")
+    if not pids:
+        click.echo(f"No engine is running for {model}." if model else "No engine is running.")

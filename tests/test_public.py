@@ -1,0 +1,42 @@
+import subprocess
+import sys
+
+import pytest
+
+import headrace
+import headrace.testing
+
+PUBLIC_NAMES = """
+Chunk ClientDisconnected Completion EngineUnreachable GenerationFailed Headrace HeadraceError InvalidRequest
+InvalidSettings ModelError Overloaded PromptTooLong RequestTimeout RequestTooLarge Unauthorized Unavailable Usage
+create_app
+"""
+
+
+def modules_after(code):
+    script = f"import sys, headrace; {code}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split())
+
+
+def test_the_public_names_are_exactly_these():
+    assert headrace.__all__ == PUBLIC_NAMES.split()
+    assert [getattr(headrace, name).__name__ for name in headrace.__all__] == headrace.__all__
+    assert headrace.testing.__all__ == ["ScriptedTransport", "scripted"]
+    with pytest.raises(AttributeError, match="Request"):
+        _ = headrace.Request
+
+
+def test_the_extensions_methods_are_exactly_these():
+    methods = "authenticate blueprint chat close generate init_app map sse start stream submit"
+    assert [name for name in dir(headrace.Headrace) if not name.startswith("_")] == methods.split()
+
+
+def test_errors_results_and_the_servers_master_load_no_flask():
+    assert "flask" not in modules_after("headrace.Overloaded, headrace.Chunk; import headrace.cli")
+    assert "flask" not in modules_after("import headrace.gateway.server")
+
+
+def test_the_web_side_loads_no_numerical_library():
+    loaded = modules_after("headrace.create_app; import headrace.testing, headrace.bridge.shared.transport")
+    assert "flask" in loaded
+    assert not loaded & {"torch", "transformers", "numpy"}
