@@ -1,0 +1,147 @@
+"""The engine: requests come in through the inbox, are checked and tokenised, and join the batch."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+
+from headrace.bridge.errors import ErrorRecord, HeadraceError, Overloaded, Unavailable
+from headrace.bridge.inbox import Inbox, Ticket, too_many_waiting
+from headrace.bridge.messages import EngineStatus
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.ledger import Ledger
+from headrace.engine.models.spec import Report
+from headrace.engine.supervisor import Supervisor
+
+logger = logging.getLogger("headrace")
+
+LONG_PROMPT_BYTES = 32 << 10
+MAX_UNTOKENISED_BYTES = 256 << 20
+DRAIN_POLL_S = 0.05
+
+
+class Engine:
+    """`inbox` and `status` are for any thread; everything else belongs to the loop that awaits `run`."""
+
+    def __init__(self, settings: EngineSettings, report: Report) -> None:
+        self.inbox = Inbox(settings.max_waiting)
+        self._settings = settings
+        self._ledger = Ledger()
+        self._supervisor = Supervisor(settings, self._ledger, report)
+        # Long prompts have a lane of their own, so that short ones never queue behind them.
+        self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
+        self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
+        self._num_untokenised_bytes = 0
+        self._is_draining = False
+        self._stopping = asyncio.Event()
+
+    async def run(self, wait_for_devices: Callable[[Report], Awaitable[None]] | None = None) -> None:
+        """Serve until `stop`. Requests that are open then are left open, for their callers to resume or fail."""
+
+        async def supervise() -> None:
+            if wait_for_devices:
+                await wait_for_devices(self._supervisor.report)
+            await self._supervisor.run()
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._take_requests()), group.create_task(supervise())]
+                await self._stopping.wait()
+                for task in tasks:
+                    task.cancel()
+        finally:
+            for lane in (self._short_lane, self._long_lane):
+                lane.shutdown(wait=False, cancel_futures=True)
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    async def drain(self) -> None:
+        """Refuse new requests, give the open ones `drain_timeout` to finish, and stop."""
+        self._is_draining = True
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self._settings.drain_timeout
+        while self._ledger and loop.time() < deadline:
+            await asyncio.sleep(DRAIN_POLL_S)
+        self.stop()
+
+    def cancel(self, ticket: Ticket) -> None:
+        ticket.cancelled = True
+        self._ledger.close(ticket)
+
+    def fail_all(self, error: HeadraceError) -> None:
+        """After `run`, where no other engine could take over."""
+        for ticket in self.inbox.close():
+            ticket.fail(error)
+        self._ledger.fail_all(error)
+
+    def status(self) -> EngineStatus:
+        supervisor, ledger, scheduler = self._supervisor, self._ledger, self._ledger.scheduler
+        error = supervisor.error
+        return EngineStatus(
+            model=self._settings.model,
+            state="draining" if self._is_draining or self._stopping.is_set() else supervisor.state,
+            pid=os.getpid(),
+            detail=supervisor.detail,
+            error=ErrorRecord.of(error) if error else None,
+            running=ledger.num_running,
+            waiting=ledger.num_waiting,
+            kv_blocks_used=scheduler.pool.num_used if scheduler else 0,
+            kv_blocks_total=scheduler.pool.num_blocks if scheduler else 0,
+            preemptions=scheduler.num_preemptions if scheduler else 0,
+            restarts=supervisor.num_restarts,
+            warnings=supervisor.warnings,
+            workers=supervisor.workers,
+        )
+
+    async def _take_requests(self) -> None:
+        while True:
+            self._take(await self.inbox.get())
+
+    def _take(self, ticket: Ticket) -> None:
+        if ticket.cancelled:
+            return
+        # A resumed request was promised an answer by an earlier engine.
+        if not ticket.is_resumed and (refusal := self._refusal()):
+            ticket.fail(refusal)
+            return
+        num_bytes = len(msgspec.msgpack.encode(ticket.request))
+        preparation = asyncio.create_task(self._prepare(ticket, num_bytes > LONG_PROMPT_BYTES))
+        self._count_untokenised(num_bytes)
+        preparation.add_done_callback(lambda _: self._count_untokenised(-num_bytes))
+        self._ledger.open(ticket, preparation)
+
+    def _count_untokenised(self, num_bytes: int) -> None:
+        self._num_untokenised_bytes += num_bytes
+
+    def _refusal(self) -> HeadraceError | None:
+        if self._is_draining:
+            return Unavailable("the engine is shutting down")
+        if self._ledger.num_waiting >= self._settings.max_waiting:
+            return self._supervisor.error or too_many_waiting(self._settings.max_waiting)
+        if self._num_untokenised_bytes > MAX_UNTOKENISED_BYTES:
+            return Overloaded(f"the engine is full: over {MAX_UNTOKENISED_BYTES >> 20} MiB of prompts await tokenising")
+        return self._supervisor.error
+
+    async def _prepare(self, ticket: Ticket, is_long: bool) -> None:
+        service = await self._supervisor.service()
+        lane = self._long_lane if is_long else self._short_lane
+        try:
+            generation = await asyncio.get_running_loop().run_in_executor(
+                lane, service.intake.prepare, ticket.request, service.context, service.pool_tokens
+            )
+        except HeadraceError as error:
+            return self._ledger.fail(ticket, error)
+        except Exception as error:
+            logger.exception("could not prepare request %s", ticket.request.id)
+            return self._ledger.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
+        num_ahead, limit = service.scheduler.waiting.num_tokens, self._settings.max_waiting_tokens
+        # With nobody ahead it is let in at any length, since no retry could fare better.
+        if num_ahead and num_ahead + generation.sequence.length > limit and not ticket.is_resumed:
+            message = f"the engine is full: {num_ahead} tokens are waiting, of at most {limit} (max_waiting_tokens)"
+            return self._ledger.fail(ticket, Overloaded(message))
+        self._ledger.accept(ticket, generation, service.scheduler)
+        return self._supervisor.wake.set()

@@ -1,0 +1,61 @@
+"""The engine's end of the `shared` transport: it turns each connection's messages into tickets for the inbox."""
+
+import asyncio
+import contextlib
+
+from headrace.bridge.inbox import Ticket
+from headrace.bridge.messages import Event, is_last
+from headrace.bridge.shared.protocol import CallerMessage, Submit, Withdraw
+from headrace.bridge.wire import READ_BYTES, Unframer, frame
+from headrace.engine.core import Engine
+
+
+class Connection:
+    """Events are never awaited, so a slow caller delays nobody; it costs a few bytes for each token it asked for."""
+
+    def __init__(self, engine: Engine, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._engine = engine
+        self._reader = reader
+        self._writer = writer
+        self._tickets: dict[str, Ticket] = {}
+        self._events: list[Event] = []
+        self._is_greeted = False
+
+    async def serve(self) -> None:
+        unframer: Unframer[CallerMessage] = Unframer(CallerMessage)
+        try:
+            # asyncio would log the cancellation at exit as an error.
+            with contextlib.suppress(ConnectionError, asyncio.CancelledError):
+                while data := await self._reader.read(READ_BYTES):
+                    for message in unframer.feed(data):
+                        await self._handle(message)
+                    await self._writer.drain()  # a caller that does not read may not submit more
+        finally:
+            for ticket in self._tickets.values():
+                self._engine.cancel(ticket)
+            self._writer.close()
+
+    async def _handle(self, message: CallerMessage) -> None:
+        if isinstance(message, Submit):
+            if not self._is_greeted:  # a sign of life, since loading may take minutes
+                self._is_greeted = True
+                self._flush()
+            ticket = self._tickets[message.request.id] = Ticket(message.request, self._deliver)
+            await self._engine.inbox.put_when_free(ticket)
+        elif isinstance(message, Withdraw):
+            if withdrawn := self._tickets.pop(message.request_id, None):
+                self._engine.cancel(withdrawn)
+        else:
+            self._writer.write(frame(self._engine.status()))
+
+    def _deliver(self, event: Event) -> None:
+        if is_last(event):
+            self._tickets.pop(event.request_id, None)
+        if not self._events:  # one write for the whole step, after the next step has been sent to the worker
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._events.append(event)
+
+    def _flush(self) -> None:
+        events, self._events = self._events, []
+        if not self._writer.is_closing():
+            self._writer.write(frame(events))

@@ -1,0 +1,236 @@
+"""Continuous batching on integers: who runs next, how many tokens, in which blocks.
+
+Prefill, decode, prefix hits, preemption and recovery are all "compute the next n tokens under a budget".
+A plan counts as computed from the moment it is made, so the next may be made before it commits, and a
+request may read blocks that another request fills earlier in the same step.
+"""
+
+import bisect
+from dataclasses import dataclass, field
+
+from headrace.engine.blocks import BlockPool
+from headrace.engine.sequence import Sequence
+from headrace.engine.waiting import WaitingLine
+from headrace.engine.worker.protocol import Row
+
+CRASHES_TO_ISOLATE = 2
+CRASHES_TO_CONVICT = 3
+LONE_CRASHES_TO_CONVICT = 2
+
+
+@dataclass(slots=True)
+class Plan:
+    budget: int  # tokens still free
+    rows: list[Row] = field(default_factory=list)
+    owners: list[tuple[Sequence, int]] = field(default_factory=list)  # each row's sequence, and its epoch then
+    num_samples: int = 0
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(row.token_ids) for row in self.rows)
+
+
+class Scheduler:
+    """At most one plan is in flight while the next is made, and plans commit in order."""
+
+    def __init__(self, num_blocks: int, block_size: int, max_running: int, prefix_cache: bool = True) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.block_size = block_size
+        self.max_running = max_running
+        self.prefix_cache = prefix_cache
+        self.running: list[Sequence] = []  # best first
+        self.waiting = WaitingLine()
+        self.implicated: set[Sequence] = set()  # in a step that crashed, and not yet past that point
+        self.num_preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        """It must fit the pool alone at its greatest length."""
+        self.waiting.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.implicated.discard(sequence)
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        else:
+            self._evict(sequence)
+
+    def plan(self, budget: int) -> Plan | None:
+        plan = Plan(budget)
+        if suspects := [sequence for sequence in self.implicated if sequence.num_crashes >= CRASHES_TO_ISOLATE]:
+            self._plan_alone(plan, min(suspects))
+        else:
+            self._plan_prefills(plan, self._plan_decodes(plan))
+        return plan if plan.rows else None
+
+    def commit(self, plan: Plan, token_ids: list[int]) -> list[tuple[Sequence, int]]:
+        """Return each sequence's new token. The caller removes the sequences that are done."""
+        committed, index = [], 0
+        for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True):
+            if epoch == sequence.epoch:
+                end = row.start + len(row.token_ids)
+                if sequence.num_crashes and end >= sequence.crashed_at:
+                    sequence.num_crashes = sequence.num_lone_crashes = 0
+                    self.implicated.discard(sequence)
+                if row.num_samples:
+                    sequence.token_ids.append(token_ids[index])
+                    if sequence.num_computed == end:  # otherwise a later plan is waiting for a sample of its own
+                        sequence.pending_sample = None
+                    committed.append((sequence, token_ids[index]))
+            index += row.num_samples
+        return committed
+
+    def blame(self, plans: list[Plan]) -> list[Sequence]:
+        """Note who was in flight at a crash, and return those that have now crashed too often alone."""
+        reached = {
+            sequence: row.start + len(row.token_ids)
+            for plan in plans
+            for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True)
+            if epoch == sequence.epoch
+        }
+        is_alone = len({sequence for plan in plans for sequence, _ in plan.owners}) == 1
+        for sequence, end in reached.items():
+            sequence.num_crashes += 1
+            sequence.num_lone_crashes += is_alone
+            sequence.crashed_at = max(sequence.crashed_at, end)
+        self.implicated.update(reached)
+        return [
+            sequence
+            for sequence in reached
+            if sequence.num_crashes >= CRASHES_TO_CONVICT and sequence.num_lone_crashes >= LONE_CRASHES_TO_CONVICT
+        ]
+
+    def reset(self) -> None:
+        """The cache is lost, or cannot be trusted. Plans in flight must be dropped."""
+        while self.running:
+            self._send_back(self.running[-1])
+        self.pool.forget_prefixes()
+
+    def _plan_decodes(self, plan: Plan) -> list[Sequence]:
+        """Open streams come first. Returns the running sequences that are still in prefill."""
+        prefilling = []
+        for sequence in self.running:  # preemption only shortens the list from its end
+            if sequence.num_uncomputed > 1:
+                prefilling.append(sequence)
+            elif plan.budget and sequence.length < sequence.max_len and self._grow(sequence):
+                self._add_row(plan, sequence)
+        return prefilling
+
+    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
+        may_admit = True
+        while plan.budget:
+            newcomer = self.waiting.first() if may_admit else None
+            if newcomer and (not prefilling or newcomer < prefilling[0]):
+                may_admit = self._admit(newcomer)
+                if may_admit:
+                    self._add_row(plan, newcomer)
+            elif prefilling:
+                sequence = prefilling.pop(0)
+                self._adopt(sequence, self._find_cached(sequence))
+                self._add_row(plan, sequence)
+            else:
+                return
+
+    def _plan_alone(self, plan: Plan, suspect: Sequence) -> None:
+        while suspect in self.waiting and not self._admit(suspect):
+            self._preempt(self.running[-1])
+        for other in self.running:
+            if other is not suspect and other.pending_sample is not None:
+                return  # it would share the blame with the step in flight
+        if suspect.length < suspect.max_len and self._grow(suspect):
+            self._add_row(plan, suspect)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Take blocks for all its tokens at once, so that prefills cannot starve each other of room."""
+        if len(self.running) >= self.max_running:
+            return False
+        cached = self._find_cached(sequence)
+        num_needed = self._num_blocks(sequence) - sum(map(self.pool.is_held, cached))
+        # Leave each running sequence a block to grow into, or the newcomer would be preempted at once.
+        if num_needed + len(self.running) > self.pool.num_free:
+            return False
+        self.waiting.remove(sequence)
+        bisect.insort(self.running, sequence)
+        self._adopt(sequence, cached)
+        if sequence.num_cached is None:
+            sequence.num_cached = min(sequence.num_computed, sequence.choice.num_prompt_tokens)
+        return self._grow(sequence)
+
+    def _num_blocks(self, sequence: Sequence) -> int:
+        return -(-sequence.length // self.block_size)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Give it blocks for all its tokens, taking them from the worst placed; false if that is itself."""
+        while len(sequence.blocks) < self._num_blocks(sequence):
+            if self.pool.num_free:
+                sequence.blocks.append(self.pool.allocate())
+            else:
+                victim = self.running[-1]
+                self._preempt(victim)
+                if victim is sequence:
+                    return False
+        return True
+
+    def _find_cached(self, sequence: Sequence) -> list[int]:
+        """Cached blocks that continue what it has computed. The last token is left, since it yields the logits."""
+        found = []
+        size = self.block_size
+        if self.prefix_cache:
+            for index in range(sequence.num_computed // size, (len(sequence.token_ids) - 1) // size):
+                block = self.pool.find(sequence.prefix(index, size))
+                if block is None:
+                    break
+                found.append(block)
+        return found
+
+    def _adopt(self, sequence: Sequence, cached: list[int]) -> None:
+        if not cached:
+            return
+        first = sequence.num_computed // self.block_size
+        for index, block in enumerate(cached, first):
+            self.pool.share(block)
+            if index < len(sequence.blocks):
+                self.pool.release(sequence.blocks[index])
+                sequence.blocks[index] = block
+            else:
+                sequence.blocks.append(block)
+        sequence.num_published = first + len(cached)
+        sequence.num_computed = sequence.num_published * self.block_size
+
+    def _add_row(self, plan: Plan, sequence: Sequence) -> None:
+        start = sequence.num_computed
+        end = sequence.num_computed = min(sequence.length, start + plan.budget)
+        pending = sequence.pending_sample
+        token_ids = sequence.token_ids[start:end].tolist() if pending is None else [~pending]
+        samples = end == sequence.length
+        history = sequence.token_ids[:start].tobytes() if samples and sequence.choice.has_penalties else b""
+        mask = sequence.early_mask if samples and end < sequence.min_len else b""
+        plan.rows.append(Row(token_ids, start, sequence.blocks.tobytes(), sequence.choice, int(samples), history, mask))
+        plan.owners.append((sequence, sequence.epoch))
+        plan.budget -= end - start
+        if samples:
+            sequence.pending_sample = plan.num_samples
+            plan.num_samples += 1
+        if self.prefix_cache:
+            self._publish(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        num_full = min(sequence.num_computed, len(sequence.token_ids)) // self.block_size
+        for index in range(sequence.num_published, num_full):
+            self.pool.publish(sequence.blocks[index], sequence.prefix(index, self.block_size))
+        sequence.num_published = num_full
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.num_preemptions += 1
+        self._send_back(sequence)
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self.waiting.add(sequence)
+
+    def _evict(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        while sequence.blocks:  # last first, so that a prefix outlives its continuations in the cache
+            self.pool.release(sequence.blocks.pop())
+        sequence.num_computed = sequence.num_published = 0
+        sequence.pending_sample = None
+        sequence.epoch += 1

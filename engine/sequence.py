@@ -1,0 +1,62 @@
+"""One request as the scheduler sees it: tokens, and how many of them are computed."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+from headrace.engine.worker.protocol import Choice
+
+# Requests go in order of arrival, shifted by these head starts. The order never changes, so nobody starves.
+PRIORITY_STEP_S = 10.0
+PROMPT_TOKEN_S = 0.005
+
+
+class Sequence:
+    def __init__(
+        self,
+        token_ids: Iterable[int],
+        choice: Choice,
+        *,
+        max_len: int,
+        min_len: int = 0,
+        early_mask: bytes = b"",
+        arrival: float = 0.0,
+        priority: int = 0,
+    ) -> None:
+        self.token_ids = array("i", token_ids)
+        self.choice = choice
+        self.max_len = max_len  # of prompt and answer together, like min_len
+        self.min_len = min_len
+        self.early_mask = early_mask  # applies until min_len
+        self.order = arrival + priority * PRIORITY_STEP_S + choice.num_prompt_tokens * PROMPT_TOKEN_S
+
+        self.blocks = array("i")
+        self.num_computed = 0  # counts steps that are planned but not yet committed
+        self.num_published = 0  # blocks
+        self.num_cached: int | None = None  # prompt tokens that came from the prefix cache at its first step
+        self.pending_sample: int | None = None  # where its next token stands among the samples of the step in flight
+        self.epoch = 0  # rises when it loses its blocks, which voids its rows in flight
+
+        self.num_crashes = 0  # of workers that were running it, since it last got further
+        self.num_lone_crashes = 0
+        self.crashed_at = 0  # it is cleared once this many tokens are computed
+        self._prefixes: list[bytes] = []
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.order < other.order
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + (self.pending_sample is not None)
+
+    @property
+    def num_uncomputed(self) -> int:
+        return self.length - self.num_computed
+
+    def prefix(self, block_index: int, block_size: int) -> bytes:
+        """A digest of every token up to the end of that block; strong, as a collision would mix up two prompts."""
+        prefixes = self._prefixes
+        while (index := len(prefixes)) <= block_index:
+            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
+            prefixes.append(hashlib.sha256((prefixes[-1] if prefixes else b"") + tokens.tobytes()).digest())
+        return prefixes[block_index]

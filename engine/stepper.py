@@ -1,0 +1,94 @@
+"""Plan, run, commit: feeding a worker until it is lost."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NoReturn
+
+from headrace.bridge.errors import GenerationFailed, HeadraceError
+from headrace.engine.ledger import Ledger
+from headrace.engine.pace import Pace, work_of
+from headrace.engine.scheduler import Plan, Scheduler
+from headrace.engine.worker.handle import Worker, WorkerLost
+from headrace.engine.worker.protocol import Fault, Ready, Sampled, Step
+
+logger = logging.getLogger("headrace")
+
+
+def with_traceback(error: HeadraceError, fault: Fault) -> HeadraceError:
+    if fault.traceback:
+        error.add_note(f"In the worker:\n{fault.traceback}")
+    return error
+
+
+class Stepper:
+    def __init__(self, scheduler: Scheduler, ledger: Ledger, pace: Pace, on_token: Callable[[], None]) -> None:
+        self.in_flight: deque[Plan] = deque()
+        self._scheduler = scheduler
+        self._ledger = ledger
+        self._pace = pace
+        self._on_token = on_token
+
+    async def run(self, worker: Worker, ready: Ready, wake: asyncio.Event) -> NoReturn:
+        began = time.monotonic()
+        while True:
+            while len(self.in_flight) < ready.steps_in_flight and (plan := self._plan(ready)):
+                worker.send(Step(plan.rows))
+                self.in_flight.append(plan)
+            work = work_of(self.in_flight[0].rows) if self.in_flight else 0.0
+            worker.limit_s = self._pace.silence_limit_s(work)
+            if not self.in_flight and not worker.has_spoken:
+                wake.clear()
+                await wake.wait()
+                began = time.monotonic()
+                continue
+            reply = await worker.receive()
+            began, seconds = (now := time.monotonic()), now - began
+            if isinstance(reply, Sampled):
+                self._pace.note_step(work, seconds)
+                self._commit(self.in_flight.popleft(), reply.token_ids)
+            elif isinstance(reply, Fault):
+                await self._shrink(worker, reply)
+
+    def abandon(self, fault: Fault) -> bool:
+        """Take back the steps in flight, and fail any request that is now proven guilty; true if one was."""
+        culprits = self._scheduler.blame(list(self.in_flight))
+        for sequence in culprits:
+            error = GenerationFailed(f"this request keeps crashing the worker: {fault.summary}")
+            logger.error("gave up on a request after %d crashes: %s", sequence.num_crashes, fault.summary)
+            self._ledger.fail_sequence(sequence, with_traceback(error, fault))
+            self._pace.note_culprit_found()
+        self.in_flight.clear()
+        self._scheduler.reset()
+        return bool(culprits)
+
+    def _plan(self, ready: Ready) -> Plan | None:
+        if self.in_flight and self._scheduler.implicated:
+            return None  # one step at a time, so that a crash points at the right requests
+        return self._scheduler.plan(self._pace.budget(ready.max_batch_tokens, time.monotonic()))
+
+    def _commit(self, plan: Plan, token_ids: list[int]) -> None:
+        for sequence, token_id in self._scheduler.commit(plan, token_ids):
+            if token_id < 0:
+                self._ledger.fail_sequence(sequence, GenerationFailed("the model's logits were not finite numbers"))
+            else:
+                self._ledger.emit(sequence, token_id)
+        if token_ids:
+            self._on_token()
+        if not self._scheduler.implicated:
+            self._pace.note_recovered()
+
+    async def _shrink(self, worker: Worker, fault: Fault) -> None:
+        if len(self.in_flight) > 1:
+            try:
+                await worker.receive()  # it was planned on top of the failed step
+            except WorkerLost as loss:
+                raise WorkerLost(fault) from loss
+        num_tokens = self.in_flight[0].num_tokens
+        logger.warning("a step of %d tokens ran out of memory, so steps shrink: %s", num_tokens, fault.summary)
+        self._pace.note_out_of_memory(num_tokens, time.monotonic())
+        if num_tokens > 1:  # nobody is to blame while steps can still shrink
+            self.in_flight.clear()
+        self.abandon(fault)
