@@ -41,6 +41,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     stall_timeout: Annotated[
         Seconds, Meta(description="Seconds without progress, beyond a step's expected time, that end a worker.")
     ] = 5.0
+    recovery_timeout: Annotated[
+        Seconds, Meta(description="Seconds that open requests wait while no engine or worker stays up.")
+    ] = 60.0
     drain_timeout: Annotated[Seconds, Meta(description="Seconds that open requests get to finish at a stop.")] = 30.0
     linger: Annotated[Seconds, Meta(description="Seconds that a shared engine outlives its last app.")] = 30.0
 
@@ -59,9 +62,6 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
     engine_timeout: Annotated[
         Seconds, Meta(description="Seconds of silence after which callers replace the shared engine.")
     ] = 8.0
-    recovery_timeout: Annotated[
-        Seconds, Meta(description="Seconds that open requests wait for a lost engine's successor.")
-    ] = 60.0
     served_model_name: Annotated[str | None, Meta(description="The model's name in the API. Default: `model`.")] = None
     api_keys: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...],

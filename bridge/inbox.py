@@ -1,0 +1,64 @@
+"""The one way into an engine: a bounded queue with a side for threads and a side for the loop."""
+
+from dataclasses import dataclass
+
+import janus
+
+from headrace.bridge.errors import ErrorRecord, HeadraceError, Overloaded, RequestTimeout, Unavailable
+from headrace.bridge.messages import Failed, Request
+from headrace.bridge.transport import Deliver
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    """A request and the way back to its caller."""
+
+    request: Request
+    deliver: Deliver
+    cancelled: bool = False  # set from any thread; it also reaches a ticket that is still in the inbox
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.request.generated is not None
+
+    def fail(self, error: HeadraceError) -> None:
+        if not self.cancelled:
+            self.deliver(Failed(self.request.id, ErrorRecord.of(error)))
+
+
+def too_many_waiting(limit: int) -> Overloaded:
+    return Overloaded(f"the engine is full: {limit} requests are waiting (max_waiting); retry shortly")
+
+
+def engine_stopped() -> Unavailable:
+    return Unavailable("the engine was stopped")
+
+
+def timed_out(request: Request) -> RequestTimeout:
+    return RequestTimeout(f"the request did not finish within its timeout of {request.timeout:g} s", param="timeout")
+
+
+class Inbox:
+    def __init__(self, capacity: int) -> None:
+        self._queue: janus.Queue[Ticket] = janus.Queue(capacity)
+
+    def put(self, ticket: Ticket) -> None:
+        """From any thread, without waiting: a full or closed inbox fails the ticket."""
+        try:
+            self._queue.sync_q.put_nowait(ticket)
+        except janus.SyncQueueFull:
+            ticket.fail(too_many_waiting(self._queue.maxsize))
+        except janus.SyncQueueShutDown:
+            ticket.fail(engine_stopped())
+
+    async def put_when_free(self, ticket: Ticket) -> None:
+        """From the loop, which empties the inbox at every turn and so frees room at once."""
+        await self._queue.async_q.put(ticket)
+
+    async def get(self) -> Ticket:
+        return await self._queue.async_q.get()
+
+    def close(self) -> list[Ticket]:
+        """Refuse further tickets, and return those that nobody took."""
+        self._queue.shutdown()
+        return [self._queue.sync_q.get_nowait() for _ in range(self._queue.sync_q.qsize())]

@@ -1,0 +1,113 @@
+"""Finding the shared engine from a caller: leasing it, electing who starts it, and replacing a frozen one."""
+
+import contextlib
+import logging
+import os
+import socket
+import subprocess
+import time
+
+import msgspec
+import psutil
+
+from headrace.bridge.children import module_command, python
+from headrace.bridge.errors import EngineUnreachable
+from headrace.bridge.settings import Settings
+from headrace.bridge.shared.home import EngineRecord, Home
+from headrace.bridge.shared.locks import FileLock
+
+logger = logging.getLogger("headrace")
+
+CONNECT_TIMEOUT_S = 1.0
+HEARTBEAT_S = 0.25
+# The engine must not be the caller's child: gunicorn would reap it as a worker, and others never would.
+DETACH = "import os, sys; print(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)]))"  # noqa: E501
+
+
+class Launcher:
+    """Holds no thread and no connection, so it may be used before a fork and after."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._engine_settings = settings.for_engine()
+        self._own_home = self.home = Home.of(settings)
+        self.home.create()
+        self._lease = FileLock.shared(self.home.path)
+        self._use: FileLock | None = None
+        self._followed: tuple[int, EngineRecord | None] | None = None
+
+    def connect(self) -> socket.socket | None:
+        """None if there is no engine now and this caller may not start one, or another is starting or ending."""
+        if not self.settings.autostart:
+            self.home = self._attachable_home()
+        home = self.home
+        if not (self._use and self._use.is_on(home.users_lock)):
+            home.create()
+            self._lease, self._use = FileLock.shared(home.path), FileLock.shared(home.users_lock)
+        connection = home.connect(CONNECT_TIMEOUT_S)
+        if connection is None and self.settings.autostart and self._start_if_elected():
+            connection = home.connect(CONNECT_TIMEOUT_S)
+        if connection and (follower := (os.getpid(), home.record())) != self._followed:
+            self._followed = follower
+            home.follow_log()
+        return connection
+
+    def end_if_frozen(self) -> bool:
+        """Whether the engine has stopped turning. One that callers may replace is killed."""
+        home, limit_s = self.home, self.settings.engine_timeout
+        record = home.record()
+        if home.silence_s() <= limit_s or not record or not (process := record.process()):
+            return False
+        time.sleep(4 * HEARTBEAT_S)  # after a suspend or a clock change, a healthy engine needs a moment
+        if home.silence_s() <= limit_s:
+            return False
+        if self.settings.autostart:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+                logger.warning("killed the engine (pid %d), silent for over %g s", record.pid, limit_s)
+        return True
+
+    def unreachable(self, reason: str) -> EngineUnreachable:
+        if not self.settings.autostart:
+            return EngineUnreachable(f"{reason}; autostart is off, so run `headrace engine {self.settings.model}`")
+        error = EngineUnreachable(f"{reason}; the server's log has the cause")
+        error.add_note(f"The end of {self.home.log}:\n{self.home.log_tail()}")
+        logger.error("%s. %s", reason, error.__notes__[0])
+        return error
+
+    def close(self) -> None:
+        self._lease.close()
+        if self._use:
+            self._use.close()
+
+    def _attachable_home(self) -> Home:
+        """Whoever runs the engine by hand chooses its settings, so any engine of the same model will do."""
+        for home in (self.home, self._own_home, *Home.all(self.settings)):
+            record = home.record()
+            if record and record.model == self._engine_settings.model and record.process():
+                return home
+        return self._own_home
+
+    def _start_if_elected(self) -> bool:
+        """The engine inherits the lock and the sockets, so callers can connect before it has even imported."""
+        home = self.home
+        lock = FileLock.try_exclusive(home.engine_lock)
+        if lock is None:
+            return False
+        with contextlib.closing(lock), home.log.open("ab") as log:
+            requests, followers = home.listen()
+            with requests, followers:
+                inherited = (lock.descriptor, requests.fileno(), followers.fileno())
+                settings = msgspec.json.encode(self._engine_settings).decode()
+                command = module_command("headrace.engine.process", home.path, settings, *inherited)
+                printed = subprocess.run(
+                    [python(), "-I", "-S", "-c", DETACH, *command],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    pass_fds=inherited,
+                    start_new_session=True,
+                ).stdout
+                if printed:
+                    home.write_record(int(printed), self._engine_settings.model)
+        return True

@@ -1,0 +1,246 @@
+"""One process's connection to the shared engine, which outlives any one engine.
+
+All of a process's requests share it: a step's tokens cost one wake-up, a stream costs no descriptor, and a
+killed web worker cancels its requests by the one close. A single thread (a greenlet under gevent) owns the
+state; callers only append to a deque, so they never block, not even in a finaliser.
+"""
+
+import contextlib
+import logging
+import os
+import select
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from headrace.bridge.errors import HeadraceError
+from headrace.bridge.inbox import Ticket, engine_stopped, timed_out
+from headrace.bridge.messages import Accepted, Event, Output, is_last
+from headrace.bridge.shared.launcher import Launcher
+from headrace.bridge.shared.protocol import Submit, Withdraw
+from headrace.bridge.wire import Unframer, frame
+
+logger = logging.getLogger("headrace")
+
+TICK_S = 0.25
+RETRY_S = 0.05
+MAX_RETRY_S = 2.0
+HOPELESS_LOSSES = 5
+
+
+@dataclass(slots=True)
+class Call:
+    ticket: Ticket
+    generated: list[int] | None  # None until an engine has accepted it
+    was_sent: bool = False
+    num_losses: int = 0  # engines lost since its last token
+    first_loss: float = 0.0
+
+
+class Link:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._pid = os.getpid()
+        self._changed: deque[Ticket] = deque()
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
+        self._closed = False
+        self._calls: dict[str, Call] = {}
+        self._connection: socket.socket | None = None
+        self._unframer: Unframer[list[Event]] = Unframer(list[Event])
+        self._outgoing = bytearray()
+        self._outage_began: float | None = None
+        self._num_mute_engines = 0  # connections in a row that ended before the engine said a word
+        self._next_attempt = 0.0
+        self._thread = threading.Thread(target=self._run, name="headrace-link", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def submit(self, ticket: Ticket) -> None:
+        self._changed.append(ticket)
+        self._ring()
+        if self._closed:
+            self._refuse_late_tickets()
+
+    def cancel(self, ticket: Ticket) -> None:
+        if os.getpid() == self._pid:  # a forked child drops its copies of the parent's streams
+            ticket.cancelled = True
+            self.submit(ticket)
+
+    def close(self) -> None:
+        self._closed = True
+        self._ring()
+
+    def discard(self) -> None:
+        self._bell.close()
+        self._ringer.close()
+
+    def _ring(self) -> None:
+        with contextlib.suppress(OSError):  # full, so it is ringing already; or closed
+            self._ringer.send(b"!")
+
+    def _run(self) -> None:
+        next_check = 0.0
+        while not self._closed:
+            try:
+                has_input = self._wait()
+                if os.getpid() != self._pid:  # unlike a thread, a greenlet lives on in a forked child
+                    return
+                self._exchange(has_input)
+                if self._calls and (now := time.monotonic()) >= next_check:
+                    next_check = now + TICK_S
+                    self._check_limits(now)
+            except Exception as error:  # whatever went wrong, no caller may be left waiting
+                logger.exception("the link to the engine failed")
+                self._disconnect()
+                self._fail(HeadraceError(f"the link to the engine failed: {error!r}"))
+        self._disconnect()
+        self._fail(engine_stopped())
+        self._refuse_late_tickets()
+        self.discard()
+
+    def _wait(self) -> bool:
+        """Sleep until there may be work; true if the connection has something to read."""
+        poll = select.poll()
+        poll.register(self._bell, select.POLLIN)
+        if self._connection:
+            poll.register(self._connection, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
+        ready = dict(poll.poll(1000 * (TICK_S if self._connection else RETRY_S) if self._calls else None))
+        if self._bell.fileno() in ready and os.getpid() == self._pid:
+            with contextlib.suppress(BlockingIOError):
+                self._bell.recv(4096)
+        return bool(self._connection and ready.get(self._connection.fileno(), 0) & ~select.POLLOUT)
+
+    def _exchange(self, has_input: bool) -> None:
+        try:
+            if self._connection and has_input:
+                self._receive(self._connection)
+            self._take_changes()
+            if not self._connection and self._calls and time.monotonic() >= self._next_attempt:
+                self._connect()
+            if self._connection and self._outgoing:
+                del self._outgoing[: self._connection.send(self._outgoing)]
+        except BlockingIOError:
+            self._take_changes()
+        except ConnectionError:
+            self._lose_engine()
+            self._take_changes()
+
+    def _take_changes(self) -> None:
+        while self._changed:
+            ticket = self._changed.popleft()
+            if not ticket.cancelled:
+                call = self._calls[ticket.request.id] = Call(ticket, ticket.request.generated)
+                if self._connection:
+                    self._send(call)
+            elif ticket.request.id in self._calls:
+                self._withdraw(ticket)
+
+    def _send(self, call: Call) -> None:
+        call.was_sent = True
+        self._outgoing += frame(Submit(msgspec.structs.replace(call.ticket.request, generated=call.generated)))
+
+    def _withdraw(self, ticket: Ticket) -> None:
+        del self._calls[ticket.request.id]
+        if self._connection:
+            self._outgoing += frame(Withdraw(ticket.request.id))
+
+    def _receive(self, connection: socket.socket) -> None:
+        for events in self._unframer.receive(connection):
+            self._outage_began, self._num_mute_engines = None, 0
+            for event in events:
+                if (call := self._calls.get(event.request_id)) and not call.ticket.cancelled:
+                    self._deliver(call, event)
+
+    def _deliver(self, call: Call, event: Event) -> None:
+        if is_last(event):
+            del self._calls[event.request_id]
+        elif isinstance(event, Accepted):
+            if call.generated is not None:
+                return
+            call.generated = []
+        elif isinstance(event, Output) and call.generated is not None:
+            call.generated += event.token_ids
+            call.num_losses = 0
+        call.ticket.deliver(event)
+
+    def _connect(self) -> None:
+        launcher = self._launcher
+        stopped_at = launcher.home.stopped_at()
+        self._fail(engine_stopped(), lambda call: call.ticket.request.created <= stopped_at)
+        if not self._calls:
+            return
+        self._outage_began = self._outage_began or time.monotonic()
+        try:
+            self._connection = launcher.connect()
+        except OSError as error:  # out of descriptors or processes, which may pass
+            logger.warning("cannot reach or start the engine: %s", error)
+            self._next_attempt = time.monotonic() + MAX_RETRY_S
+        if self._connection:
+            self._connection.setblocking(False)
+            self._num_mute_engines += 1
+            for call in self._calls.values():
+                self._send(call)
+        elif not launcher.settings.autostart:
+            self._fail(launcher.unreachable("no engine is running"), lambda call: not call.was_sent)
+
+    def _lose_engine(self) -> None:
+        self._disconnect()
+        now, limit_s = time.monotonic(), self._launcher.settings.recovery_timeout
+        self._next_attempt = now + min(RETRY_S * (2**self._num_mute_engines - 1), MAX_RETRY_S)
+        for call in self._calls.values():
+            call.first_loss = call.first_loss if call.num_losses else now
+            call.num_losses += 1
+        if self._calls and self._num_mute_engines >= HOPELESS_LOSSES:
+            self._num_mute_engines = HOPELESS_LOSSES
+            self._fail(self._launcher.unreachable("the engine exits at start"), lambda call: call.generated is None)
+        self._give_up(
+            "the engine keeps dying",
+            lambda call: call.num_losses >= HOPELESS_LOSSES and now - call.first_loss > limit_s,
+        )
+
+    def _check_limits(self, now: float) -> None:
+        """The engine keeps time for the requests that it holds; this is for when it is away."""
+        is_away = not self._connection or not 0 <= self._launcher.home.silence_s() < 4 * TICK_S
+        if not is_away:
+            return
+        for call in list(self._calls.values()):
+            if (deadline := call.ticket.request.deadline) and time.time() > deadline:
+                self._withdraw(call.ticket)
+                call.ticket.fail(timed_out(call.ticket.request))
+        if self._launcher.end_if_frozen() and self._connection:
+            self._lose_engine()
+        limit_s = self._launcher.settings.recovery_timeout
+        if self._outage_began and now - self._outage_began > limit_s:
+            self._give_up(f"no engine came up within {limit_s:g} s", lambda call: True)
+
+    def _give_up(self, reason: str, chosen: Callable[[Call], bool]) -> None:
+        if any(map(chosen, self._calls.values())):
+            self._fail(self._launcher.unreachable(reason), chosen)
+
+    def _fail(self, error: HeadraceError, chosen: Callable[[Call], bool] = lambda call: True) -> None:
+        for call in list(filter(chosen, self._calls.values())):
+            self._withdraw(call.ticket)
+            call.ticket.fail(error)
+        if not self._calls:
+            self._outage_began = None
+
+    def _refuse_late_tickets(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._changed.popleft().fail(engine_stopped())
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            with contextlib.suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)  # forked children hold copies
+            self._connection.close()
+        self._connection, self._unframer = None, Unframer(list[Event])
+        self._outgoing.clear()
