@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.models.folder import CONFIG
 from headrace.engine.models.spec import DecoderSpec
 
 FAMILIES = ("llama",)
@@ -15,7 +16,7 @@ ROPE_TYPES = ("default", "linear", "llama3")
 
 def decoder_spec(folder: Path) -> DecoderSpec:
     """Raises ModelError for a checkpoint that the decoder would run wrongly or not at all."""
-    path = folder / "config.json"
+    path = folder / CONFIG
     # Checked as plain JSON first: transformers would answer an unknown type with an offer to run its code.
     _check_format(path)
     try:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.models.folder import WEIGHT_INDEX, WEIGHTS
 from headrace.engine.models.spec import Report
 
 _DTYPES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
@@ -90,22 +91,22 @@ class Checkpoint:
 
 
 def _find_shards(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
+    if (single := folder / WEIGHTS).exists():
         return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
+    if (index := folder / WEIGHT_INDEX).exists():
         try:
             weight_map = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map
         except (OSError, msgspec.DecodeError) as error:
             raise ModelError(f"Cannot read {index}: {error}. {_DOWNLOAD_AGAIN}") from error
         return [folder / name for name in sorted(set(weight_map.values()))]
     if any(folder.glob("model-*.safetensors")):
-        raise ModelError(f"{folder} has shards but lacks {index.name}. {_DOWNLOAD_AGAIN}")
+        raise ModelError(f"{folder} has shards but lacks {WEIGHT_INDEX}. {_DOWNLOAD_AGAIN}")
     if pickles := sorted(path.name for pattern in ("*.bin", "*.pt", "*.pth") for path in folder.glob(pattern)):
         raise ModelError(
             f"{folder} has only pickled weights ({pickles[0]}), which can run code and are never loaded. "
             "Convert them to safetensors, for example with transformers' save_pretrained."
         )
-    raise ModelError(f"{folder} has no weights: it needs {single.name}, or {index.name} and its shards.")
+    raise ModelError(f"{folder} has no weights: it needs {WEIGHTS}, or {WEIGHT_INDEX} and its shards.")
 
 
 def _read_header(path: Path) -> dict[str, _Stored]:
