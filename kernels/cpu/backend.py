@@ -1,0 +1,239 @@
+"""`Kernels` for the CPU: each call checks its buffers and becomes an op of a program."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu import attention, matmul, rowwise
+from headrace.kernels.cpu.cores import usable_cores
+from headrace.kernels.cpu.kv_cache import KvCache, RotaryStore
+from headrace.kernels.cpu.packing import PackedMatrix, plan_packing
+from headrace.kernels.cpu.pages import Arena
+from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, Longs
+from headrace.kernels.cpu.pool import Pool
+from headrace.kernels.cpu.program import Program
+from headrace.kernels.cpu.sampling import Sample
+from headrace.kernels.cpu.sampling import scratch_bytes as sampling_scratch_bytes
+from headrace.kernels.interface import Activation, Attention, Batch, Count, SamplingBatch, Weight
+
+_NO_WINDOW = 1 << 40
+
+
+class CpuKernels:
+    """Float32 kernels whose results depend on neither the batch nor `threads` (by default, the usable cores).
+
+    The constructor compiles the kernels or loads them from the cache. Shapes, types and row counts are checked;
+    the contents of index tensors (positions, slots, block tables, histories) are trusted.
+    """
+
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, threads: int | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise ValueError(f"threads must be at least 1, not {threads}")
+        self.threads = threads or usable_cores()
+        self._pool = Pool(self.threads)
+        self._arena = Arena()
+        self._recording: Program | None = None
+
+    def close(self) -> None:
+        """Stop the threads. No kernel runs after this."""
+        self._pool.close()
+
+    def pack(self, weight: Weight) -> PackedMatrix:
+        return self._pack(weight)
+
+    def pack_gated(self, gate: Weight, up: Weight) -> PackedMatrix:
+        return self._pack(gate, up)
+
+    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
+        return KvCache.allocate(num_blocks, num_kv_heads, head_dim)
+
+    def embed(self, rows: Count, token_ids: Tensor, table: PackedMatrix, scale: float, out: Tensor) -> None:
+        _check_width(table.inputs, out=out)
+        with self._program() as program:
+            op = rowwise.Embed(
+                rows=_live(program, rows, token_ids, out),
+                token_ids=Ints(token_ids),
+                out=Floats(out),
+                table=Bytes(table.weights),
+                format=table.format,
+                step_bytes=table.step_bytes,
+                vocabulary=table.outputs,
+                width=table.inputs,
+                scale=scale,
+            )
+            program.add(op, rowwise.SCRATCH_BYTES)
+
+    def add_rms_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        width = len(weight)
+        _check_width(width, delta=delta, residual=residual, out=out)
+        with self._program() as program:
+            live = _live(program, rows, delta, residual, out)
+            program.add(rowwise.Norm(live, Floats(delta), Floats(residual), Floats(weight), Floats(out), width, eps))
+
+    def linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
+        self._linear(rows, x, matrix, matmul.UNGATED, out)
+
+    def gated_linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, activation: Activation, out: Tensor) -> None:
+        self._linear(rows, x, matrix, {"silu": matmul.SILU, "gelu_tanh": matmul.GELU_TANH}[activation], out)
+
+    def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache) -> None:
+        _check_attention(layer, qkv, cache)
+        with self._program() as program:
+            op = RotaryStore(
+                rows=_live(program, batch.tokens, batch.positions, batch.slots, qkv),
+                positions=Ints(batch.positions),
+                slots=Ints(batch.slots),
+                qkv=Floats(qkv),
+                cache=Floats(cache.blocks),
+                cos=Floats(layer.cos),
+                sin=Floats(layer.sin),
+                q_norm=Floats(layer.q_norm),
+                k_norm=Floats(layer.k_norm),
+                num_heads=layer.num_heads,
+                num_kv_heads=layer.num_kv_heads,
+                head_dim=layer.head_dim,
+                pairs=layer.cos.shape[1],
+                interleaved=layer.interleaved,
+                norm_eps=layer.norm_eps,
+            )
+            program.add(op)
+
+    def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache, out: Tensor) -> None:
+        _check_attention(layer, qkv, cache)
+        _check_width(layer.num_heads * layer.head_dim, out=out)
+        with self._program() as program:
+            program.limit(batch.tokens, min(len(qkv), len(out)))
+            op = attention.Attend(
+                sequences=_live(
+                    program, batch.sequences, batch.query_starts[1:], batch.context_lens, batch.block_tables
+                ),
+                query_starts=Ints(batch.query_starts),
+                context_lens=Ints(batch.context_lens),
+                block_tables=Ints(batch.block_tables),
+                qkv=Floats(qkv),
+                cache=Floats(cache.blocks),
+                out=Floats(out),
+                table_width=batch.block_tables.shape[1],
+                group=layer.num_heads // layer.num_kv_heads,
+                num_kv_heads=layer.num_kv_heads,
+                head_dim=layer.head_dim,
+                window=layer.window or _NO_WINDOW,
+                scale=layer.scale,
+                soft_cap=layer.soft_cap or 0.0,
+            )
+            program.add(op, attention.scratch_bytes(op.group, op.head_dim))
+
+    def gather(self, rows: Count, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        _check_width(x.shape[-1], out=out)
+        with self._program() as program:
+            live = _live(program, rows, indices, out)
+            program.add(rowwise.Gather(live, Ints(indices), Floats(x), Floats(out), x.shape[-1]))
+
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+        settings = [value for value in vars(sampling).values() if isinstance(value, Tensor)]
+        with self._program() as program:
+            op = Sample(
+                rows=_live(program, sampling.rows, logits, out, *settings),
+                temperature=Floats(sampling.temperature),
+                top_k=Ints(sampling.top_k),
+                top_p=Floats(sampling.top_p),
+                min_p=Floats(sampling.min_p),
+                uniform=Floats(sampling.uniform),
+                repetition_penalty=Floats(sampling.repetition_penalty),
+                presence_penalty=Floats(sampling.presence_penalty),
+                frequency_penalty=Floats(sampling.frequency_penalty),
+                history=Ints(sampling.history),
+                history_lens=Ints(sampling.history_lens),
+                prompt_lens=Ints(sampling.prompt_lens),
+                masks=Ints(sampling.masks),
+                has_mask=Ints(sampling.has_mask),
+                logits=Floats(logits),
+                out=Ints(out),
+                vocabulary=logits.shape[1],
+                history_width=sampling.history.shape[1],
+                mask_width=sampling.masks.shape[1],
+            )
+            program.add(op, sampling_scratch_bytes(op.vocabulary))
+
+    def record(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """Nothing runs while recording. A replay is one native call, without the GIL."""
+        self._recording = program = Program()
+        try:
+            forward()
+        finally:
+            self._recording = None
+        return partial(self._pool.run, program)
+
+    def progress(self) -> int:
+        return self._pool.tasks_done()
+
+    @contextmanager
+    def _program(self) -> Iterator[Program]:
+        """The program being recorded, or else a new one that runs on leaving."""
+        if self._recording is not None:
+            yield self._recording
+        else:
+            program = Program()
+            yield program
+            self._pool.run(program)
+
+    def _pack(self, *parts: Weight) -> PackedMatrix:
+        matrix, ops = plan_packing(parts, self._arena)
+        program = Program()
+        for op in ops:
+            program.add(op)
+        self._pool.run(program)
+        return matrix
+
+    def _linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, gate: int, out: Tensor) -> None:
+        if matrix.gated != (gate != matmul.UNGATED):
+            raise ValueError("`linear` takes a matrix from `pack`, and `gated_linear` one from `pack_gated`")
+        _check_width(matrix.inputs, x=x)
+        _check_width(matrix.outputs, out=out)
+        with self._program() as program:
+            op = matmul.Linear(
+                rows=_live(program, rows, x, out),
+                x=Floats(x),
+                out=Floats(out),
+                weights=Bytes(matrix.weights),
+                bias=Floats(matrix.bias),
+                format=matrix.format,
+                step_bytes=matrix.step_bytes,
+                panels=matrix.panels,
+                inputs=matrix.inputs,
+                outputs=matrix.outputs,
+                gate=gate,
+            )
+            program.add(op, matmul.SCRATCH_BYTES)
+
+
+def _live(program: Program, count: Count, *buffers: Tensor | None) -> Longs:
+    """The address of a count, which `program` will hold within the rows of these buffers."""
+    program.limit(count, min(len(buffer) for buffer in buffers if buffer is not None))
+    return Longs(torch.from_numpy(count.cell))
+
+
+def _check_width(width: int, **buffers: Tensor | None) -> None:
+    for name, buffer in buffers.items():
+        if buffer is not None and buffer.shape[1:] != (width,):
+            raise ValueError(f"{name} must be [rows, {width}], not {list(buffer.shape)}")
+
+
+def _check_attention(layer: Attention, qkv: Tensor, cache: KvCache) -> None:
+    if (cache.num_kv_heads, cache.head_dim) != (layer.num_kv_heads, layer.head_dim):
+        raise ValueError(
+            f"the cache holds {cache.num_kv_heads} heads of {cache.head_dim}, "
+            f"the layer {layer.num_kv_heads} of {layer.head_dim}"
+        )
+    if layer.num_heads % layer.num_kv_heads:
+        raise ValueError(f"{layer.num_heads} query heads cannot share {layer.num_kv_heads} KV heads evenly")
+    _check_width((layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim, qkv=qkv)

@@ -1,0 +1,61 @@
+"""LLVM IR for vectors of LANES float32, shared by the primitives. All of it is portable between CPUs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from headrace.kernels.cpu.jit import Builder, Type, Value
+from headrace.kernels.cpu.target import HAS_FMA, LANES
+
+I32, I64 = ir.IntType(32), ir.IntType(64)
+FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+
+
+def call(builder: Builder, name: str, result: Type, *args: Value) -> Value:
+    """Call an LLVM intrinsic or a function of the C library."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def words(value: int) -> Value:
+    return WORDS([value] * LANES)
+
+
+def splat(builder: Builder, scalar: Value) -> Value:
+    first = builder.insert_element(ir.VectorType(scalar.type, LANES)(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, words(0))
+
+
+def load(builder: Builder, pointer: Value, vector: Type = FLOATS) -> Value:
+    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+
+
+def store(builder: Builder, pointer: Value, value: Value) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def fma(builder: Builder, left: Value, right: Value, addend: Value) -> Value:
+    """Fused always or never: leaving the choice to LLVM could round two tile shapes differently."""
+    if HAS_FMA:
+        return call(builder, f"llvm.fma.v{LANES}f32", FLOATS, left, right, addend)
+    return builder.fadd(builder.fmul(left, right), addend)
+
+
+def larger(builder: Builder, left: Value, right: Value) -> Value:
+    """Where either is NaN, `right`."""
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def prefetch(builder: Builder, pointer: Value) -> None:
+    """Never faults, whatever the address."""
+    for_reading, keep_near, as_data = I32(0), I32(3), I32(1)
+    address = builder.bitcast(pointer, cgutils.voidptr_t)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_near, as_data)
+
+
+@contextmanager
+def when_equal(builder: Builder, value: Value, constant: int) -> Iterator[None]:
+    with builder.if_then(builder.icmp_signed("==", value, value.type(constant))):
+        yield

@@ -1,0 +1,98 @@
+"""Numba's decorators with types, and the one compiled entry point with its cache on disk."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar, cast
+
+import llvmlite
+import numba
+from numba.extending import intrinsic, register_jitable
+
+from headrace.kernels.cpu import target
+
+logger = logging.getLogger(__name__)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+# Numba and llvmlite ship no types; these names say which of their objects is meant.
+Type: TypeAlias = Any
+Value: TypeAlias = Any
+Builder: TypeAlias = Any
+Context: TypeAlias = Any
+Definition: TypeAlias = tuple[Any, Callable[[Context, Builder, Any, list[Value]], Value]]
+
+# Native code allocates nothing and raises nothing.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def native(function: Function) -> Function:
+    """Make `function` callable from native code, and from there alone."""
+    return cast(Function, register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inline(function: Function) -> Function:
+    """Like `native`, for a helper that must melt into its caller's loop."""
+    return cast(Function, register_jitable(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def primitive(define: Callable[..., Definition]) -> Callable[..., Any]:
+    """An operation written in LLVM IR: `define` maps argument types to a signature and its emitter."""
+    return cast(Callable[..., Any], intrinsic(define))
+
+
+@inline
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+def compile_entry(entry: Callable[[int, int], None]) -> Callable[[int, int], None]:
+    """Compile `entry` and all that it calls, or load them from the cache. The result runs without the GIL."""
+    try:
+        folder = _cache_folder()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # of processes that start together, one compiles
+            return _compile_cached(entry, folder)
+    except (OSError, RuntimeError) as error:
+        logger.warning("Compiling the CPU kernels without a cache (%s); set XDG_CACHE_HOME to keep them.", error)
+        return _compile(_dispatcher(entry))
+
+
+def _cache_folder() -> Path:
+    """Numba notices edits to the entry's own file only, so the name covers everything else that shapes the code."""
+    package = Path(__file__).parent
+    versions = (sys.version, numba.__version__, llvmlite.__version__)
+    digest = hashlib.sha256(repr((versions, target.CPU_NAME, target.CPU_FEATURES, target.LANES)).encode())
+    for source in [*sorted(package.glob("*.py")), package.parent / "interface.py"]:
+        digest.update(source.read_bytes())
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return root / "headrace" / f"cpu-{digest.hexdigest()[:24]}"
+
+
+def _compile_cached(entry: Callable[[int, int], None], folder: Path) -> Callable[[int, int], None]:
+    dispatcher = _dispatcher(entry)
+    usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+    try:
+        dispatcher.enable_caching()
+    finally:
+        numba.config.CACHE_DIR = usual_folder
+    if any(folder.rglob("*.nbi")):
+        with suppress(Exception):  # a damaged file can raise anything
+            return _compile(dispatcher)
+        for damaged in folder.rglob("*.nb[ic]"):
+            damaged.unlink()
+    logger.info("Compiling the CPU kernels, once, into %s", folder)
+    return _compile(dispatcher)
+
+
+def _dispatcher(entry: Callable[[int, int], None]) -> Any:
+    return numba.njit(nogil=True, **_OPTIONS)(entry)
+
+
+def _compile(dispatcher: Any) -> Callable[[int, int], None]:
+    return cast(Callable[[int, int], None], dispatcher.compile((numba.int64, numba.int64)))

@@ -1,0 +1,160 @@
+"""Linear layers on packed weights, with the bias and the gate applied as the sums leave the tile."""
+
+import math
+from typing import NamedTuple
+
+from headrace.kernels.cpu.formats import FORMATS
+from headrace.kernels.cpu.jit import ceil_div, inline, native
+from headrace.kernels.cpu.pointers import Bytes, Floats, Longs, is_set
+from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+from headrace.kernels.cpu.tile import define_tile
+from headrace.kernels.cpu.vector import Vector, fma, load, sigmoid, store_up_to
+
+UNGATED, SILU, GELU_TANH = range(3)
+
+# A few rows are bound by memory, and one stream does not fill a core's share of it: they read several
+# panels at once, which also gives them enough independent sums to hide an FMA's latency.
+_STREAMS = 3
+_FEW_ROWS = TILE_ROWS // _STREAMS
+_PREFETCH_BYTES = 1024
+# Many rows are bound by arithmetic: a block of x stays in L2 while a piece of a panel stays in L1.
+_BLOCK_ROWS = 96
+_BLOCK_DEPTH = 768
+_MOST_PANELS = 4  # in a task
+
+SCRATCH_BYTES = 4 * _BLOCK_ROWS * _MOST_PANELS * PANEL
+
+_tall_tile = define_tile(TILE_ROWS, *(format.widen for format in FORMATS))
+_wide_tile = define_tile(_FEW_ROWS, *(format.widen for format in FORMATS))
+
+
+class Linear(NamedTuple):
+    rows: Longs
+    x: Floats
+    out: Floats
+    weights: Bytes
+    bias: Floats  # in the panels' order
+    format: int
+    step_bytes: int
+    panels: int
+    inputs: int
+    outputs: int
+    gate: int  # unless UNGATED, a panel is LANES gate outputs and then the LANES that they gate
+
+
+@inline
+def _panels_per_task(op: Linear) -> int:
+    """A deep block of x outgrows L2, so each piece of it serves several panels while it is there."""
+    return min(ceil_div(op.inputs, _BLOCK_DEPTH), _MOST_PANELS)
+
+
+@native
+def count_linear(op: Linear) -> int:
+    rows: int = op.rows[0]
+    if 0 < rows <= _FEW_ROWS:
+        return ceil_div(op.panels, _STREAMS)
+    return ceil_div(rows, _BLOCK_ROWS) * ceil_div(op.panels, _panels_per_task(op))
+
+
+@inline
+def _activate(gate: int, x: Vector) -> Vector:
+    if gate == SILU:
+        return x * sigmoid(x)
+    return x * sigmoid(x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+
+
+@native
+def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats, sums_stride: int) -> None:
+    column = panel * (PANEL if op.gate == UNGATED else LANES)
+    room = op.outputs - column
+    for row in range(rows):
+        left, right = load(sums + row * sums_stride), load(sums + row * sums_stride + LANES)
+        if is_set(op.bias):
+            left += load(op.bias + panel * PANEL)
+            right += load(op.bias + panel * PANEL + LANES)
+        out = op.out + (first_row + row) * op.outputs + column
+        if op.gate == UNGATED:
+            store_up_to(out, room, left)
+            store_up_to(out + LANES, room - LANES, right)
+        else:
+            store_up_to(out, room, _activate(op.gate, left) * right)
+
+
+@native
+def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
+    """One panel from each third of the matrix, so that consecutive tasks continue the same three streams."""
+    rows, apart, panel_bytes = op.rows[0], ceil_div(op.panels, _STREAMS), op.inputs * op.step_bytes
+    first = op.weights + task * panel_bytes
+    second = op.weights + min(task + apart, op.panels - 1) * panel_bytes
+    third = op.weights + min(task + 2 * apart, op.panels - 1) * panel_bytes
+    _wide_tile(
+        (op.format, rows, op.inputs),
+        (op.x, op.inputs, 1),
+        (op.step_bytes, first, second, third),
+        (op.step_bytes, first + _PREFETCH_BYTES, second + _PREFETCH_BYTES, third + _PREFETCH_BYTES),
+        (sums, _STREAMS * PANEL, False),
+    )
+    for stream in range(_STREAMS):
+        if task + stream * apart < op.panels:
+            _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, _STREAMS * PANEL)
+
+
+@native
+def _multiply_piece(
+    op: Linear, x: Floats, rows: int, depth: int, piece: Bytes, next_piece: Bytes, sums: Floats, resume: bool
+) -> None:
+    """Each tile prefetches its share of the next piece, so memory is busy for as long as the arithmetic is."""
+    tiles = ceil_div(rows, TILE_ROWS)
+    ahead, ahead_step = next_piece, ceil_div(op.step_bytes, tiles)
+    short, num_taller = divmod(rows, tiles)
+    row = 0
+    for tile in range(tiles):
+        height = short + (tile < num_taller)
+        _tall_tile(
+            (op.format, height, depth),
+            (x + row * op.inputs, op.inputs, 1),
+            (op.step_bytes, piece),
+            (ahead_step, ahead + tile * depth * ahead_step),
+            (sums + row * PANEL, PANEL, resume),
+        )
+        row += height
+
+
+@native
+def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
+    """A block of rows by a few neighbouring panels."""
+    group, panel_bytes = _panels_per_task(op), op.inputs * op.step_bytes
+    block, first_panel = divmod(task, ceil_div(op.panels, group))
+    first_panel *= group
+    panels = min(group, op.panels - first_panel)
+    blocks = ceil_div(op.rows[0], _BLOCK_ROWS)
+    block_rows = ceil_div(op.rows[0], blocks * TILE_ROWS) * TILE_ROWS
+    first_row = block * block_rows
+    rows = min(block_rows, op.rows[0] - first_row)
+    weights = op.weights + first_panel * panel_bytes
+    piece_depth = op.inputs if rows <= TILE_ROWS else ceil_div(op.inputs, ceil_div(op.inputs, _BLOCK_DEPTH))
+
+    for k in range(0, op.inputs, piece_depth):
+        depth = min(piece_depth, op.inputs - k)
+        x = op.x + first_row * op.inputs + k
+        for panel in range(panels):
+            piece = weights + panel * panel_bytes + k * op.step_bytes
+            if rows <= TILE_ROWS:
+                next_piece = piece + 2 * _PREFETCH_BYTES
+            elif panel + 1 < panels:
+                next_piece = piece + panel_bytes
+            elif k + depth < op.inputs:
+                next_piece = weights + (k + depth) * op.step_bytes
+            else:
+                next_piece = weights + panels * panel_bytes
+            _multiply_piece(op, x, rows, depth, piece, next_piece, sums + panel * rows * PANEL, k > 0)
+    for panel in range(panels):
+        _write_panel(op, first_panel + panel, first_row, rows, sums + panel * rows * PANEL, PANEL)
+
+
+@inline
+def run_linear(op: Linear, task: int, scratch: Floats) -> None:
+    if op.rows[0] <= _FEW_ROWS:
+        _multiply_few(op, task, scratch)
+    else:
+        _multiply_many(op, task, scratch)

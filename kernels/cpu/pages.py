@@ -1,0 +1,38 @@
+"""Anonymous memory for weights and KV blocks: zeroed, touched lazily, and on huge pages where there are any."""
+
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu.target import CACHE_LINE
+
+_HUGE_PAGE = 2 << 20
+_CHUNK_BYTES = 64 << 20
+
+
+def map_pages(num_bytes: int) -> Tensor:
+    """Bytes that start on a huge page's boundary, unmapped when the last view of them goes."""
+    mapping = mmap.mmap(-1, num_bytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # a kernel built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
+    start = -memory.data_ptr() % _HUGE_PAGE
+    return memory[start : start + num_bytes]
+
+
+class Arena:
+    """Lays matrices end to end, so that small ones share huge pages."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, num_bytes: int) -> Tensor:
+        if num_bytes >= _CHUNK_BYTES // 2:
+            return map_pages(num_bytes)
+        if num_bytes > len(self._free):
+            self._free = map_pages(_CHUNK_BYTES)
+        taken, self._free = self._free[:num_bytes], self._free[num_bytes + -num_bytes % CACHE_LINE :]
+        return taken

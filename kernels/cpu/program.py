@@ -1,0 +1,83 @@
+"""A program is a table of ops, one row of int64 each: the op's kind, then its fields."""
+
+from typing import TypeAlias
+
+import numpy as np
+
+from headrace.kernels.cpu.attention import Attend, count_attend, run_attend
+from headrace.kernels.cpu.jit import inline
+from headrace.kernels.cpu.kv_cache import RotaryStore, run_rotary_store
+from headrace.kernels.cpu.matmul import Linear, count_linear, run_linear
+from headrace.kernels.cpu.packing import Pack, count_pack, run_pack
+from headrace.kernels.cpu.pointers import Floats, Longs, as_longs, decode_op, encode_op
+from headrace.kernels.cpu.rowwise import Embed, Gather, Norm, count_row_tasks, run_embed, run_gather, run_norm
+from headrace.kernels.cpu.sampling import Sample, count_sample, run_sample
+from headrace.kernels.interface import Count
+
+Op: TypeAlias = Linear | Attend | Sample | Pack | Embed | Norm | Gather | RotaryStore
+
+_KINDS = (Linear, Attend, Sample, Pack, Embed, Norm, Gather, RotaryStore)
+_LINEAR, _ATTEND, _SAMPLE, _PACK, _EMBED, _NORM, _GATHER, _ROTARY_STORE = range(len(_KINDS))
+_ROW_WORDS = 1 + max(len(kind._fields) for kind in _KINDS)
+ROW_BYTES = 8 * _ROW_WORDS
+
+
+class Program:
+    """Ops to run in order. It keeps alive every tensor that they point to."""
+
+    def __init__(self) -> None:
+        self.table = np.zeros((0, _ROW_WORDS), np.int64)
+        self.scratch_bytes = 0  # for each thread
+        self._ops: list[Op] = []
+        self._capacities: dict[Count, int] = {}
+
+    def add(self, op: Op, scratch_bytes: int = 0) -> None:
+        words = [_KINDS.index(type(op)), *encode_op(op)]
+        self.table = np.append(self.table, [words + [0] * (_ROW_WORDS - len(words))], axis=0)
+        self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
+        self._ops.append(op)
+
+    def limit(self, count: Count, capacity: int) -> None:
+        """Note that `count` counts the rows of a buffer that has only so many."""
+        self._capacities[count] = min(capacity, self._capacities.get(count, capacity))
+
+    def check_counts(self) -> None:
+        for count, capacity in self._capacities.items():
+            if not 0 <= count.value <= capacity:
+                raise ValueError(f"{count.value} rows are live in a buffer of {capacity}")
+
+
+@inline
+def count_tasks(row: Longs) -> int:
+    """Into how many independent tasks an op divides, given the rows that are live now."""
+    kind, fields = row[0], row + 1
+    if kind == _LINEAR:
+        return count_linear(decode_op(Linear, fields))
+    if kind == _ATTEND:
+        return count_attend(decode_op(Attend, fields))
+    if kind == _SAMPLE:
+        return count_sample(decode_op(Sample, fields))
+    if kind == _PACK:
+        return count_pack(decode_op(Pack, fields))
+    return count_row_tasks(as_longs(fields[0]))  # the other ops begin with `rows`
+
+
+@inline
+def run_task(row: Longs, task: int, scratch: Floats) -> None:
+    kind, fields = row[0], row + 1
+    if kind == _LINEAR:
+        run_linear(decode_op(Linear, fields), task, scratch)
+    elif kind == _ATTEND:
+        run_attend(decode_op(Attend, fields), task, scratch)
+    elif kind == _SAMPLE:
+        run_sample(decode_op(Sample, fields), task, scratch)
+    elif kind == _PACK:
+        run_pack(decode_op(Pack, fields), task)
+    elif kind == _EMBED:
+        run_embed(decode_op(Embed, fields), task, scratch)
+    elif kind == _NORM:
+        run_norm(decode_op(Norm, fields), task)
+    elif kind == _GATHER:
+        run_gather(decode_op(Gather, fields), task)
+    elif kind == _ROTARY_STORE:
+        run_rotary_store(decode_op(RotaryStore, fields), task)

@@ -1,0 +1,99 @@
+"""The kernels that treat each row alone: embedding, RMS norm and gather."""
+
+import math
+from typing import NamedTuple
+
+from headrace.kernels.cpu.formats import widen_step
+from headrace.kernels.cpu.jit import ceil_div, inline, native
+from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, Longs, is_set
+from headrace.kernels.cpu.target import LANES, PANEL
+from headrace.kernels.cpu.vector import broadcast, fma, lane_sum, load_up_to, store_up_to
+
+_TASK_ROWS = 8  # fewer are not worth another thread's cache misses
+
+SCRATCH_BYTES = 4 * PANEL
+
+
+class Embed(NamedTuple):
+    rows: Longs
+    token_ids: Ints
+    out: Floats
+    table: Bytes
+    format: int
+    step_bytes: int
+    vocabulary: int
+    width: int
+    scale: float
+
+
+class Norm(NamedTuple):
+    rows: Longs
+    delta: Floats
+    residual: Floats
+    weight: Floats
+    out: Floats
+    width: int
+    eps: float
+
+
+class Gather(NamedTuple):
+    rows: Longs
+    indices: Ints
+    x: Floats
+    out: Floats
+    width: int
+
+
+@inline
+def count_row_tasks(rows: Longs) -> int:
+    return ceil_div(rows[0], _TASK_ROWS)
+
+
+@inline
+def task_rows(rows: Longs, task: int) -> range:
+    return range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, rows[0]))
+
+
+@native
+def run_embed(op: Embed, task: int, step: Floats) -> None:
+    for row in task_rows(op.rows, task):
+        token, out = op.token_ids[row], op.out + row * op.width
+        if 0 <= token < op.vocabulary:
+            panel = op.table + token // PANEL * op.width * op.step_bytes
+            for k in range(op.width):
+                widen_step(op.format, panel + k * op.step_bytes, step)
+                out[k] = step[token % PANEL] * op.scale
+        else:  # spoils this row alone, and sampling reports it
+            for k in range(op.width):
+                out[k] = math.nan
+
+
+@native
+def rms_norm(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> None:
+    squares = broadcast(0.0)
+    for i in range(0, width, LANES):
+        values = load_up_to(x + i, width - i, 0.0)
+        squares = fma(values, values, squares)
+    scale = broadcast(1.0 / math.sqrt(lane_sum(squares) / width + eps))
+    for i in range(0, width, LANES):
+        left = width - i
+        store_up_to(out + i, left, load_up_to(x + i, left, 0.0) * scale * load_up_to(weight + i, left, 0.0))
+
+
+@native
+def run_norm(op: Norm, task: int) -> None:
+    for row in task_rows(op.rows, task):
+        residual, delta = op.residual + row * op.width, op.delta + row * op.width
+        if is_set(op.delta):
+            for i in range(0, op.width, LANES):
+                left = op.width - i
+                store_up_to(residual + i, left, load_up_to(residual + i, left, 0.0) + load_up_to(delta + i, left, 0.0))
+        rms_norm(residual, op.weight, op.width, op.eps, op.out + row * op.width)
+
+
+@native
+def run_gather(op: Gather, task: int) -> None:
+    for row in task_rows(op.rows, task):
+        source, out = op.x + op.indices[row] * op.width, op.out + row * op.width
+        for i in range(0, op.width, LANES):
+            store_up_to(out + i, op.width - i, load_up_to(source + i, op.width - i, 0.0))

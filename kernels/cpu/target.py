@@ -1,0 +1,20 @@
+"""What the CPU that Numba compiles for can do, and the vector and tile shapes that follow from it."""
+
+import platform
+
+from llvmlite import binding
+from numba.core import codegen, config
+
+CPU_NAME: str = binding.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+CPU_FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_ENABLED = frozenset(feature[1:] for feature in CPU_FEATURES.split(",") if feature.startswith("+"))
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+HAS_FMA = not IS_X86 or bool(_ENABLED & {"fma", "avx512f"})
+WIDENS_FLOAT16 = not IS_X86 or bool(_ENABLED & {"f16c", "avx512f"})
+
+LANES = 16 if "avx512f" in _ENABLED else 8 if "avx2" in _ENABLED else 4
+PANEL = 2 * LANES  # columns in a register tile
+# Two sums a row, and room for the operands: 16 registers before AVX-512, 32 with it and elsewhere.
+TILE_ROWS = 6 if IS_X86 and LANES < 16 else 12
+CACHE_LINE = 64

@@ -1,0 +1,172 @@
+"""Seeded inputs for the kernels, and drivers that run them on any back end and return float32 on the CPU."""
+
+import dataclasses
+import math
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.interface import (
+    BLOCK_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    Count,
+    Kernels,
+    SamplingBatch,
+    Weight,
+)
+
+AnyKernels = Kernels[Any, Any]
+SPARE_ROWS = 2
+
+
+def noise(*shape: int, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def random_weight(
+    outputs: int, inputs: int, dtype: torch.dtype = torch.bfloat16, *, bias: bool = False, seed: int = 1
+) -> Weight:
+    matrix = (noise(outputs, inputs, seed=seed) / math.sqrt(inputs)).to(dtype)
+    return Weight(matrix, noise(outputs, seed=seed + 100).to(dtype) if bias else None)
+
+
+def ints(kernels: AnyKernels, values: Sequence[Any]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+
+
+def blank(kernels: AnyKernels, rows: int, width: int) -> Tensor:
+    """A buffer of NaN with spare rows, which no kernel may use or write."""
+    return torch.full((rows + SPARE_ROWS, width), math.nan, dtype=kernels.dtype, device=kernels.device)
+
+
+def buffer_of(kernels: AnyKernels, live: Tensor) -> Tensor:
+    buffer = blank(kernels, *live.shape)
+    buffer[: len(live)] = live
+    return buffer
+
+
+def live_rows(buffer: Tensor) -> Tensor:
+    assert buffer[-SPARE_ROWS:].isnan().all(), "a kernel wrote past the live rows"
+    return buffer[:-SPARE_ROWS].float().cpu()
+
+
+def same_bits(left: Tensor, right: Tensor) -> bool:
+    return torch.equal(left.view(torch.int32), right.view(torch.int32))
+
+
+def run_linear(kernels: AnyKernels, x: Tensor, weight: Weight) -> Tensor:
+    out = blank(kernels, len(x), len(weight.matrix))
+    kernels.linear(Count(len(x)), buffer_of(kernels, x), kernels.pack(weight), out)
+    return live_rows(out)
+
+
+def run_gated(kernels: AnyKernels, x: Tensor, gate: Weight, up: Weight, activation: Activation) -> Tensor:
+    out = blank(kernels, len(x), len(gate.matrix))
+    kernels.gated_linear(Count(len(x)), buffer_of(kernels, x), kernels.pack_gated(gate, up), activation, out)
+    return live_rows(out)
+
+
+def attention_layer(
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    *,
+    rotary_dims: int | None = None,
+    norms: bool = False,
+    **options: Any,
+) -> Attention:
+    pairs = (rotary_dims or head_dim) // 2
+    angles = torch.arange(1024)[:, None] * 10_000 ** -(torch.arange(pairs) / pairs)
+    if norms:
+        options |= {"q_norm": 1 + noise(head_dim, seed=2) / 4, "k_norm": 1 + noise(head_dim, seed=3) / 4}
+    return Attention(num_heads, num_kv_heads, head_dim, head_dim**-0.5, angles.cos(), angles.sin(), **options)
+
+
+def random_qkv(layer: Attention, lengths: Sequence[int]) -> list[Tensor]:
+    width = (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim
+    return [1.5 * noise(length, width, seed=10 + index) for index, length in enumerate(lengths)]
+
+
+def make_batch(kernels: AnyKernels, tables: Sequence[Sequence[int]], spans: Sequence[range]) -> Batch:
+    """The positions `spans[i]` of the sequence whose blocks are `tables[i]`. Unused entries point far outside."""
+    width = max(map(len, tables)) + 1
+    slots = [
+        table[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+        for table, span in zip(tables, spans, strict=True)
+        for position in span
+    ]
+    used = [table[: math.ceil(span.stop / BLOCK_SIZE)] for table, span in zip(tables, spans, strict=True)]
+    return Batch(
+        tokens=Count(len(slots)),
+        sequences=Count(len(spans)),
+        positions=ints(kernels, [position for span in spans for position in span]),
+        slots=ints(kernels, slots),
+        query_starts=ints(kernels, [sum(map(len, spans[:index])) for index in range(len(spans) + 1)]),
+        context_lens=ints(kernels, [span.stop for span in spans]),
+        block_tables=ints(kernels, [[*table, *[2**30] * (width - len(table))] for table in used]),
+    )
+
+
+def poisoned_cache(kernels: AnyKernels, layer: Attention, num_blocks: int) -> Any:
+    """A cache with NaN in every slot."""
+    cache = kernels.allocate_cache(num_blocks, layer.num_kv_heads, layer.head_dim)
+    batch = make_batch(kernels, [[block] for block in range(num_blocks)], [range(BLOCK_SIZE)] * num_blocks)
+    width = (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim
+    kernels.rotary_store(batch, layer, blank(kernels, num_blocks * BLOCK_SIZE, width), cache)
+    return cache
+
+
+def run_attention(
+    kernels: AnyKernels, layer: Attention, qkv: Sequence[Tensor], chunks: Sequence[int], seed: int = 0
+) -> Tensor:
+    """Feed the sequences through shuffled blocks, each step taking a chunk of one of these sizes from each."""
+    layer, rng = _moved(layer, kernels.device), random.Random(seed)
+    sizes = [math.ceil(len(rows) / BLOCK_SIZE) for rows in qkv]
+    free = rng.sample(range(sum(sizes)), sum(sizes))
+    cache = poisoned_cache(kernels, layer, len(free))
+    tables = [[free.pop() for _ in range(size)] for size in sizes]
+    results = [torch.empty(0, layer.num_heads * layer.head_dim) for _ in qkv]
+    while pending := [i for i in rng.sample(range(len(qkv)), len(qkv)) if len(results[i]) < len(qkv[i])]:
+        spans = [range(len(results[i]), min(len(results[i]) + rng.choice(chunks), len(qkv[i]))) for i in pending]
+        batch = make_batch(kernels, [tables[i] for i in pending], spans)
+        rows = buffer_of(kernels, torch.cat([qkv[i][span] for i, span in zip(pending, spans, strict=True)]))
+        out = blank(kernels, batch.tokens.value, layer.num_heads * layer.head_dim)
+        kernels.rotary_store(batch, layer, rows, cache)
+        kernels.attend(batch, layer, rows, cache, out)
+        for i, result in zip(pending, live_rows(out).split([len(span) for span in spans]), strict=True):
+            results[i] = torch.cat([results[i], result])
+    return torch.cat(results)
+
+
+def sampling_batch(rows: int, vocabulary: int, *, allowed: Tensor | None = None, **settings: Any) -> SamplingBatch:
+    """Plain sampling at temperature 1. A setting is one value or one a row; `allowed` is [rows, vocabulary]."""
+    floats = {"temperature": 1, "top_p": 1, "min_p": 0, "uniform": torch.special.ndtr(noise(rows, seed=4))}
+    floats |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    whole = {"top_k": 0, "history_lens": 0, "prompt_lens": 0, "has_mask": allowed is not None}
+    columns = {
+        name: torch.as_tensor(settings.pop(name, default)).to(dtype).expand(rows).contiguous()
+        for defaults, dtype in ((floats, torch.float32), (whole, torch.int32))
+        for name, default in defaults.items()
+    }
+    bits = torch.zeros(rows, math.ceil(vocabulary / 32) * 32, dtype=torch.int64)
+    if allowed is not None:
+        bits[:, :vocabulary] = allowed
+    masks = (bits.view(rows, -1, 32) << torch.arange(32)).sum(-1).int()
+    history = settings.pop("history", torch.zeros(rows, 1)).int()
+    return SamplingBatch(rows=Count(rows), history=history, masks=masks, **columns, **settings)
+
+
+def run_sample(kernels: AnyKernels, sampling: SamplingBatch, logits: Tensor) -> list[int]:
+    out = ints(kernels, [-2] * len(logits))
+    kernels.sample(_moved(sampling, kernels.device), logits.to(kernels.device, copy=True), out)
+    return out.tolist()
+
+
+def _moved(fields: Any, device: torch.device) -> Any:
+    tensors = {name: value.to(device) for name, value in vars(fields).items() if isinstance(value, Tensor)}
+    return dataclasses.replace(fields, **tensors)
