@@ -1,6 +1,7 @@
 """Turn a checkpoint's tensors into a back end's packed layers. Only this module knows their names."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Generic
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from headrace.engine.models.rope import rotary_tables
 from headrace.engine.models.spec import DecoderSpec
-from headrace.engine.models.weights import Checkpoint
+from headrace.engine.models.weights import Checkpoint, transient_tensor
 from headrace.kernels.interface import Attention, Kernels, Matrix, Weight
 
 
@@ -92,5 +93,8 @@ class _Loader(Generic[Matrix]):
 
 
 def _stacked(weights: list[Weight]) -> Weight:
+    matrices = [weight.matrix for weight in weights]
+    dtype = reduce(torch.promote_types, (matrix.dtype for matrix in matrices))
+    stack = transient_tensor((sum(map(len, matrices)), matrices[0].shape[1]), dtype)
     biases = [weight.bias for weight in weights if weight.bias is not None]
-    return Weight(torch.cat([weight.matrix for weight in weights]), torch.cat(biases) if biases else None)
+    return Weight(torch.cat(matrices, out=stack), torch.cat(biases) if biases else None)

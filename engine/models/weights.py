@@ -4,6 +4,7 @@ The files are read, not mapped: mapped pages would stay resident beside the back
 """
 
 import math
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -57,13 +58,13 @@ class Checkpoint:
     def read(self, name: str, *shape: int) -> Tensor:
         """The tensor in its stored type, in memory of its own."""
         stored = self._find(name, shape)
-        data = torch.empty(stored.num_bytes, dtype=torch.uint8)
+        tensor = transient_tensor(shape, _DTYPES[stored.dtype])
         with stored.path.open("rb") as file:
             file.seek(stored.offset)
-            if file.readinto(data.numpy().data) != stored.num_bytes:
+            if file.readinto(tensor.view(torch.uint8).numpy().data) != stored.num_bytes:
                 raise ModelError(f"{stored.path} was truncated while it was being read. {_DOWNLOAD_AGAIN}")
         self._advance(stored.num_bytes)
-        return data.view(_DTYPES[stored.dtype]).view(shape)
+        return tensor
 
     def _find(self, name: str, shape: tuple[int, ...]) -> _Stored:
         way_out = "Check that config.json and the weights come from the same model."
@@ -88,6 +89,12 @@ class Checkpoint:
         if percent // 5 != self._percent_reported // 5:
             self._percent_reported = percent
             self._report(f"loading weights: {percent}%")
+
+
+def transient_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Its pages go back to the system when it is dropped. malloc would keep a hole for each layer."""
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def _find_shards(folder: Path) -> list[Path]:
