@@ -6,8 +6,10 @@ The master imports no Flask and loads no app, so gevent patches each worker befo
 import math
 import os
 import resource
+import signal
 import socket
 import sys
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +17,7 @@ import msgspec
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
 from gunicorn.errors import HaltServer
+from gunicorn.workers.base import Worker
 
 from headrace.bridge.errors import HeadraceError, InvalidSettings
 from headrace.bridge.settings import Settings
@@ -24,6 +27,7 @@ from headrace.gateway.server_checks import exposure_warning
 BACKLOG = 8192
 WANTED_OPEN_FILES = 65536
 SPARE_OPEN_FILES = 64
+KILL_TIMEOUT_S = 5
 KEEP_ALIVE_S = 6  # just above the 5 s after which httpx, and so the openai package, drops an idle connection
 
 
@@ -77,6 +81,8 @@ def _gunicorn_config(settings: Settings, web: WebOptions) -> dict[str, Any]:
         "graceful_timeout": math.ceil(settings.drain_timeout),
         "timeout": 0 if settings.bridge == "thread" else 30,  # That worker is silent while it loads the model.
         "proc_name": "headrace",
+        "post_worker_init": _leave_interrupts_to_the_master,
+        "worker_exit": _fail_open_requests,
         "control_socket_disable": True,  # It has one path for all of a user's servers.
     }
 
@@ -100,6 +106,17 @@ def _raise_open_files_limit() -> int:
     soft = max(soft, min(hard, WANTED_OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     return soft
+
+
+def _leave_interrupts_to_the_master(worker: Worker) -> None:
+    """Ctrl-C reaches the whole process group, and a gevent worker told twice to quit prints a traceback."""
+    signal.signal(signal.SIGINT, lambda signum, frame: None)  # SIG_IGN would pass on to child processes.
+
+
+def _fail_open_requests(master: Arbiter, worker: Worker) -> None:
+    """Python joins a gthread worker's threads at exit, so Ctrl-C would otherwise wait for every answer."""
+    if app := getattr(worker, "wsgi", None):
+        app.extensions["headrace"].close()
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
@@ -139,6 +156,14 @@ class _Master(Arbiter):  # type: ignore[misc]
         if self._loading is not None:
             self._follow_load(self._loading)
         super().manage_workers()
+
+    def stop(self, graceful: bool = True) -> None:
+        """gunicorn does not wait for the workers that it had to kill, and until they end they lease the engine."""
+        super().stop(graceful)
+        deadline = time.monotonic() + KILL_TIMEOUT_S
+        while self.WORKERS and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.reap_workers()
 
     def _follow_load(self, transport: Transport) -> None:
         try:

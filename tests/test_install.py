@@ -1,0 +1,81 @@
+"""Installed copies run the main job outside the checkout. They borrow this environment's dependencies."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support.servers import EXAMPLE_APP, REPOSITORY, Server, environment
+
+
+def run(*command, **options):
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """The working tree's files, copied so that a build leaves nothing in the checkout."""
+    copy = tmp_path / "source"
+    listed = run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=REPOSITORY)
+    for name in filter(None, listed.split("\0")):
+        if (REPOSITORY / name).exists():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, copy / name, follow_symlinks=False)
+    return copy
+
+
+def wheel(source):
+    run(sys.executable, "-m", "build", "--no-isolation", source)  # by way of the sdist
+    (built,) = (source / "dist").glob("*.whl")
+    return built
+
+
+def git_url(source):
+    git = ["git", "-C", source, "-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=0"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Snapshot"]):
+        run(*git, *arguments)
+    return f"git+file://{source}"
+
+
+# A fresh copy compiles the tuned kernels anew, and once is enough.
+@pytest.mark.parametrize(("package", "kernels"), [(wheel, "auto"), (git_url, "reference")])
+def test_an_installed_copy_runs_the_main_job(package, kernels, source, tmp_path, tiny_model):
+    prefix, project = tmp_path / "venv", tmp_path / "project"
+    venv.create(prefix, symlinks=True)
+    python = prefix / "bin" / "python"
+    site_packages = Path(sysconfig.get_path("purelib", vars={"base": str(prefix)}))
+    # A folder named in a .pth file has its own .pth files ignored, so the editable install stays out of sight.
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    run(python, "-m", "pip", "install", *options, package(source), cwd=tmp_path)
+    shutil.rmtree(source)
+    project.mkdir()
+    shutil.copy(EXAMPLE_APP, project)
+
+    command = [python, "-m", "gunicorn", "-b", "127.0.0.1:0", "-w", 2, "-k", "gevent", "app:app"]
+    with Server(
+        command, cwd=project, prefix="/llm", model=tiny_model, kernels=kernels, env={"PYTHONPATH": ""}
+    ) as server:
+
+        def ask(number):
+            return server.http.post("/ask", json={"question": f"Count to {number}"}).raise_for_status().json()["answer"]
+
+        with ThreadPoolExecutor(8) as pool:
+            answers = list(pool.map(ask, range(8)))
+        assert len(set(answers)) == 8 and answers[3] == ask(3)
+
+        engine = server.engine()
+        for pid in (engine["pid"], engine["workers"][0]["pid"]):
+            process = psutil.Process(pid)
+            locate = [process.cmdline()[0], "-P", "-c", "import headrace; print(headrace.__file__)"]
+            assert run(*locate, env=process.environ()).strip() == str(site_packages / "headrace" / "__init__.py")
+        assert "ready" in run(prefix / "bin" / "headrace", "status", env=environment(server.runtime_dir))
+    assert (site_packages / "headrace" / "py.typed").exists()
