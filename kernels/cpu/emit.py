@@ -48,6 +48,11 @@ def larger(builder: Builder, left: Value, right: Value) -> Value:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
 
 
+def opaque(builder: Builder, scalar: Value) -> Value:
+    """The same value, through empty assembly that LLVM cannot see into and so cannot be clever about."""
+    return builder.asm(ir.FunctionType(scalar.type, [scalar.type]), "", "=r,0", [scalar], side_effect=False)
+
+
 def prefetch(builder: Builder, pointer: Value) -> None:
     """Never faults, whatever the address."""
     for_reading, keep_near, as_data = I32(0), I32(3), I32(1)

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import types
 
 from headrace.kernels.cpu import emit
-from headrace.kernels.cpu.emit import FLOATS, I64, WORDS
+from headrace.kernels.cpu.emit import FLOATS, I32, I64, WORDS
 from headrace.kernels.cpu.jit import Builder, Context, Definition, Type, Value, primitive
 from headrace.kernels.cpu.target import LANES, PANEL, WIDENS_FLOAT16
 
@@ -48,7 +48,10 @@ def _widen_float16(builder: Builder, step: Value) -> list[Value]:
 def _widen_bfloat16(builder: Builder, step: Value) -> list[Value]:
     """A bfloat16 is the top half of a float32, so a shift and a mask split each pair."""
     pairs = emit.load(builder, step, WORDS)
-    halves = builder.shl(pairs, emit.words(16)), builder.and_(pairs, emit.words(-1 << 16))
+    with builder.goto_entry_block():
+        # LLVM turns a mask that it knows into a blend, which on AMD takes a quarter of the FMA throughput.
+        top_half = emit.splat(builder, emit.opaque(builder, I32(-1 << 16)))
+    halves = builder.shl(pairs, emit.words(16)), builder.and_(pairs, top_half)
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 

@@ -14,18 +14,23 @@ UNGATED, SILU, GELU_TANH = range(3)
 
 # A few rows are bound by memory, and one stream does not fill a core's share of it: they read several
 # panels at once, which also gives them enough independent sums to hide an FMA's latency.
-_STREAMS = 3
-_FEW_ROWS = TILE_ROWS // _STREAMS
-_PREFETCH_BYTES = 1024
+_MOST_STREAMS = 3 if LANES == 16 else 6
+_STREAM_ARGUMENTS = 1 + _MOST_STREAMS
+_FEW_ROWS = TILE_ROWS // 3
+_STREAM_PREFETCH_BYTES = 384
+_LONE_PREFETCH_BYTES = 4096
 # Many rows are bound by arithmetic: a block of x stays in L2 while a piece of a panel stays in L1.
 _BLOCK_ROWS = 96
 _BLOCK_DEPTH = 768
 _MOST_PANELS = 4  # in a task
+# Rows of x that are a multiple of 4 KiB apart share one set of L1, which may have only 8 ways.
+_ALIASING_INPUTS = 1024
+_ALIASING_TILE_ROWS = min(TILE_ROWS, 7)
 
 SCRATCH_BYTES = 4 * _BLOCK_ROWS * _MOST_PANELS * PANEL
 
-_tall_tile = define_tile(TILE_ROWS, *(format.widen for format in FORMATS))
-_wide_tile = define_tile(_FEW_ROWS, *(format.widen for format in FORMATS))
+_tall_tile = define_tile(TILE_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
+_wide_tile = define_tile(_FEW_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
 
 
 class Linear(NamedTuple):
@@ -48,11 +53,23 @@ def _panels_per_task(op: Linear) -> int:
     return min(ceil_div(op.inputs, _BLOCK_DEPTH), _MOST_PANELS)
 
 
+@inline
+def _streams(op: Linear) -> int:
+    rows: int = op.rows[0]
+    return min(TILE_ROWS // rows, _MOST_STREAMS)
+
+
+@inline
+def _panel(op: Linear, index: int) -> Bytes:
+    """Past the end, the last panel again."""
+    return op.weights + min(index, op.panels - 1) * op.inputs * op.step_bytes
+
+
 @native
 def count_linear(op: Linear) -> int:
     rows: int = op.rows[0]
     if 0 < rows <= _FEW_ROWS:
-        return ceil_div(op.panels, _STREAMS)
+        return ceil_div(op.panels, _streams(op))
     return ceil_div(rows, _BLOCK_ROWS) * ceil_div(op.panels, _panels_per_task(op))
 
 
@@ -82,21 +99,22 @@ def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats
 
 @native
 def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
-    """One panel from each third of the matrix, so that consecutive tasks continue the same three streams."""
-    rows, apart, panel_bytes = op.rows[0], ceil_div(op.panels, _STREAMS), op.inputs * op.step_bytes
-    first = op.weights + task * panel_bytes
-    second = op.weights + min(task + apart, op.panels - 1) * panel_bytes
-    third = op.weights + min(task + 2 * apart, op.panels - 1) * panel_bytes
+    """One panel from each part of the matrix, so that consecutive tasks continue the same streams."""
+    rows, streams = op.rows[0], _streams(op)
+    apart = ceil_div(op.panels, streams)
+    a, b, c = _panel(op, task), _panel(op, task + apart), _panel(op, task + 2 * apart)
+    d, e, f = _panel(op, task + 3 * apart), _panel(op, task + 4 * apart), _panel(op, task + 5 * apart)
+    lead = _STREAM_PREFETCH_BYTES
     _wide_tile(
         (op.format, rows, op.inputs),
         (op.x, op.inputs, 1),
-        (op.step_bytes, first, second, third),
-        (op.step_bytes, first + _PREFETCH_BYTES, second + _PREFETCH_BYTES, third + _PREFETCH_BYTES),
-        (sums, _STREAMS * PANEL, False),
+        (op.step_bytes, a, b, c, d, e, f)[:_STREAM_ARGUMENTS],
+        (op.step_bytes, a + lead, b + lead, c + lead, d + lead, e + lead, f + lead),
+        (sums, streams * PANEL, False),
     )
-    for stream in range(_STREAMS):
+    for stream in range(streams):
         if task + stream * apart < op.panels:
-            _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, _STREAMS * PANEL)
+            _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, streams * PANEL)
 
 
 @native
@@ -104,8 +122,8 @@ def _multiply_piece(
     op: Linear, x: Floats, rows: int, depth: int, piece: Bytes, next_piece: Bytes, sums: Floats, resume: bool
 ) -> None:
     """Each tile prefetches its share of the next piece, so memory is busy for as long as the arithmetic is."""
-    tiles = ceil_div(rows, TILE_ROWS)
-    ahead, ahead_step = next_piece, ceil_div(op.step_bytes, tiles)
+    tiles = ceil_div(rows, TILE_ROWS if op.inputs % _ALIASING_INPUTS else _ALIASING_TILE_ROWS)
+    ahead_step = ceil_div(op.step_bytes, tiles)
     short, num_taller = divmod(rows, tiles)
     row = 0
     for tile in range(tiles):
@@ -114,7 +132,7 @@ def _multiply_piece(
             (op.format, height, depth),
             (x + row * op.inputs, op.inputs, 1),
             (op.step_bytes, piece),
-            (ahead_step, ahead + tile * depth * ahead_step),
+            (ahead_step, next_piece + tile * depth * ahead_step),
             (sums + row * PANEL, PANEL, resume),
         )
         row += height
@@ -140,7 +158,7 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
         for panel in range(panels):
             piece = weights + panel * panel_bytes + k * op.step_bytes
             if rows <= TILE_ROWS:
-                next_piece = piece + 2 * _PREFETCH_BYTES
+                next_piece = piece + _LONE_PREFETCH_BYTES
             elif panel + 1 < panels:
                 next_piece = piece + panel_bytes
             elif k + depth < op.inputs:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import torch
 from llvmlite import ir
 from numba.core import types
+from numba.core.types.containers import BaseTuple
+from numba.core.types.misc import CPointer
 from numba.extending import lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
@@ -59,7 +61,7 @@ class Doubles(Pointer):
 
 
 # A subclass, so that pointer arithmetic is not switched on for other users of Numba.
-PointerType: Type = type("PointerType", (types.CPointer,), {})
+PointerType: Type = type("PointerType", (CPointer,), {})
 register_model(PointerType)(models.PointerModel)
 
 
@@ -125,7 +127,7 @@ def decode_op(_: Context, op_class: Type, words: Type) -> Definition:
     scalars = {int: types.int64, float: types.float32}
     kinds = op_class.instance_class.__annotations__.values()
     fields = [scalars[kind] if kind in scalars else _pointer_type(kind) for kind in kinds]
-    result = types.BaseTuple.from_types(fields, op_class.instance_class)
+    result = BaseTuple.from_types(fields, op_class.instance_class)
 
     def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
         values = []

@@ -1,0 +1,121 @@
+"""The cache of compiled code, and the code for CPUs other than this one."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from headrace.kernels.cpu import jit, target
+
+x86_only = pytest.mark.skipif(not target.IS_X86, reason="names x86 features")
+
+
+def python(*args, **environment):
+    result = subprocess.run([sys.executable, "-P", *args], env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def add(left, right):
+    return left + right
+
+
+def was_cached(compiled_before):
+    """Compiling writes the index, and loading does not."""
+    assert jit.compile_entry(add)(2, 3) == 5
+    return compiled_before == cache_files()
+
+
+def cache_files():
+    return {path: path.stat().st_mtime_ns for path in Path(os.environ["XDG_CACHE_HOME"]).rglob("*.nb[ic]")}
+
+
+@pytest.fixture
+def cache_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_the_cache_is_used_until_a_source_or_the_cpu_changes(cache_home, tmp_path, monkeypatch):
+    package = shutil.copytree(Path(jit.__file__).parents[1], tmp_path / "kernels") / "cpu"
+    monkeypatch.setattr(jit, "__file__", str(package / "jit.py"))
+    assert not was_cached(cache_files())
+    assert was_cached(cache_files())
+    (package / "tile.py").write_text("# edited\n")
+    assert not was_cached(cache_files())
+    monkeypatch.setattr(target, "CPU_NAME", "another")
+    assert not was_cached(cache_files())
+    assert len(list((cache_home / "headrace").iterdir())) == 3
+
+
+@pytest.mark.parametrize("suffix", [".nbi", ".nbc"])
+def test_a_damaged_cache_is_rebuilt(cache_home, suffix):
+    jit.compile_entry(add)
+    next(cache_home.rglob(f"*{suffix}")).write_bytes(b"damaged")
+    assert not was_cached(cache_files())
+    assert was_cached(cache_files())
+
+
+def test_without_a_cache_folder_it_compiles_and_says_so(cache_home, caplog):
+    cache_home.write_text("a file where the folder should be")
+    assert jit.compile_entry(add)(2, 3) == 5
+    assert "XDG_CACHE_HOME" in caplog.text
+
+
+# Takes the tile shapes of AVX-512 while compiling for this CPU, on which LLVM splits the wide vectors.
+PYTEST_WITH_16_LANES = """
+import sys, pytest
+from numba.core import config
+usual, config.CPU_FEATURES = config.CPU_FEATURES, "+avx512f"
+from headrace.kernels.cpu import target
+config.CPU_FEATURES = usual
+assert target.LANES == 16
+sys.exit(pytest.main(sys.argv[1:]))
+"""
+KERNEL_TESTS = ["-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_cpu_kernels.py"))]
+
+
+@pytest.mark.full
+@pytest.mark.skipif(target.LANES != 8, reason="stands in for AVX-512 on an AVX2 machine")
+def test_the_kernels_pass_with_16_lanes():
+    python("-c", PYTEST_WITH_16_LANES, *KERNEL_TESTS)
+
+
+@pytest.mark.full
+@x86_only
+def test_the_kernels_pass_with_4_lanes_and_neither_fma_nor_float16():
+    python("-m", "pytest", *KERNEL_TESTS, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse2")
+
+
+PRINT_MATMUL_ASSEMBLY = """
+import numba
+from headrace.kernels.cpu.matmul import Linear, run_linear
+from headrace.kernels.cpu.pointers import as_floats, as_longs, decode_op
+
+@numba.njit("void(int64, int64, int64)", error_model="numpy")
+def task(op, index, scratch):
+    run_linear(decode_op(Linear, as_longs(op)), index, as_floats(scratch))
+
+print(task.inspect_asm(task.signatures[0]))
+"""
+
+
+@pytest.mark.full
+@x86_only
+@pytest.mark.parametrize(
+    ("name", "features", "register", "sums"),
+    [("skylake-avx512", "+avx512f", "zmm", 24), ("znver2", "+avx2,+fma,+f16c", "ymm", 12)],
+)
+def test_the_tallest_tile_keeps_its_sums_in_registers(name, features, register, sums):
+    assembly = python("-c", PRINT_MATMUL_ASSEMBLY, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+    loops = [body for _, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", assembly, re.MULTILINE)]
+    tallest = [
+        body for body in loops if len(re.findall(f"vfmadd.*%{register}", body)) == sums and body.count("prefetch") == 1
+    ]
+    assert len(tallest) >= 3  # one for each weight format
+    for body in tallest:
+        assert not re.search(r"%[yz]mm\d+, -?\d*\(%r|vp?blend", body), body
