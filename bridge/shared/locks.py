@@ -56,4 +56,5 @@ def is_held(path: Path) -> bool:
 
 
 def _open(path: Path) -> int:
-    return os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o600)
+    """A path with a suffix is a lock file, made on demand; one without is a folder."""
+    return os.open(path, os.O_RDWR | os.O_CREAT if path.suffix else os.O_RDONLY, 0o600)

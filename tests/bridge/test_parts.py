@@ -1,0 +1,94 @@
+import os
+import random
+import subprocess
+import sys
+
+import msgspec
+import pytest
+
+from headrace.bridge import errors
+from headrace.bridge.inbox import Inbox, Ticket
+from headrace.bridge.messages import Event, Output, Request
+from headrace.bridge.settings import Settings
+from headrace.bridge.shared.home import Home
+from headrace.bridge.wire import Unframer, frame
+
+ERRORS = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, errors.HeadraceError)]
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_an_error_crosses_the_wire_whole(kind):
+    error = kind("why", param="where", retry_after=2)
+    error.add_note("a traceback")
+    copy = msgspec.msgpack.decode(msgspec.msgpack.encode(errors.ErrorRecord.of(error)), type=errors.ErrorRecord)
+    copy = copy.to_error()
+    assert (type(copy), str(copy), copy.param, copy.retry_after) == (kind, "why", "where", 2)
+    assert copy.__notes__ == ["a traceback"]
+
+
+def test_messages_survive_any_cut():
+    draw = random.Random(0)
+    messages = [Output("id", [n], "龘" * n) for n in range(50)]
+    data, unframer, received = b"".join(map(frame, messages)), Unframer(Event), []
+    while data:
+        cut = draw.randrange(1, 90)
+        received += unframer.feed(data[:cut])
+        data = data[cut:]
+    assert received == messages
+
+
+@pytest.mark.parametrize("garbage", [b"GET / HTTP/1.1\r\n", frame({"not": "an event"})])
+def test_garbage_is_a_broken_connection(garbage):
+    with pytest.raises(ConnectionError):
+        Unframer(Event).feed(garbage)
+
+
+def test_the_inbox_is_bounded_and_gives_back_what_nobody_took():
+    inbox, events = Inbox(2), []
+    tickets = [Ticket(Request.build(prompt="hi"), events.append) for _ in range(4)]
+    for ticket in tickets[:3]:
+        inbox.put(ticket)
+    assert inbox.close() == tickets[:2]
+    inbox.put(tickets[3])
+    assert [event.error.code for event in events] == ["overloaded", "unavailable"]
+
+
+def test_keywords_beat_config_and_config_beats_the_environment(monkeypatch):
+    for name in ("MAX_WAITING", "MAX_RUNNING", "THREADS"):
+        monkeypatch.setenv(f"HEADRACE_{name}", "1")
+    monkeypatch.setenv("HEADRACE_AUTOSTART", "false")
+    settings = Settings.load({"threads": 3}, {"HEADRACE_THREADS": 2, "HEADRACE_MAX_RUNNING": 2})
+    assert (settings.max_waiting, settings.max_running, settings.threads, settings.autostart) == (1, 2, 3, False)
+
+
+@pytest.mark.parametrize("bad", [{"max_waiting": 0}, {"max_wating": 1}, {"bridge": "pigeon"}, {"api_keys": "a,,b"}])
+def test_a_bad_setting_is_named(bad):
+    with pytest.raises(errors.InvalidSettings, match=next(iter(bad))):
+        Settings.load(bad)
+
+
+def test_only_the_engines_settings_choose_the_engine(tmp_path, monkeypatch):
+    def home(**settings):
+        return Home.of(Settings(runtime_dir=str(tmp_path), **settings))
+
+    monkeypatch.chdir(tmp_path)
+    assert home() == home(api_keys=("key",), served_model_name="name") != home(max_running=3)
+    assert home(model="./folder") == home(model=str(tmp_path / "folder"))
+
+
+def test_a_runtime_folder_that_others_could_tamper_with_is_refused(tmp_path):
+    (tmp_path / "open").mkdir()
+    os.chmod(tmp_path / "open", 0o777)
+    (tmp_path / "link").symlink_to(tmp_path)
+    for name in ("open", "link"):
+        with pytest.raises(errors.InvalidSettings, match="runtime_dir"):
+            Home.of(Settings(runtime_dir=str(tmp_path / name)))
+
+
+def test_the_thread_bridge_is_refused_under_gevent():
+    script = (
+        "from gevent import monkey; monkey.patch_all(); import headrace; headrace.Headrace(bridge='thread').start()"
+    )
+    assert (
+        "cannot run under gevent" in subprocess.run([sys.executable, "-c", script], capture_output=True).stderr.decode()
+    )

@@ -1,0 +1,92 @@
+"""Makes a real worker misbehave as `support.faults` asks. Python imports this at start-up from PYTHONPATH."""
+
+import ctypes
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def read_faults():
+    return json.loads(Path(os.environ["TEST_FAULTS"]).read_text())
+
+
+def misbehave(how):
+    if how == "segfault":
+        ctypes.string_at(0)
+    while how == "spin":
+        pass
+    raise RuntimeError("injected fault")
+
+
+def is_first_time():
+    try:
+        Path(os.environ["TEST_FAULTS"]).with_suffix(".fired").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def patch_runner(runner_class):
+    import msgspec
+
+    load, run, progress = runner_class.__init__, runner_class.run, runner_class.progress
+    extra_progress = [0]
+
+    def faulty_load(self, *args):
+        load(self, *args)
+        time.sleep(read_faults().get("load_s", 0))
+        if steps := read_faults().get("steps_in_flight"):
+            self.ready = msgspec.structs.replace(self.ready, steps_in_flight=steps)
+
+    def faulty_run(self, step):
+        faults = read_faults()
+        tokens = [token for row in step.rows for token in row.token_ids]
+        with Path(os.environ["TEST_FAULTS"]).with_suffix(".steps").open("a") as steps:
+            print(len(tokens), file=steps)
+        # The marker is a sampling seed, since an innocent request could generate any token.
+        if any(row.choice.seed == faults.get("poison_seed") for row in step.rows):
+            if faults["how"] == "memory":
+                raise MemoryError("injected shortage")
+            misbehave(faults["how"])
+        if "once" in faults and is_first_time():
+            misbehave(faults["once"])
+        if len(tokens) > faults.get("memory_for_tokens", len(tokens)):
+            raise MemoryError("injected shortage")
+        time.sleep(faults.get("step_s", 0))
+        if any(row.choice.seed == faults.get("slow_seed") for row in step.rows):
+            for _ in range(round(faults["slow_s"] * 10)):
+                extra_progress[0] += faults["shows_progress"]
+                time.sleep(0.1)
+        return run(self, step)
+
+    runner_class.__init__, runner_class.run = faulty_load, faulty_run
+    runner_class.progress = lambda self: progress(self) + extra_progress[0]
+
+
+class PatchOnImport:
+    def find_spec(self, name, path, target=None):
+        if name != "headrace.engine.worker.runner":
+            return None
+        if how := read_faults().get("at_start"):
+            misbehave(how)
+        import importlib.util
+
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            patch_runner(module.Runner)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+if "TEST_FAULTS" in os.environ:
+    if "headrace.engine.worker.main" in sys.orig_argv:
+        sys.meta_path.insert(0, PatchOnImport())
+    elif "-m" in sys.orig_argv and "headrace.engine.process" in sys.orig_argv and read_faults().get("engine_at_start"):
+        sys.exit(os.write(2, b"injected engine fault\n") and os._exit(1))

@@ -1,0 +1,91 @@
+"""Fault injection for real workers, and a real engine to inject into."""
+
+import contextlib
+import json
+import os
+import signal
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+from headrace import Headrace
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import open_transport
+from support.servers import runtime_folder, wait_until
+
+
+class Faults:
+    """Workers started with `env` read the faults at every step; see fault_site/sitecustomize.py for the keys."""
+
+    def __init__(self, folder, **always):
+        self._path = Path(folder) / "faults.json"
+        self._always = always
+        self.env = {"TEST_FAULTS": str(self._path), "PYTHONPATH": str(Path(__file__).with_name("fault_site"))}
+        self.set()
+
+    def set(self, **faults):
+        for suffix in (".fired", ".steps"):
+            self._path.with_suffix(suffix).unlink(missing_ok=True)
+        draft = self._path.with_suffix(".new")
+        draft.write_text(json.dumps(self._always | faults))
+        draft.replace(self._path)
+
+    def step_sizes(self):
+        """Tokens in each step since the last `set`."""
+        path = self._path.with_suffix(".steps")
+        return [int(line) for line in path.read_text().split()] if path.exists() else []
+
+
+class Rig:
+    def __init__(self, llm, transport, faults, settings):
+        self.llm, self.transport, self.faults, self.settings = llm, transport, faults, settings
+
+    def status(self):
+        (status,) = self.transport.status()
+        return status
+
+    def wait_for(self, timeout_s=60, **expected):
+        def matching():
+            status = self.status()
+            return all(getattr(status, name) == value for name, value in expected.items()) and status
+
+        return wait_until(matching, timeout_s, f"the status {expected}")
+
+    def signal_worker(self, number=signal.SIGKILL):
+        pid = self.wait_for(state="ready").workers[0].pid
+        os.kill(pid, number)
+        return pid
+
+    def signal_engine(self, number=signal.SIGKILL):
+        pid = self.wait_for(state="ready").pid
+        os.kill(pid, number)
+        return pid
+
+
+@contextlib.contextmanager
+def rig(model, always=None, **settings):
+    """An engine that has not started yet, with a runtime folder of its own."""
+    with runtime_folder() as folder:
+        faults = Faults(folder, **(always or {}))
+        settings = Settings.load({"model": model, "runtime_dir": folder, "drain_timeout": 5} | settings)
+        transport = open_transport(settings)
+        with mock.patch.dict(os.environ, faults.env), Headrace(transport=transport) as llm:
+            yield Rig(llm, transport, faults, settings)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_until_gone(*pids, timeout_s=30):
+    wait_until(lambda: all(map(is_gone, pids)), timeout_s, f"the exit of {pids}")
+
+
+def read_all(stream, first=()):
+    """Text and token ids of a stream, after the chunks already taken from it."""
+    chunks = [*first, *stream]
+    return "".join(chunk.text for chunk in chunks), [token for chunk in chunks for token in chunk.token_ids]
