@@ -195,7 +195,7 @@ _ROUNDER = 1.5 * 2**23 + 127
 
 @inline
 def exp2(x: Vector) -> Vector:
-    """2 ** x for x up to 127, within 2e-7 of it. Exactly 1 at 0, and exactly 0 from -127 down."""
+    """2 ** x for x up to 127, to a few units in the last place. Exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(-127.0, x)
     rounded = x + _ROUNDER
     fraction = x - (rounded - _ROUNDER)

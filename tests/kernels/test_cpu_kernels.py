@@ -41,7 +41,11 @@ def one_thread():
 
 @pytest.fixture
 def reference():
-    return ReferenceKernels()
+    """On one thread: torch's pool spins, which on a busy machine costs these small cases many seconds."""
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield ReferenceKernels()
+    torch.set_num_threads(usual)
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
