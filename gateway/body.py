@@ -4,21 +4,21 @@ from typing import Any
 
 import msgspec
 from flask import request
-from werkzeug.exceptions import BadRequest, RequestEntityTooLarge
+from werkzeug.exceptions import RequestEntityTooLarge
 
 from headrace.bridge.errors import InvalidRequest, RequestTooLarge
 
 MAX_NESTING = 64
+MAX_CONTAINERS = 100_000  # Each costs a hundred bytes of memory for two of body, and stalls a gevent worker.
 READ_BYTES = 1 << 16
+_NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{"')
 
 
 def read_json_object(max_bytes: int) -> dict[str, Any]:
-    try:
-        data = _read(max_bytes)
-    except RequestEntityTooLarge:
-        raise _too_large(request.max_content_length) from None  # the host app's own limit
-    except (BadRequest, OSError):
-        raise InvalidRequest("the body is cut short or wrongly framed") from None
+    data = _read(max_bytes)
+    num_openers = data.count(b"[") + data.count(b"{")
+    if num_openers > MAX_CONTAINERS and _count_containers(data) > MAX_CONTAINERS:
+        raise InvalidRequest(f"the body has more than {MAX_CONTAINERS} arrays and objects")
     try:
         body = msgspec.json.decode(data)
     except msgspec.ValidationError as error:
@@ -31,7 +31,7 @@ def read_json_object(max_bytes: int) -> dict[str, Any]:
         raise _too_deep() from None
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object")
-    if data.count(b"[") + data.count(b"{") > MAX_NESTING:
+    if num_openers > MAX_NESTING:
         _check_nesting(body)
     return body
 
@@ -40,12 +40,23 @@ def _read(max_bytes: int) -> bytes:
     if (request.content_length or 0) > max_bytes:
         raise _too_large(max_bytes)
     received = bytearray()
-    while len(received) <= max_bytes and (piece := request.stream.read(READ_BYTES)):
-        received += piece
-    data = bytes(received) or request.get_data()  # A hook of the host's may have read it already.
+    try:
+        while len(received) <= max_bytes and (piece := request.stream.read(READ_BYTES)):
+            received += piece
+        data = bytes(received) or request.get_data()  # A hook of the host's may have read it already.
+    except RequestEntityTooLarge:
+        raise _too_large(request.max_content_length) from None  # the host app's own limit
+    except Exception as error:  # Each server has its own classes for a broken body.
+        raise InvalidRequest("the body is cut short or wrongly framed") from error
     if len(data) > max_bytes:
         raise _too_large(max_bytes)
     return data
+
+
+def _count_containers(data: bytes) -> int:
+    """Counts without decoding. Once the escapes are gone, every other stretch between quotes is a string."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS).replace(b'""', b"")
+    return sum(map(len, marks.split(b'"')[::2]))
 
 
 def _check_nesting(body: dict[str, Any]) -> None:

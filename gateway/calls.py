@@ -60,6 +60,10 @@ class Call:
     def is_over(self) -> bool:
         return self._mailbox.is_over()
 
+    @property
+    def has_queued_chunks(self) -> bool:
+        return bool(self._mailbox.chunks)
+
     def refusal(self) -> HeadraceError | None:
         """Wait until the engine accepts the request, or return why it did not."""
         self._wait(self._mailbox.has_verdict)
@@ -143,3 +147,7 @@ class Stream:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+
+def has_queued_chunks(chunks: object) -> bool:
+    return isinstance(chunks, Stream) and chunks._call.has_queued_chunks

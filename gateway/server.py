@@ -3,6 +3,7 @@
 The master imports no Flask and loads no app, so gevent patches each worker before anything could hold a lock.
 """
 
+import gc
 import math
 import os
 import resource
@@ -28,6 +29,7 @@ BACKLOG = 8192
 WANTED_OPEN_FILES = 65536
 SPARE_OPEN_FILES = 64
 KILL_TIMEOUT_S = 5
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGQUIT)
 KEEP_ALIVE_S = 6  # just above the 5 s after which httpx, and so the openai package, drops an idle connection
 
 
@@ -81,6 +83,7 @@ def _gunicorn_config(settings: Settings, web: WebOptions) -> dict[str, Any]:
         "graceful_timeout": math.ceil(settings.drain_timeout),
         "timeout": 0 if settings.bridge == "thread" else 30,  # That worker is silent while it loads the model.
         "proc_name": "headrace",
+        "post_fork": _accept_stop_signals,
         "post_worker_init": _leave_interrupts_to_the_master,
         "worker_exit": _fail_open_requests,
         "control_socket_disable": True,  # It has one path for all of a user's servers.
@@ -106,6 +109,13 @@ def _raise_open_files_limit() -> int:
     soft = max(soft, min(hard, WANTED_OPEN_FILES))
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     return soft
+
+
+def _accept_stop_signals(master: Arbiter, worker: Worker) -> None:
+    """A booting worker has the master's handlers, which would swallow a stop and so delay it by the whole drain."""
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, lambda signum, frame: os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def _leave_interrupts_to_the_master(worker: Worker) -> None:
@@ -140,6 +150,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
         except HeadraceError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(Arbiter.APP_LOAD_ERROR)
+        gc.freeze()  # A full collection pauses every stream, and need not visit the imported modules.
         return app
 
 
@@ -156,6 +167,13 @@ class _Master(Arbiter):  # type: ignore[misc]
         if self._loading is not None:
             self._follow_load(self._loading)
         super().manage_workers()
+
+    def spawn_worker(self) -> object:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until `_accept_stop_signals`
+        try:
+            return super().spawn_worker()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def stop(self, graceful: bool = True) -> None:
         """gunicorn does not wait for the workers that it had to kill, and until they end they lease the engine."""

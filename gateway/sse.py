@@ -8,6 +8,7 @@ from flask import Response
 
 from headrace.bridge.errors import ClientDisconnected, HeadraceError
 from headrace.bridge.results import Chunk
+from headrace.gateway.calls import has_queued_chunks
 from headrace.gateway.responses import describe_error
 
 
@@ -38,14 +39,26 @@ def chunk_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
 
 def sse_response(events: Iterator[bytes], source: Iterable[Chunk]) -> Response:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    response = Response(_with_ending(events), mimetype="text/event-stream", headers=headers)
+    response = Response(_writes(_with_ending(events), source), mimetype="text/event-stream", headers=headers)
     if close := getattr(source, "close", None):
         response.call_on_close(close)  # A generator that never started would run no `finally`.
     return response
 
 
-def _with_ending(events: Iterator[bytes]) -> Iterator[bytes]:
+def _writes(events: Iterator[bytes], source: Iterable[Chunk]) -> Iterator[bytes]:
+    """Events that are ready together leave in one write, so a busy worker spends less on each token."""
     yield b""  # sends the headers while the request is still queued
+    ready = b""
+    for data in events:
+        ready += data
+        if not has_queued_chunks(source):
+            yield ready
+            ready = b""
+    if ready:
+        yield ready
+
+
+def _with_ending(events: Iterator[bytes]) -> Iterator[bytes]:
     try:
         yield from events
     except ClientDisconnected:

@@ -141,6 +141,12 @@ def test_an_interrupt_ends_open_streams_and_leaves_no_process(long_model, flags)
         assert "Traceback" not in server.log
 
 
+def test_a_stop_while_the_workers_boot_does_not_wait_for_the_drain(tiny_model):
+    with headrace_serve(tiny_model, "--workers", 2, drain_timeout=600) as server:
+        assert server.stop(timeout_s=20) == 0
+        assert engines_in(server.runtime_dir) == []
+
+
 def test_a_stream_that_outlasts_the_drain_does_not_keep_the_engine(long_model):
     with headrace_serve(long_model, "--drain-timeout", 1) as server:
         with server.wait_until_ready().http.stream("POST", "/v1/completions", json=ENDLESS):

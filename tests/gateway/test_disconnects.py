@@ -120,6 +120,12 @@ def test_a_done_callback_may_call_the_model(server):
     assert response.json()["usage"]["completion_tokens"] == 2
 
 
+def test_a_wrongly_chunked_body(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\nzz\r\n")
+        assert b" 400 " in connection.recv(100)
+
+
 def test_a_chunked_body_past_the_limit(server):
     response = server.http.post("/v1/completions", content=(b" " * (1 << 16) for _ in range(130)))
     assert (response.status_code, response.json()["error"]["code"]) == (413, "request_too_large")

@@ -11,7 +11,7 @@ import headrace
 from headrace import Headrace
 from headrace.bridge.errors import ErrorRecord
 from headrace.bridge.messages import EngineStatus, Sampling
-from headrace.gateway.body import MAX_NESTING
+from headrace.gateway.body import MAX_CONTAINERS, MAX_NESTING
 from headrace.testing import ScriptedTransport
 
 CHAT, TEXT = "/llm/v1/chat/completions", "/llm/v1/completions"
@@ -133,9 +133,10 @@ def test_a_bad_field_is_named(make_app, route, fields, param):
         (b'{"prompt": "\\ud800 and"}', "surrogate"),
         (b'{"prompt": "\\udc00"}', "surrogate"),
         (b'{"prompt": "a", "user": ' + b"[" * MAX_NESTING + b"]" * MAX_NESTING + b"}", "64 levels"),
-        (b"[" * 1_000_000, "64 levels"),
+        (b"[" * 50_000, "64 levels"),
+        (b'{"prompt": "\\\\", "user": [' + b"[]," * MAX_CONTAINERS + b"0]}", "100000 arrays"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_body_is_explained(make_app, body, words):
     response = make_app("ok")[0].post(TEXT, data=body)
@@ -145,7 +146,9 @@ def test_a_bad_body_is_explained(make_app, body, words):
 
 def test_nesting_up_to_the_limit_and_brackets_in_text_are_fine(make_app):
     deepest = json.loads("[" * (MAX_NESTING - 1) + "]" * (MAX_NESTING - 1))
-    assert make_app("ok")[0].post(TEXT, json={"prompt": "[" * 500, "metadata": deepest}).status_code == 200
+    assert (
+        make_app("ok")[0].post(TEXT, json={"prompt": '["{\\' * MAX_CONTAINERS, "metadata": deepest}).status_code == 200
+    )
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])
