@@ -46,8 +46,32 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Int4Weight:
+    """A group-quantised linear layer: weight[n, k] = (code[n, k] - zeros[n, g]) * scales[n, g], g = k // group_size.
+
+    Back ends keep the codes at four bits each.
+    """
+
+    codes: Tensor  # [outputs, columns / 2] uint8: column 2i in the low four bits, 2i + 1 in the high four
+    zeros: Tensor  # [outputs, groups] uint8, 0 to 16
+    scales: Tensor  # [outputs, groups] float16
+    group_size: int  # a multiple of 32 that divides the columns
+    # [columns] int32: the input that each column multiplies, or -1 for a column of padding. None: column k, input k.
+    order: Tensor | None = None
+    bias: Tensor | None = None
+
+
+AnyWeight = Weight | Int4Weight
+
+
+@dataclass(frozen=True)
 class Batch:
-    """The sequences of one step, their new tokens laid end to end. Tensors are int32."""
+    """The sequences of one step, their new tokens laid end to end. Tensors are int32.
+
+    Every sequence has a new token, so as many tokens as sequences means one each. A GPU pads such a step to
+    a captured size with sequences of one token at position 0, slot -1 and context length 0, whose outputs
+    are finite and unused.
+    """
 
     tokens: Count
     sequences: Count
