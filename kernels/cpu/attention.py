@@ -34,8 +34,7 @@ from headrace.kernels.interface import BLOCK_SIZE
 _SPAN = 256  # positions; their keys and values stay in L2 while a task's tiles pass over them
 _TASK_ROWS = 48
 _SCORES_STRIDE = _SPAN + 16  # keeps the rows in different cache sets
-_AHEAD_BLOCKS = 2  # between the prefetch and the reads
-_AHEAD = _AHEAD_BLOCKS * BLOCK_SIZE
+_AHEAD = 2 * BLOCK_SIZE  # positions between the prefetch and the reads
 
 _panel_tile = define_tile(TILE_ROWS, widen_float32)
 _two_block_tile = define_tile(TILE_ROWS, lambda builder, step: [emit.load(builder, step)])
@@ -65,7 +64,6 @@ class _Context(NamedTuple):
     table: Ints
     block_stride: int
     head_dim: int
-    mix_blocks: int  # of values, in one pass of a tile
 
 
 # A row's running state: the largest score so far (in every lane), the sum of the weights (by lane), and
@@ -141,34 +139,32 @@ def _score(context: _Context, queries: Floats, rows: int, start: int, end: int, 
         if PANEL > BLOCK_SIZE:
             left, right = _keys(context, max(position, start)), _keys(context, min(position + LANES, end - 1))
             further = _upcoming(context, position + _AHEAD + LANES, first, end)
-            _two_block_tile(shape, x, (BLOCK_SIZE, left, right), (BLOCK_SIZE, ahead, further), sums, ())
+            _two_block_tile(shape, x, (BLOCK_SIZE, left, right), (BLOCK_SIZE, ahead, further), sums)
         else:
             keys = _keys(context, position) + position % BLOCK_SIZE
-            _panel_tile(shape, x, (BLOCK_SIZE, keys), (BLOCK_SIZE, ahead), sums, ())
+            _panel_tile(shape, x, (BLOCK_SIZE, keys), (BLOCK_SIZE, ahead), sums)
 
 
 @native
 def _mix(context: _Context, weights: Floats, rows: int, start: int, end: int, limit: int, states: Floats) -> None:
     """Add weights[row, position] * values[position], from start to end exactly: a slot past it may hold NaN."""
     head_dim, state_size = context.head_dim, _state_size(context.head_dim)
-    values, last_block = context.cache + BLOCK_SIZE * head_dim, (end - 1) // BLOCK_SIZE
-    position = start
-    while position < end:
-        block, offset = position // BLOCK_SIZE, position % BLOCK_SIZE
-        depth = min(BLOCK_SIZE - offset, end - position)
-        blocks = min((end - position) // BLOCK_SIZE, context.mix_blocks) if depth == BLOCK_SIZE else 1
-        ahead = values if block + blocks <= last_block else context.cache  # the next span begins with keys
-        ahead_block = min(block + blocks, ceil_div(limit, BLOCK_SIZE) - blocks)
+    for block_start in range(start // BLOCK_SIZE * BLOCK_SIZE, end, BLOCK_SIZE):
+        position = max(block_start, start)
+        shape = (0, rows, min(block_start + BLOCK_SIZE, end) - position)
+        values = _values(context, position) + (position - block_start) * head_dim
+        if block_start + _AHEAD < end:
+            ahead = _values(context, block_start + _AHEAD)
+        else:
+            ahead = _keys(context, min(block_start + _AHEAD, limit - 1))
         for column in range(0, head_dim, PANEL):
             _panel_tile(
-                (0, rows, depth),
+                shape,
                 (weights + position, _SCORES_STRIDE, 1),
-                (head_dim, values + offset * head_dim + column),
+                (head_dim, values + column),
                 (PANEL, ahead + column * BLOCK_SIZE),
                 (states + _MIX + column, state_size, True),
-                (blocks, context.block_stride, context.table + block, context.table + ahead_block),
             )
-        position += blocks * depth
 
 
 @inline
@@ -242,9 +238,7 @@ def run_attend(op: Attend, task: int, scores: Floats) -> None:
     group, head_dim, rows = op.group, op.head_dim, num_queries * op.group
     head_stride, state_size = 2 * BLOCK_SIZE * head_dim, _state_size(head_dim)
     table = op.block_tables + sequence * op.table_width
-    # A lone tile reads from memory, and follows its prefetches closely. Several find the whole span in L2.
-    mix_blocks = _AHEAD_BLOCKS if rows <= TILE_ROWS else _SPAN // BLOCK_SIZE
-    context = _Context(op.cache + kv_head * head_stride, table, op.num_kv_heads * head_stride, head_dim, mix_blocks)
+    context = _Context(op.cache + kv_head * head_stride, table, op.num_kv_heads * head_stride, head_dim)
     states = scores + TILE_ROWS * _SCORES_STRIDE
     queries = states + rows * state_size
 

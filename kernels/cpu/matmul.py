@@ -111,7 +111,6 @@ def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
         (op.step_bytes, a, b, c, d, e, f)[:_STREAM_ARGUMENTS],
         (op.step_bytes, a + lead, b + lead, c + lead, d + lead, e + lead, f + lead),
         (sums, streams * PANEL, False),
-        (),
     )
     for stream in range(streams):
         if task + stream * apart < op.panels:
@@ -135,7 +134,6 @@ def _multiply_piece(
             (op.step_bytes, piece),
             (ahead_step, next_piece + tile * depth * ahead_step),
             (sums + row * PANEL, PANEL, resume),
-            (),
         )
         row += height
 

@@ -7,7 +7,8 @@ its neighbours, nor on where the chain was interrupted: this is what makes the k
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from numba.core import cgutils, types
 
@@ -18,46 +19,33 @@ from headrace.kernels.cpu.jit import Builder, Context, Definition, Type, Value, 
 from headrace.kernels.cpu.target import LANES, TILE_ROWS
 
 
-class _Walk(NamedTuple):
-    """Pointers that advance together as k does."""
-
-    stride: Value
-    pointers: list[Value]
-
-    def at(self, builder: Builder, k: Value) -> list[Value]:
-        return [_offset(builder, pointer, self.stride, k) for pointer in self.pointers]
-
-    def moved(self, builder: Builder, stride: Value, count: Value) -> "_Walk":
-        return _Walk(self.stride, [_offset(builder, pointer, stride, count) for pointer in self.pointers])
-
-
 def define_tile(most_rows: int, *widens: Widen, variable_stride: bool = False) -> Callable[..., Any]:
-    """Return the primitive `tile(shape, x, weights, ahead, sums, pages)`. Strides count a pointer's own elements.
+    """Return the primitive `tile(shape, x, weights, ahead, sums)`. Strides count the pointer's own elements.
 
     shape    (which of `widens`, rows, depth)
     x        (pointer, stride of a row, stride of k)
     weights  (stride of k, pointer, ...): side by side, as many of the pointers as the registers have room for
     ahead    (stride of k, pointer, ...): for each of those, memory to prefetch along the way
     sums     (pointer, stride of a row, whether to go on from what is there rather than from zero)
-    pages    (), or (count, stride of a page, page numbers for `weights`, for `ahead`): `depth` steps in each page
 
     With `variable_stride`, each row of x gets its own register, or LLVM would add up their addresses at every k.
     """
 
-    def tile(_: Context, shape: Type, x: Type, weights: Type, ahead: Type, sums: Type, pages: Type) -> Definition:
+    def tile(_: Context, shape: Type, x: Type, weights: Type, ahead: Type, sums: Type) -> Definition:
         def body(context: Context, builder: Builder, signature: Any, args: list[Value]) -> None:
-            (choice, rows, depth), (first, row_stride, k_stride), *rest = (
+            (choice, rows, depth), (first, row_stride, k_stride), *operands = (
                 cgutils.unpack_tuple(builder, arg) for arg in args
             )
             for index, widen in enumerate(widens):
-                for height in range(1, most_rows + 1):
-                    with emit.when_equal(builder, choice, index), emit.when_equal(builder, rows, height):
-                        starts = [_offset(builder, first, row_stride, I64(row)) for row in range(height)]
-                        if variable_stride:
-                            starts = [emit.opaque(builder, start) for start in starts]
-                        _emit_tile(builder, widen, depth, _Walk(k_stride, starts), *rest)
+                with emit.when_equal(builder, choice, index):
+                    for height in range(1, most_rows + 1):
+                        with emit.when_equal(builder, rows, height):
+                            starts = [_offset(builder, first, row_stride, I64(row)) for row in range(height)]
+                            if variable_stride:
+                                starts = [emit.opaque(builder, start) for start in starts]
+                            _emit_tile(builder, widen, depth, starts, k_stride, *operands)
 
-        return types.void(shape, x, weights, ahead, sums, pages), body
+        return types.void(shape, x, weights, ahead, sums), body
 
     return primitive(tile)
 
@@ -70,49 +58,36 @@ def _emit_tile(
     builder: Builder,
     widen: Widen,
     depth: Value,
-    x: _Walk,
+    x_rows: list[Value],
+    x_stride: Value,
     weights: list[Value],
     ahead: list[Value],
     sums: list[Value],
-    pages: list[Value],
 ) -> None:
+    height, offset = len(x_rows), partial(_offset, builder)
     vectors_each = len(widen(builder, weights[1]))  # LLVM drops these loads
-    room = 2 * TILE_ROWS // (len(x.pointers) * vectors_each)
-    sources = _Walk(weights[0], weights[1:][:room])
-    upcoming = _Walk(ahead[0], ahead[1:][: len(sources.pointers)])
-    width = len(sources.pointers) * vectors_each
-    registers = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(width)] for _ in x.pointers]
-    homes = [
-        (register, builder.gep(_offset(builder, sums[0], sums[1], I64(row)), [I64(column * LANES)]))
-        for row, row_registers in enumerate(registers)
-        for column, register in enumerate(row_registers)
-    ]
+    sources = weights[1:][: 2 * TILE_ROWS // (height * vectors_each)]
+    width = len(sources) * vectors_each
+    registers = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(width)] for _ in range(height)]
+
+    def homes() -> list[tuple[Value, Value]]:
+        return [
+            (register, builder.gep(offset(sums[0], sums[1], I64(row)), [I64(column * LANES)]))
+            for row in range(height)
+            for column, register in enumerate(registers[row])
+        ]
 
     with builder.if_then(sums[2]):
-        for register, home in homes:
+        for register, home in homes():
             builder.store(emit.load(builder, home), register)
-    if pages:
-        count, page_stride, *tables = pages
-        with cgutils.for_range(builder, count) as loop:
-            page, next_page = (builder.sext(builder.load(builder.gep(table, [loop.index])), I64) for table in tables)
-            x = x.moved(builder, x.stride, builder.mul(depth, loop.index))
-            sources = sources.moved(builder, page_stride, page)
-            _emit_steps(builder, widen, depth, x, sources, upcoming.moved(builder, page_stride, next_page), registers)
-    else:
-        _emit_steps(builder, widen, depth, x, sources, upcoming, registers)
-    for register, home in homes:
-        emit.store(builder, home, builder.load(register))
-
-
-def _emit_steps(
-    builder: Builder, widen: Widen, depth: Value, x: _Walk, weights: _Walk, ahead: _Walk, registers: list[list[Value]]
-) -> None:
     with cgutils.for_range(builder, depth) as loop:
-        for pointer in ahead.at(builder, loop.index):
-            emit.prefetch(builder, pointer)
-        for index, step in enumerate(weights.at(builder, loop.index)):
-            vectors = widen(builder, step)
-            for element, row_registers in zip(x.at(builder, loop.index), registers, strict=True):
-                factor = emit.splat(builder, builder.load(element))
-                for vector, register in zip(vectors, row_registers[index * len(vectors) :], strict=False):
+        for pointer in ahead[1:][: len(sources)]:
+            emit.prefetch(builder, offset(pointer, ahead[0], loop.index))
+        for index, source in enumerate(sources):
+            vectors = widen(builder, offset(source, weights[0], loop.index))
+            for x_row, row_registers in zip(x_rows, registers, strict=True):
+                factor = emit.splat(builder, builder.load(offset(x_row, x_stride, loop.index)))
+                for vector, register in zip(vectors, row_registers[index * vectors_each :], strict=False):
                     builder.store(emit.fma(builder, factor, vector, builder.load(register)), register)
+    for register, home in homes():
+        emit.store(builder, home, builder.load(register))
