@@ -133,11 +133,11 @@ class Kernels(Protocol[Matrix, Cache]):
     device: torch.device
     dtype: torch.dtype  # of activations, keys and values; norm weights and logits are always float32
 
-    def pack(self, weight: Weight) -> Matrix:
+    def pack(self, weight: AnyWeight) -> Matrix:
         """Copy a layer of any shape to the device. The result keeps no reference to `weight`."""
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Matrix:
-        """Like `pack`, for `gated_linear`."""
+    def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> Matrix:
+        """Like `pack`, for `gated_linear`. The halves are of one kind; int4 ones share a group size and an order."""
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Cache:
         """Host memory is touched only as blocks are written. Unwritten slots may hold anything, NaN included."""

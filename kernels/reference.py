@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.kernels.interface import BLOCK_SIZE, Activation, Attention, Batch, Count, SamplingBatch, Weight
+from headrace.kernels.interface import (
+    BLOCK_SIZE,
+    Activation,
+    AnyWeight,
+    Attention,
+    Batch,
+    Count,
+    Int4Weight,
+    SamplingBatch,
+    Weight,
+)
 
 
 @dataclass(frozen=True)
@@ -29,23 +39,25 @@ class ReferenceKernels:
         self.dtype = dtype
         self._calls = 0
 
-    def pack(self, weight: Weight) -> Weight:
+    def pack(self, weight: AnyWeight) -> AnyWeight:
         bias = None if weight.bias is None else weight.bias.to(self.device, torch.float32, copy=True)
-        return Weight(weight.matrix.to(self.device, self.dtype, copy=True), bias)
+        if isinstance(weight, Weight):
+            return Weight(weight.matrix.to(self.device, self.dtype, copy=True), bias)
+        codes, zeros, scales = (part.to(self.device, copy=True) for part in (weight.codes, weight.zeros, weight.scales))
+        order = None if weight.order is None else weight.order.to(self.device, copy=True)
+        return Int4Weight(codes, zeros, scales, weight.group_size, order, bias)
 
-    def pack_gated(self, gate: Weight, up: Weight) -> Weight:
-        biases = [
-            torch.zeros(len(half.matrix), device=half.matrix.device) if half.bias is None else half.bias
-            for half in (gate, up)
-        ]
-        return self.pack(Weight(torch.cat([gate.matrix, up.matrix]), torch.cat(biases)))
+    def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> AnyWeight:
+        return self.pack(stack(gate, up))
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Slots:
         shape = (2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim)
         keys, values = torch.empty(shape, dtype=self.dtype, device=self.device)
         return Slots(keys, values)
 
-    def embed(self, rows: Count, token_ids: Tensor, table: Weight, scale: float, out: Tensor) -> None:
+    def embed(self, rows: Count, token_ids: Tensor, table: AnyWeight, scale: float, out: Tensor) -> None:
+        if not isinstance(table, Weight):
+            raise TypeError("an embedding table cannot be quantised")
         self._calls += 1
         out[: rows.value] = table.matrix[token_ids[: rows.value]].float() * scale
 
@@ -57,11 +69,11 @@ class ReferenceKernels:
             residual[: rows.value] += delta[: rows.value]
         out[: rows.value] = _rms_norm(residual[: rows.value].float(), weight, eps)
 
-    def linear(self, rows: Count, x: Tensor, matrix: Weight, out: Tensor) -> None:
+    def linear(self, rows: Count, x: Tensor, matrix: AnyWeight, out: Tensor) -> None:
         self._calls += 1
         out[: rows.value] = _project(x[: rows.value], matrix)
 
-    def gated_linear(self, rows: Count, x: Tensor, matrix: Weight, activation: Activation, out: Tensor) -> None:
+    def gated_linear(self, rows: Count, x: Tensor, matrix: AnyWeight, activation: Activation, out: Tensor) -> None:
         self._calls += 1
         gate, up = _project(x[: rows.value], matrix).chunk(2, dim=1)
         gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
@@ -114,8 +126,48 @@ class ReferenceKernels:
         return self._calls
 
 
-def _project(x: Tensor, layer: Weight) -> Tensor:
-    return functional.linear(x.float(), layer.matrix.float(), layer.bias)
+def stack(gate: AnyWeight, up: AnyWeight) -> AnyWeight:
+    """One layer with the outputs of `gate`, then those of `up`."""
+    if isinstance(gate, Weight) and isinstance(up, Weight):
+        matrix = torch.cat([gate.matrix, up.matrix])
+        return Weight(matrix, _stack_biases(gate.bias, up.bias, len(gate.matrix)))
+    if isinstance(gate, Weight) or isinstance(up, Weight):
+        raise ValueError("the halves of a gated layer must both be quantised, or neither")
+    if gate.group_size != up.group_size or not _same_order(gate.order, up.order):
+        raise ValueError("the halves of a quantised gated layer must have the same group size and column order")
+    return Int4Weight(
+        torch.cat([gate.codes, up.codes]),
+        torch.cat([gate.zeros, up.zeros]),
+        torch.cat([gate.scales, up.scales]),
+        gate.group_size,
+        gate.order,
+        _stack_biases(gate.bias, up.bias, len(gate.codes)),
+    )
+
+
+def dequantize(layer: Int4Weight) -> Tensor:
+    """[outputs, columns] float32, with the columns as stored."""
+    codes = torch.stack([layer.codes & 15, layer.codes >> 4], dim=-1).reshape(len(layer.codes), -1, layer.group_size)
+    return codes.float().sub_(layer.zeros[..., None]).mul_(layer.scales[..., None]).flatten(1)
+
+
+def _same_order(left: Tensor | None, right: Tensor | None) -> bool:
+    return left is right if left is None or right is None else torch.equal(left, right)
+
+
+def _stack_biases(gate: Tensor | None, up: Tensor | None, outputs: int) -> Tensor | None:
+    present = up if gate is None else gate
+    if present is None:
+        return None
+    return torch.cat([present.new_zeros(outputs) if bias is None else bias for bias in (gate, up)])
+
+
+def _project(x: Tensor, layer: AnyWeight) -> Tensor:
+    if isinstance(layer, Weight):
+        return functional.linear(x.float(), layer.matrix.float(), layer.bias)
+    if layer.order is not None:
+        x = torch.where(layer.order >= 0, x[:, layer.order], 0)
+    return functional.linear(x.float(), dequantize(layer), layer.bias)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -1,4 +1,10 @@
+import os
+
 import pytest
+
+# Triton reads this as it is imported. /dev/dxg is the GPU under WSL.
+if not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session")

@@ -12,9 +12,11 @@ from torch import Tensor
 from headrace.kernels.interface import (
     BLOCK_SIZE,
     Activation,
+    AnyWeight,
     Attention,
     Batch,
     Count,
+    Int4Weight,
     Kernels,
     SamplingBatch,
     Weight,
@@ -33,6 +35,26 @@ def random_weight(
 ) -> Weight:
     matrix = (noise(outputs, inputs, seed=seed) / math.sqrt(inputs)).to(dtype)
     return Weight(matrix, noise(outputs, seed=seed + 100).to(dtype) if bias else None)
+
+
+def random_int4(
+    outputs: int, inputs: int, group_size: int, *, padding: int | None = None, bias: bool = False, seed: int = 1
+) -> Int4Weight:
+    """With `padding`, the columns are the inputs and that many unused ones, shuffled alike whatever the seed."""
+    generator, columns = torch.Generator().manual_seed(seed), inputs + (padding or 0)
+    groups = (outputs, columns // group_size)
+    codes = torch.randint(256, (outputs, columns // 2), generator=generator, dtype=torch.uint8)
+    zeros = torch.randint(17, groups, generator=generator, dtype=torch.uint8)
+    scales = ((0.5 + torch.rand(groups, generator=generator)) / (7 * math.sqrt(inputs))).half()
+    order = None
+    if padding is not None:
+        order = torch.randperm(columns, generator=generator.manual_seed(0), dtype=torch.int32)
+        order[order >= inputs] = -1
+    return Int4Weight(codes, zeros, scales, group_size, order, noise(outputs, seed=seed + 100).half() if bias else None)
+
+
+def outputs_of(weight: AnyWeight) -> int:
+    return len(weight.matrix if isinstance(weight, Weight) else weight.codes)
 
 
 def ints(kernels: AnyKernels, values: Sequence[Any]) -> Tensor:
@@ -59,14 +81,14 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
     return torch.equal(left.view(torch.int32), right.view(torch.int32))
 
 
-def run_linear(kernels: AnyKernels, x: Tensor, weight: Weight) -> Tensor:
-    out = blank(kernels, len(x), len(weight.matrix))
+def run_linear(kernels: AnyKernels, x: Tensor, weight: AnyWeight) -> Tensor:
+    out = blank(kernels, len(x), outputs_of(weight))
     kernels.linear(Count(len(x)), buffer_of(kernels, x), kernels.pack(weight), out)
     return live_rows(out)
 
 
-def run_gated(kernels: AnyKernels, x: Tensor, gate: Weight, up: Weight, activation: Activation) -> Tensor:
-    out = blank(kernels, len(x), len(gate.matrix))
+def run_gated(kernels: AnyKernels, x: Tensor, gate: AnyWeight, up: AnyWeight, activation: Activation) -> Tensor:
+    out = blank(kernels, len(x), outputs_of(gate))
     kernels.gated_linear(Count(len(x)), buffer_of(kernels, x), kernels.pack_gated(gate, up), activation, out)
     return live_rows(out)
 
