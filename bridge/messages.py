@@ -10,6 +10,7 @@ from msgspec import Meta
 from headrace.bridge.errors import ErrorRecord, InvalidRequest, RequestTooLarge
 
 MAX_MESSAGES = 4096
+MAX_NESTING = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 512
 MAX_REQUEST_BYTES = 64 << 20
@@ -77,12 +78,22 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return None if self.timeout is None else self.created + self.timeout
 
 
+def is_too_deep(value: object) -> bool:
+    level = [value] if isinstance(value, dict | list | tuple) else []
+    for _ in range(MAX_NESTING):
+        children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [child for some in children for child in some if isinstance(child, dict | list | tuple)]
+    return bool(level)
+
+
 def _check_portable(name: str, value: object) -> None:
     """Lone surrogates, foreign objects and huge numbers must fail alike on every transport."""
     try:
         num_bytes = len(msgspec.msgpack.encode(value))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"{name}: not plain text and data ({error})", param=name) from None
+    if name == "messages" and is_too_deep(value):  # after the encoder, which refuses a cycle
+        raise InvalidRequest(f"{name}: nested more than {MAX_NESTING} levels deep", param=name)
     if num_bytes > MAX_REQUEST_BYTES:
         raise RequestTooLarge(f"{name}: {num_bytes} bytes is more than the limit of {MAX_REQUEST_BYTES}", param=name)
 

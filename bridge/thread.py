@@ -11,6 +11,7 @@ import weakref
 from headrace.bridge.errors import InvalidSettings
 from headrace.bridge.inbox import Ticket, engine_stopped
 from headrace.bridge.messages import EngineStatus, Request
+from headrace.bridge.per_process import start_once
 from headrace.bridge.settings import EngineSettings, Settings
 from headrace.bridge.transport import Cancel, Deliver
 
@@ -22,13 +23,18 @@ class EngineThread:
     def __init__(self, settings: EngineSettings) -> None:
         from headrace.engine.core import Engine
 
+        _refuse_gevent()
         self.engine = Engine(settings, _show_progress)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopping = False
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="headrace-engine", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # no thread to be had
+            self.engine.fail_all(engine_stopped())
+            raise
 
     def cancel(self, ticket: Ticket) -> None:
         ticket.cancelled = True
@@ -81,13 +87,7 @@ class ThreadTransport:
         self._finalizer()
 
     def _thread(self) -> EngineThread:
-        pid = os.getpid()
-        if pid not in self._threads:
-            _refuse_gevent()
-            candidate = EngineThread(self._settings)
-            if self._threads.setdefault(pid, candidate) is candidate:
-                candidate.start()
-        return self._threads[pid]
+        return start_once(self._threads, lambda: EngineThread(self._settings))
 
 
 def _stop(threads: dict[int, EngineThread]) -> None:

@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from headrace.bridge.errors import Unavailable
+from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.messages import EngineStatus, Event, Request
 from headrace.bridge.settings import Settings
 
 Deliver = Callable[[Event], None]
 Cancel = Callable[[], None]
+
+MAX_FALSE_STARTS = 3
 
 
 class Transport(Protocol):
@@ -40,17 +42,29 @@ def open_transport(settings: Settings) -> Transport:
     return SharedTransport(settings)
 
 
-def wait_until_serving(transport: Transport, timeout_s: float | None = None) -> None:
-    """Raises the cause if the engine cannot start. The engine itself gives up on a load that makes no progress."""
-    began = time.monotonic()
-    while True:
-        engines = transport.status()
-        if any(engine.is_serving for engine in engines):
-            return
+class StartWatch:
+    """Follows an engine's start. The engine itself gives up on a load that makes no progress."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._pids: set[int] = set()
+
+    def serving(self) -> EngineStatus | None:
+        """Raises the cause if the engine cannot start."""
+        engines = self._transport.status()
+        for engine in engines:
+            if engine.is_serving:
+                return engine
         for engine in engines:
             if engine.error:
                 raise engine.error.to_error()
-        if timeout_s is not None and time.monotonic() - began > timeout_s:
-            details = "; ".join(engine.detail or engine.state for engine in engines)
-            raise Unavailable(f"the engine is not ready after {timeout_s:g} s: {details}")
+            self._pids.add(engine.pid)
+        if len(self._pids) > MAX_FALSE_STARTS * max(1, len(engines)):
+            raise EngineUnreachable("the engine keeps exiting before it is ready; engine.log in runtime_dir says why")
+        return None
+
+
+def wait_until_serving(transport: Transport) -> None:
+    watch = StartWatch(transport)
+    while not watch.serving():
         time.sleep(0.05)

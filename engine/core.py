@@ -131,7 +131,7 @@ class Engine:
         lane = self._long_lane if is_long else self._short_lane
         try:
             generation = await asyncio.get_running_loop().run_in_executor(
-                lane, service.intake.prepare, ticket.request, service.context, service.pool_tokens
+                lane, service.intake.prepare, ticket.request, service.pool_tokens
             )
         except HeadraceError as error:
             return self._ledger.fail(ticket, error)

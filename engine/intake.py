@@ -16,16 +16,17 @@ Number = TypeVar("Number", int, float)
 
 
 class Intake:
-    def __init__(self, model: ModelSpec) -> None:
+    def __init__(self, model: ModelSpec, context: int) -> None:
+        self._context = context
         self._vocab_size = model.decoder.vocab_size
         self._eos_ids = set(model.eos_token_ids)
         self._defaults = model.defaults
-        self._encoder = PromptEncoder(model.tokenizer, self._vocab_size)
+        self._encoder = PromptEncoder(model.tokenizer, self._vocab_size, context)
 
-    def prepare(self, request: Request, context: int, pool_tokens: int) -> Generation:
+    def prepare(self, request: Request, pool_tokens: int) -> Generation:
         sampling = request.sampling
         prompt = self._encoder.encode(request)
-        max_len = self._max_len(request, len(prompt), context, pool_tokens)
+        max_len = self._max_len(request, len(prompt), pool_tokens)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
         self._check_ids("generated", request.generated or ())
         end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_ids)}
@@ -45,8 +46,8 @@ class Intake:
             raise InvalidRequest("generated: the answer to resume has already ended", param="generated")
         return generation
 
-    def _max_len(self, request: Request, num_prompt_tokens: int, context: int, pool_tokens: int) -> int:
-        sampling = request.sampling
+    def _max_len(self, request: Request, num_prompt_tokens: int, pool_tokens: int) -> int:
+        sampling, context = request.sampling, self._context
         limit = min(context, pool_tokens)
         where = f"the model's context of {context} tokens"
         if pool_tokens < context:

@@ -13,10 +13,6 @@ from headrace.engine.sequence import Sequence
 from headrace.engine.waiting import WaitingLine
 from headrace.engine.worker.protocol import Row
 
-CRASHES_TO_ISOLATE = 2
-CRASHES_TO_CONVICT = 3
-LONE_CRASHES_TO_CONVICT = 2
-
 
 @dataclass(slots=True)
 class Plan:
@@ -56,7 +52,7 @@ class Scheduler:
 
     def plan(self, budget: int) -> Plan | None:
         plan = Plan(budget)
-        if suspects := [sequence for sequence in self.implicated if sequence.num_crashes >= CRASHES_TO_ISOLATE]:
+        if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
             self._plan_alone(plan, min(suspects))
         else:
             self._plan_prefills(plan, self._plan_decodes(plan))
@@ -69,7 +65,7 @@ class Scheduler:
             if epoch == sequence.epoch:
                 end = row.start + len(row.token_ids)
                 if sequence.num_crashes and end >= sequence.crashed_at:
-                    sequence.num_crashes = sequence.num_lone_crashes = 0
+                    sequence.clear_suspicion()
                     self.implicated.discard(sequence)
                 if row.num_samples:
                     sequence.token_ids.append(token_ids[index])
@@ -81,23 +77,16 @@ class Scheduler:
 
     def blame(self, plans: list[Plan]) -> list[Sequence]:
         """Note who was in flight at a crash, and return those that have now crashed too often alone."""
-        reached = {
-            sequence: row.start + len(row.token_ids)
-            for plan in plans
-            for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True)
-            if epoch == sequence.epoch
-        }
+        spans: dict[Sequence, range] = {}
+        for plan in plans:
+            for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True):
+                if epoch == sequence.epoch:
+                    spans[sequence] = range(spans.get(sequence, row).start, row.start + len(row.token_ids))
         is_alone = len({sequence for plan in plans for sequence, _ in plan.owners}) == 1
-        for sequence, end in reached.items():
-            sequence.num_crashes += 1
-            sequence.num_lone_crashes += is_alone
-            sequence.crashed_at = max(sequence.crashed_at, end)
-        self.implicated.update(reached)
-        return [
-            sequence
-            for sequence in reached
-            if sequence.num_crashes >= CRASHES_TO_CONVICT and sequence.num_lone_crashes >= LONE_CRASHES_TO_CONVICT
-        ]
+        for sequence, span in spans.items():
+            sequence.note_crash(span, is_alone=is_alone)
+        self.implicated.update(spans)
+        return [sequence for sequence in spans if sequence.is_guilty]
 
     def reset(self) -> None:
         """The cache is lost, or cannot be trusted. Plans in flight must be dropped."""

@@ -9,6 +9,7 @@ from headrace.engine.worker.protocol import Choice
 # Requests go in order of arrival, shifted by these head starts. The order never changes, so nobody starves.
 PRIORITY_STEP_S = 10.0
 PROMPT_TOKEN_S = 0.005
+REPEAT_WEIGHT = 3
 
 
 class Sequence:
@@ -39,6 +40,8 @@ class Sequence:
 
         self.num_crashes = 0  # of workers that were running it, since it last got further
         self.num_lone_crashes = 0
+        self.suspicion = 0
+        self.last_crash = range(0)  # the positions that were being computed
         self.crashed_at = 0  # it is cleared once this many tokens are computed
         self._prefixes: list[bytes] = []
 
@@ -52,6 +55,26 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         return self.length - self.num_computed
+
+    def note_crash(self, positions: range, *, is_alone: bool) -> None:
+        """A request that causes a crash does so at the same tokens each time, so a crash elsewhere weighs less."""
+        last = self.last_crash
+        is_repeat = not self.num_crashes or (positions.start < last.stop and last.start < positions.stop)
+        self.suspicion += REPEAT_WEIGHT if is_repeat else 1
+        self.num_crashes += 1
+        self.num_lone_crashes += is_alone
+        self.last_crash, self.crashed_at = positions, max(self.crashed_at, positions.stop)
+
+    def clear_suspicion(self) -> None:
+        self.suspicion = self.num_crashes = self.num_lone_crashes = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.suspicion >= 2 * REPEAT_WEIGHT
+
+    @property
+    def is_guilty(self) -> bool:
+        return self.suspicion >= 3 * REPEAT_WEIGHT and self.num_lone_crashes >= 2
 
     def prefix(self, block_index: int, block_size: int) -> bytes:
         """A digest of every token up to the end of that block; strong, as a collision would mix up two prompts."""

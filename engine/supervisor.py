@@ -36,7 +36,6 @@ class Service:
     intake: Intake
     scheduler: Scheduler
     stepper: Stepper
-    context: int
     pool_tokens: int
 
 
@@ -58,6 +57,7 @@ class Supervisor:
         self._service: Service | None = None
         self._has_service = asyncio.Event()
         self._num_strikes = 0  # since the last token: losses that no request explains, and requests given up on
+        self._failing_since: float | None = None  # a worker that loads but yields no token does not reset it
         self._give_up: asyncio.TimerHandle | None = None
 
     async def service(self) -> Service:
@@ -97,9 +97,9 @@ class Supervisor:
             context = _context(settings, model)
             num_blocks = self._service.scheduler.pool.num_blocks if self._service else None
             worker.send(Load(settings, model.folder, model.decoder, context, num_blocks))
-            intake = self._service.intake if self._service else await asyncio.to_thread(Intake, model)
+            intake = self._service.intake if self._service else await asyncio.to_thread(Intake, model, context)
             ready = await self._probe(worker)
-            self._service = self._service or self._open_service(intake, ready, context)
+            self._service = self._service or self._open_service(intake, ready)
             self._become_ready(worker, ready, time.monotonic() - began)
             stable = asyncio.get_running_loop().call_later(STABLE_AFTER_S, self._clear_strikes)
             try:
@@ -120,13 +120,13 @@ class Supervisor:
         self._pace.note_step(work_of(rows), time.monotonic() - began)
         return ready
 
-    def _open_service(self, intake: Intake, ready: Ready, context: int) -> Service:
+    def _open_service(self, intake: Intake, ready: Ready) -> Service:
         max_running = min(self._settings.max_running, ready.max_batch_tokens)
         scheduler = Scheduler(ready.num_blocks, ready.block_size, max_running, self._settings.prefix_cache)
         self._ledger.scheduler = scheduler
         self._has_service.set()
         stepper = Stepper(scheduler, self._ledger, self._pace, self._clear_strikes)
-        return Service(intake, scheduler, stepper, context, ready.num_blocks * ready.block_size)
+        return Service(intake, scheduler, stepper, ready.num_blocks * ready.block_size)
 
     def _become_ready(self, worker: Worker, ready: Ready, seconds: float) -> None:
         self.state, self.detail, self.error = "ready", "", None
@@ -140,7 +140,7 @@ class Supervisor:
         self._show(f"{self._settings.model} is ready on {ready.device} after {seconds:.1f} s, with {pool}")
 
     def _clear_strikes(self) -> None:
-        self._num_strikes = 0
+        self._num_strikes, self._failing_since = 0, None
 
     def _recover(self, loss: WorkerLost) -> None:
         fault, stepper = loss.fault, self._service.stepper if self._service else None
@@ -170,7 +170,9 @@ class Supervisor:
             self._ledger.fail_all(error, lambda ticket: not ticket.is_resumed)
         if not self._give_up:
             loop = asyncio.get_running_loop()
-            self._give_up = loop.call_later(self._settings.recovery_timeout, self._fail_open_requests, error)
+            self._failing_since = self._failing_since or loop.time()
+            deadline = self._failing_since + self._settings.recovery_timeout
+            self._give_up = loop.call_at(deadline, self._fail_open_requests, error)
 
     def _fail_open_requests(self, first_error: HeadraceError) -> None:
         self._give_up = None

@@ -7,8 +7,8 @@ from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from headrace.bridge.errors import InvalidRequest, RequestTooLarge
+from headrace.bridge.messages import MAX_NESTING, is_too_deep
 
-MAX_NESTING = 64
 MAX_CONTAINERS = 100_000  # Each costs a hundred bytes of memory for two of body, and stalls a gevent worker.
 READ_BYTES = 1 << 16
 _NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{"')
@@ -31,8 +31,8 @@ def read_json_object(max_bytes: int) -> dict[str, Any]:
         raise _too_deep() from None
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a JSON object")
-    if num_openers > MAX_NESTING:
-        _check_nesting(body)
+    if num_openers > MAX_NESTING and is_too_deep(body):
+        raise _too_deep()
     return body
 
 
@@ -57,19 +57,6 @@ def _count_containers(data: bytes) -> int:
     """Counts without decoding. Once the escapes are gone, every other stretch between quotes is a string."""
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS).replace(b'""', b"")
     return sum(map(len, marks.split(b'"')[::2]))
-
-
-def _check_nesting(body: dict[str, Any]) -> None:
-    level: list[Any] = [body]
-    for _ in range(MAX_NESTING):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-    if level:
-        raise _too_deep()
 
 
 def _too_large(max_bytes: int | None) -> RequestTooLarge:

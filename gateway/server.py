@@ -22,12 +22,12 @@ from gunicorn.workers.base import Worker
 
 from headrace.bridge.errors import HeadraceError, InvalidSettings
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import Transport, open_transport
+from headrace.bridge.transport import StartWatch, open_transport
 from headrace.gateway.server_checks import exposure_warning
 
 BACKLOG = 8192
 WANTED_OPEN_FILES = 65536
-SPARE_OPEN_FILES = 64
+SPARE_OPEN_FILES = 16  # logs, leases, the event loop and the engine's connection
 KILL_TIMEOUT_S = 5
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGQUIT)
 KEEP_ALIVE_S = 6  # just above the 5 s after which httpx, and so the openai package, drops an idle connection
@@ -59,7 +59,7 @@ def serve(settings: Settings, web: WebOptions) -> None:
     master_pid = os.getpid()
     transport = open_transport(settings)  # Its lease keeps the engine while workers come and go.
     try:
-        _Master(application, transport if settings.autostart else None).run()
+        _Master(application, StartWatch(transport) if settings.autostart else None).run()
     finally:
         if os.getpid() == master_pid:  # Forked workers leave through here too.
             transport.close()
@@ -150,6 +150,10 @@ class _Application(BaseApplication):  # type: ignore[misc]
         except HeadraceError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(Arbiter.APP_LOAD_ERROR)
+        if self._config["worker_class"] == "gevent":
+            from headrace.gateway.turnstile import Turnstile
+
+            app.wsgi_app = Turnstile(app.wsgi_app)  # type: ignore[method-assign]
         gc.freeze()  # A full collection pauses every stream, and need not visit the imported modules.
         return app
 
@@ -157,7 +161,7 @@ class _Application(BaseApplication):  # type: ignore[misc]
 class _Master(Arbiter):  # type: ignore[misc]
     """Serves /health from the first moment, and stops with the cause if the model does not load."""
 
-    def __init__(self, application: _Application, loading: Transport | None) -> None:
+    def __init__(self, application: _Application, loading: StartWatch | None) -> None:
         super().__init__(application)
         self._loading = loading
         self.START_CTX["args"] = [sys.executable, *sys.orig_argv[1:]]  # USR2 would lose the `-m` of `python -m`
@@ -183,14 +187,11 @@ class _Master(Arbiter):  # type: ignore[misc]
             time.sleep(0.02)
             self.reap_workers()
 
-    def _follow_load(self, transport: Transport) -> None:
+    def _follow_load(self, loading: StartWatch) -> None:
         try:
-            engines = transport.status()
+            engine = loading.serving()
         except HeadraceError as error:
             raise HaltServer(error.message, 1) from None
-        for engine in engines:
-            if engine.is_serving:
-                self.log.info("Ready: %s at %s/v1", engine.model, self.LISTENERS[0])
-                self._loading = None
-            elif engine.error:
-                raise HaltServer(engine.error.message, 1)
+        if engine:
+            self.log.info("Ready: %s at %s/v1", engine.model, self.LISTENERS[0])
+            self._loading = None

@@ -78,6 +78,10 @@ class Home:
         return self.path / "engine.lock"
 
     @property
+    def election_lock(self) -> Path:
+        return self.path / "election.lock"
+
+    @property
     def users_lock(self) -> Path:
         """Shared by the processes that have used the engine, which a reloader's parent never does."""
         return self.path / "users.lock"

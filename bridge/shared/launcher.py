@@ -1,6 +1,7 @@
 """Finding the shared engine from a caller: leasing it, electing who starts it, and replacing a frozen one."""
 
 import contextlib
+import errno
 import logging
 import os
 import socket
@@ -10,18 +11,18 @@ import time
 import msgspec
 import psutil
 
-from headrace.bridge.children import module_command, python
+from headrace.bridge.children import module_command
 from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.home import EngineRecord, Home
-from headrace.bridge.shared.locks import FileLock
+from headrace.bridge.shared.locks import FileLock, is_held
 
 logger = logging.getLogger("headrace")
 
 CONNECT_TIMEOUT_S = 1.0
 HEARTBEAT_S = 0.25
-# The engine must not be the caller's child: gunicorn would reap it as a worker, and others never would.
-DETACH = "import os, sys; print(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=[(os.POSIX_SPAWN_DUP2, 2, 1)]))"  # noqa: E501
+RETRY_S = 0.05
+ELECTION_TIMEOUT_S = 30
 
 
 class Launcher:
@@ -45,7 +46,8 @@ class Launcher:
             home.create()
             self._lease, self._use = FileLock.shared(home.path), FileLock.shared(home.users_lock)
         connection = home.connect(CONNECT_TIMEOUT_S)
-        if connection is None and self.settings.autostart and self._start_if_elected():
+        if connection is None and self.settings.autostart:
+            self._start_engine()
             connection = home.connect(CONNECT_TIMEOUT_S)
         if connection and (follower := (os.getpid(), home.record())) != self._followed:
             self._followed = follower
@@ -88,26 +90,27 @@ class Launcher:
                 return home
         return self._own_home
 
-    def _start_if_elected(self) -> bool:
-        """The engine inherits the lock and the sockets, so callers can connect before it has even imported."""
-        home = self.home
-        lock = FileLock.try_exclusive(home.engine_lock)
-        if lock is None:
-            return False
-        with contextlib.closing(lock), home.log.open("ab") as log:
-            requests, followers = home.listen()
-            with requests, followers:
-                inherited = (lock.descriptor, requests.fileno(), followers.fileno())
-                settings = msgspec.json.encode(self._engine_settings).decode()
-                command = module_command("headrace.engine.process", home.path, settings, *inherited)
-                printed = subprocess.run(
-                    [python(), "-I", "-S", "-c", DETACH, *command],
+    def _start_engine(self) -> None:
+        """Of many callers at once, one runs the election and the rest wait for it."""
+        home, deadline = self.home, time.monotonic() + ELECTION_TIMEOUT_S
+        turn = FileLock.try_exclusive(home.election_lock)
+        if turn is None:
+            while is_held(home.election_lock) and time.monotonic() < deadline:
+                time.sleep(RETRY_S)
+            return
+        settings = msgspec.json.encode(self._engine_settings).decode()
+        try:
+            with home.log.open("ab") as log:
+                subprocess.run(
+                    module_command("headrace.bridge.shared.election", home.path, settings),
                     stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
+                    stdout=log,
                     stderr=log,
-                    pass_fds=inherited,
                     start_new_session=True,
-                ).stdout
-                if printed:
-                    home.write_record(int(printed), self._engine_settings.model)
-        return True
+                    timeout=ELECTION_TIMEOUT_S,
+                    check=True,
+                )
+        except subprocess.SubprocessError as error:
+            raise ChildProcessError(errno.ECHILD, f"its launcher failed; see {home.log}") from error
+        finally:
+            turn.release()

@@ -12,6 +12,7 @@ import select
 import socket
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,14 +22,13 @@ import msgspec
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.inbox import Ticket, engine_stopped, timed_out
 from headrace.bridge.messages import Accepted, Event, Output, is_last
-from headrace.bridge.shared.launcher import Launcher
+from headrace.bridge.shared.launcher import RETRY_S, Launcher
 from headrace.bridge.shared.protocol import Submit, Withdraw
 from headrace.bridge.wire import Unframer, frame
 
 logger = logging.getLogger("headrace")
 
 TICK_S = 0.25
-RETRY_S = 0.05
 MAX_RETRY_S = 2.0
 HOPELESS_LOSSES = 5
 
@@ -48,8 +48,9 @@ class Link:
         self._pid = os.getpid()
         self._changed: deque[Ticket] = deque()
         self._bell, self._ringer = socket.socketpair()
-        self._bell.setblocking(False)
-        self._ringer.setblocking(False)
+        for end in (self._bell, self._ringer):
+            end.setblocking(False)
+            weakref.finalize(self, end.close).atexit = False
         self._closed = False
         self._calls: dict[str, Call] = {}
         self._connection: socket.socket | None = None
@@ -61,7 +62,12 @@ class Link:
         self._thread = threading.Thread(target=self._run, name="headrace-link", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # no thread to be had
+            self._closed = True
+            self._refuse_late_tickets()
+            raise
 
     def submit(self, ticket: Ticket) -> None:
         self._changed.append(ticket)
@@ -78,12 +84,8 @@ class Link:
         self._closed = True
         self._ring()
 
-    def discard(self) -> None:
-        self._bell.close()
-        self._ringer.close()
-
     def _ring(self) -> None:
-        with contextlib.suppress(OSError):  # full, so it is ringing already; or closed
+        with contextlib.suppress(OSError):  # full, so it is ringing already
             self._ringer.send(b"!")
 
     def _run(self) -> None:
@@ -104,7 +106,6 @@ class Link:
         self._disconnect()
         self._fail(engine_stopped())
         self._refuse_late_tickets()
-        self.discard()
 
     def _wait(self) -> bool:
         """Sleep until there may be work; true if the connection has something to read."""
@@ -151,6 +152,8 @@ class Link:
         del self._calls[ticket.request.id]
         if self._connection:
             self._outgoing += frame(Withdraw(ticket.request.id))
+        if not self._calls:
+            self._outage_began = None
 
     def _receive(self, connection: socket.socket) -> None:
         for events in self._unframer.receive(connection):
@@ -229,8 +232,6 @@ class Link:
         for call in list(filter(chosen, self._calls.values())):
             self._withdraw(call.ticket)
             call.ticket.fail(error)
-        if not self._calls:
-            self._outage_began = None
 
     def _refuse_late_tickets(self) -> None:
         with contextlib.suppress(IndexError):

@@ -42,6 +42,11 @@ class FileLock:
     def close(self) -> None:
         self._finalizer()
 
+    def release(self) -> None:
+        """Unlike `close`, this also takes the lock from any child that was forked meanwhile."""
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        self.close()
+
 
 def is_held(path: Path) -> bool:
     try:
@@ -50,8 +55,7 @@ def is_held(path: Path) -> bool:
         return False
     if lock is None:
         return True
-    fcntl.flock(lock.descriptor, fcntl.LOCK_UN)  # a fork in this instant must not keep it
-    lock.close()
+    lock.release()
     return False
 
 

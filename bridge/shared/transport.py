@@ -6,10 +6,11 @@ import weakref
 
 from headrace.bridge.inbox import Ticket, engine_stopped
 from headrace.bridge.messages import EngineStatus, Request
+from headrace.bridge.per_process import start_once
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.control import query_status
-from headrace.bridge.shared.launcher import Launcher
-from headrace.bridge.shared.link import RETRY_S, Link
+from headrace.bridge.shared.launcher import RETRY_S, Launcher
+from headrace.bridge.shared.link import Link
 from headrace.bridge.transport import Cancel, Deliver
 
 STATUS_ATTEMPTS = 4
@@ -52,14 +53,7 @@ class SharedTransport:
         self._finalizer()
 
     def _link(self) -> Link:
-        pid = os.getpid()
-        if pid not in self._links:
-            candidate = Link(self._launcher)
-            if self._links.setdefault(pid, candidate) is candidate:
-                candidate.start()
-            else:
-                candidate.discard()
-        return self._links[pid]
+        return start_once(self._links, lambda: Link(self._launcher))
 
 
 def _release(launcher: Launcher, links: dict[int, Link]) -> None:

@@ -1,34 +1,50 @@
 """Turn a request's prompt or messages into token ids that are safe to give to the model."""
 
 import os
+import sys
 
 from tokenizers import Tokenizer
 
-from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.errors import InvalidRequest, PromptTooLong
 from headrace.bridge.messages import Request
 from headrace.engine.models.spec import TokenizerSpec
 from headrace.engine.text.chat import ChatTemplate
 from headrace.engine.text.conversation import normalize_messages
 
+SLICE_CHARS = 1 << 17
+SEAM_TOKENS = 256  # the most that cutting a word in two is taken to add
+
 
 class PromptEncoder:
     """Any number of threads may call `encode` at once."""
 
-    def __init__(self, spec: TokenizerSpec, vocab_size: int) -> None:
+    def __init__(self, spec: TokenizerSpec, vocab_size: int, context: int = sys.maxsize) -> None:
         # The only switch that tokenizers offers. Its pool would gain nothing on one text, and warn after a fork.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.tokenizer = Tokenizer.from_str(spec.definition)
         self._template = ChatTemplate(spec.chat_template, spec.special_tokens)
         self._vocab_size = vocab_size
+        self._context = context
 
     def encode(self, request: Request) -> list[int]:
         if request.messages is not None:
             # The template writes the special tokens itself.
             text = self._template.render(normalize_messages(request.messages))
+            self._refuse_huge(text, "messages")
             return self._checked(self._tokenize(text, add_special_tokens=False), "messages")
         if isinstance(request.prompt, str):
+            self._refuse_huge(request.prompt, "prompt")
             return self._checked(self._tokenize(request.prompt, add_special_tokens=True), "prompt")
         return self._checked(list(request.prompt), "prompt")
+
+    def _refuse_huge(self, text: str, param: str) -> None:
+        """Tokenising megabytes takes seconds and gigabytes, so count by slices and stop once past the context."""
+        num_tokens = 0
+        for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
+            num_tokens += len(self._tokenize(text[end - SLICE_CHARS : end], add_special_tokens=False)) - SEAM_TOKENS
+            if num_tokens > self._context:
+                reason = f"over {num_tokens} tokens do not fit the model's context of {self._context} tokens"
+                raise PromptTooLong(f"{param}: {reason}", param=param)
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL, so a long prompt does not hold up the engine loop.

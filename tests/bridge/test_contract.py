@@ -1,12 +1,14 @@
 """What every transport promises, against a real engine."""
 
 import queue
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from headrace.bridge.errors import InvalidRequest, ModelError, Overloaded, PromptTooLong, RequestTimeout, Unavailable
 from headrace.bridge.messages import Accepted, Output, Request, is_last
+from headrace.engine.text.prompts import SLICE_CHARS
 from support.checkpoints import VOCAB_SIZE
 from support.faults import read_all, rig
 
@@ -154,12 +156,21 @@ def test_a_reader_that_never_reads_delays_nobody(engine):
     assert len(chunks) < 20 and sum(len(chunk.token_ids) for chunk in chunks) == LONG["max_tokens"]
 
 
-def test_a_short_prompt_is_answered_while_a_huge_one_is_tokenised(engine):
-    huge = engine.llm.submit("the river and the mill " * 200_000)
-    engine.wait_for(waiting=1)
+def test_a_short_prompt_is_answered_while_huge_ones_are_tokenised(engine):
+    huge = [engine.llm.submit("the river and the mill " * 50_000) for _ in range(14)]
     engine.llm.generate("short", max_tokens=2)
-    assert not huge.done()
-    assert isinstance(huge.exception(), PromptTooLong)
+    assert not huge[-1].done()
+    for error in (future.exception() for future in huge):
+        assert isinstance(error, PromptTooLong)
+        assert int(re.search(r"over (\d+) tokens .* 2048", str(error))[1]) < SLICE_CHARS  # it stopped counting
+
+
+def test_deep_nesting_fails_its_own_call(engine):
+    nested = []
+    for _ in range(100):
+        nested = [nested]
+    with pytest.raises(InvalidRequest, match="messages: nested"):
+        engine.llm.submit([{"role": "user", "content": "hi", "extra": nested}])
 
 
 def test_a_missing_folder_fails_start_and_requests_with_the_cause(bridge, tmp_path):

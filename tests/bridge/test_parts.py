@@ -1,16 +1,20 @@
+import itertools
 import os
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import msgspec
 import pytest
 
 from headrace.bridge import errors
 from headrace.bridge.inbox import Inbox, Ticket
-from headrace.bridge.messages import Event, Output, Request
+from headrace.bridge.messages import EngineStatus, Event, Output, Request
+from headrace.bridge.per_process import start_once
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.home import Home
+from headrace.bridge.transport import wait_until_serving
 from headrace.bridge.wire import Unframer, frame
 
 ERRORS = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, errors.HeadraceError)]
@@ -51,6 +55,20 @@ def test_the_inbox_is_bounded_and_gives_back_what_nobody_took():
     assert inbox.close() == tickets[:2]
     inbox.put(tickets[3])
     assert [event.error.code for event in events] == ["overloaded", "unavailable"]
+
+
+def test_a_start_that_never_gets_anywhere_is_given_up_on():
+    pids = itertools.count()
+    transport = mock.Mock(status=lambda: [EngineStatus(model="m", state="starting", pid=next(pids) // 2)])
+    with pytest.raises(errors.EngineUnreachable, match="keeps exiting"):
+        wait_until_serving(transport)
+
+
+def test_a_thread_that_cannot_start_is_tried_again():
+    by_pid, broken, sound = {}, mock.Mock(**{"start.side_effect": RuntimeError}), mock.Mock()
+    with pytest.raises(RuntimeError):
+        start_once(by_pid, lambda: broken)
+    assert start_once(by_pid, lambda: sound) is sound is start_once(by_pid, mock.Mock)
 
 
 def test_keywords_beat_config_and_config_beats_the_environment(monkeypatch):

@@ -238,6 +238,19 @@ def test_only_the_request_that_crashes_alone_is_convicted():
     assert [len(one.token_ids) for one in sequences] == [5, 5, 1, 5]
 
 
+def test_crashes_at_different_chunks_convict_only_when_they_never_end():
+    scheduler, long = Scheduler(40, BLOCK, 8), sequence([1] * 100)
+    scheduler.add(long)
+    verdicts = []
+    for num_chunks in (5, 1, 3, 0, 4, 2, 0):
+        worker = ListWorker()
+        for _ in range(num_chunks):
+            step(scheduler, worker, 10)
+        verdicts.append(bool(scheduler.blame([scheduler.plan(10)])))
+        scheduler.reset()
+    assert verdicts == [False] * 6 + [True]
+
+
 def test_a_token_clears_suspicion():
     scheduler, lonely = Scheduler(40, BLOCK, 8), sequence([1], 10)
     scheduler.add(lonely)

@@ -133,6 +133,23 @@ def test_a_forked_child_has_requests_of_its_own(tiny_model):
         assert app.stdout.read() == "0 True\n"
 
 
+def test_a_child_forked_during_the_launch_does_not_block_recovery(tiny_model):
+    script = """if True:
+        import headrace, os, sys, time
+        llm = headrace.Headrace()
+        answer = llm.submit("one", max_tokens=1)
+        for _ in range(10):
+            time.sleep(0.005)
+            if os.fork() == 0:
+                os._exit(len(sys.stdin.read()))
+        answer.result()
+        os.kill(llm._transport().status()[0].pid, 9)
+        print(llm.generate("one", max_tokens=1).finish_reason, flush=True)
+    """
+    with runtime_folder() as folder, python("-c", script, runtime_dir=folder, model=tiny_model) as app:
+        assert app.stdout.readline() == "length\n"
+
+
 def test_a_changed_setting_waits_for_the_old_engine_which_yields_once_unused(tiny_model):
     with rig(tiny_model, linger=600) as old:
         old.llm.start()

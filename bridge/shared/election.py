@@ -1,0 +1,32 @@
+"""A short-lived process that starts the shared engine, unless there is one.
+
+A caller does not do this itself: a fork at the wrong moment would keep the engine's lock and sockets for good,
+and the engine would be the caller's child, which gunicorn would take for a web worker.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import msgspec
+
+from headrace.bridge.children import module_command
+from headrace.bridge.settings import EngineSettings
+from headrace.bridge.shared.home import Home
+from headrace.bridge.shared.locks import FileLock
+
+
+def start_engine(home: Home, settings: str) -> None:
+    """The engine inherits the lock and the sockets, so callers can connect before it has even imported."""
+    if lock := FileLock.try_exclusive(home.engine_lock):
+        requests, followers = home.listen()
+        inherited = (lock.descriptor, requests.fileno(), followers.fileno())
+        for descriptor in inherited:
+            os.set_inheritable(descriptor, True)
+        command = module_command("headrace.engine.process", home.path, settings, *inherited)
+        pid = os.posix_spawn(command[0], command, os.environ)
+        home.write_record(pid, msgspec.json.decode(settings, type=EngineSettings).model)
+
+
+if __name__ == "__main__":
+    start_engine(Home(Path(sys.argv[1])), sys.argv[2])
