@@ -20,6 +20,23 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """The settings that shape an engine. Callers that agree on all of them share one."""
 
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face name or a folder.")] = DEFAULT_MODEL
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"], Meta(description="`auto` takes a GPU if torch sees one, and otherwise the CPU.")
+    ] = "auto"
+    devices: Annotated[
+        tuple[Annotated[int, Meta(ge=0, lt=128)], ...],
+        Meta(description="Indices among the visible GPUs, comma-separated. The engine takes the first. Default: 0."),
+    ] = ()
+    dtype: Annotated[
+        Literal["auto", "float16", "bfloat16"],
+        Meta(description="A GPU's number type. `auto` is bfloat16 for weights stored so, and otherwise float16."),
+    ] = "auto"
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1, description="Share of a GPU's memory to take. The KV pool gets what the model leaves.")
+    ] = 0.9
+    deterministic: Annotated[
+        bool, Meta(description="On a GPU, keep an answer independent of its batch. Off allows cuBLAS, for speed.")
+    ] = True
     kernels: Annotated[
         Literal["auto", "reference"], Meta(description="`auto` is the device's tuned back end; `reference` is torch.")
     ] = "auto"
@@ -34,7 +51,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     prefix_cache: Annotated[bool, Meta(description="Compute a prefix that requests share only once.")] = True
     max_running: Annotated[Positive, Meta(description="Most requests in one batch.")] = 256
     max_batch_tokens: Annotated[
-        Positive | None, Meta(description="Most tokens in one step, and so the prefill chunk. Default on CPU: 256.")
+        Positive | None,
+        Meta(description="Most tokens in one step, and so the prefill chunk. Default: 256 on CPU, 4096 on a GPU."),
     ] = None
     max_waiting: Annotated[Positive, Meta(description="Most waiting requests; more get a 429.")] = 2048
     max_waiting_tokens: Annotated[Positive, Meta(description="Most waiting prompt tokens; more get a 429.")] = 2_000_000
@@ -46,6 +64,16 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     ] = 60.0
     drain_timeout: Annotated[Seconds, Meta(description="Seconds that open requests get to finish at a stop.")] = 30.0
     linger: Annotated[Seconds, Meta(description="Seconds that a shared engine outlives its last app.")] = 30.0
+
+    def __post_init__(self) -> None:
+        if len(set(self.devices)) < len(self.devices):
+            raise InvalidSettings("devices: a GPU is named twice")
+        if self.devices and self.device == "cpu":
+            raise InvalidSettings("devices: it names GPUs, but device is cpu")
+
+    @property
+    def gpu_index(self) -> int:
+        return self.devices[0] if self.devices else 0
 
 
 class Settings(EngineSettings, frozen=True, kw_only=True):
@@ -82,8 +110,11 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
             for name, value in values.items()
             if value is not None or name not in cls.__struct_fields__
         }
-        if isinstance(keys := values.get("api_keys"), str):
-            values["api_keys"] = [key.strip() for key in keys.split(",")]
+        for name in ("api_keys", "devices"):
+            if isinstance(listed := values.get(name), str):
+                values[name] = [item.strip() for item in listed.split(",")]
+        if isinstance(values.get("devices"), int):  # Flask's from_prefixed_env parses "1" as JSON
+            values["devices"] = [values["devices"]]
         try:
             return msgspec.convert(values, cls, strict=False)
         except msgspec.ValidationError as error:

@@ -65,7 +65,7 @@ class Home:
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        identity = msgspec.json.encode([_build_id(), settings.for_engine()])
+        identity = msgspec.json.encode([_build_id(), settings.for_engine(), os.environ.get("CUDA_VISIBLE_DEVICES")])
         return cls(runtime_root(settings) / f"engine-{hashlib.sha256(identity).hexdigest()[:16]}")
 
     @classmethod

@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from transformers import AutoConfig
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.models.folder import CONFIG
 from headrace.engine.models.spec import DecoderSpec
+from headrace.engine.models.stored_dtype import stored_dtype
 
 FAMILIES = ("llama",)
 ROPE_TYPES = ("default", "linear", "llama3")
@@ -28,7 +30,7 @@ def decoder_spec(folder: Path) -> DecoderSpec:
         raise ModelError(f"The activation {config.hidden_act!r} in {path} is not supported. Supported: silu.")
     _check_sizes(spec, path)
     _check_rope(spec.rope, path)
-    return spec
+    return replace(spec, stored_dtype=stored_dtype(folder))
 
 
 def _check_format(path: Path) -> None:

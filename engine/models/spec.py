@@ -1,7 +1,7 @@
 """A checkpoint as plain data, free of torch and transformers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -9,6 +9,7 @@ from headrace.bridge.messages import Sampling
 
 # Takes a short line for people, such as "loading weights: 40%".
 Report = Callable[[str], None]
+StoredDtype = Literal["bfloat16", "float16", "float32"]
 
 
 class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,6 +29,7 @@ class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     attention_bias: bool = False
     mlp_bias: bool = False
+    stored_dtype: StoredDtype = "bfloat16"
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -65,6 +65,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     max_batch_tokens: int
     steps_in_flight: int = 1  # 2 lets the engine plan the next step while this one runs
     warnings: tuple[str, ...] = ()
+    deterministic: bool = True  # an answer does not depend on its batch
 
 
 class Sampled(msgspec.Struct, frozen=True, tag=True):
