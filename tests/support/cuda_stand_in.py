@@ -1,0 +1,157 @@
+"""A stand-in for torch.cuda, on which the real CUDA runner and the interpreted Triton kernels run without a GPU.
+
+`with stand_in() as card:` serves the calling thread, and `environment()` the processes that inherit it. Use float16,
+since the interpreter's bfloat16 is wrong, and a small `max_batch_tokens` and `max_running`, since it is slow.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+VARIABLE = "TEST_CUDA"
+
+
+def environment(**options):
+    """Takes the options of `stand_in`. It shares its start-up hook with `Faults.env`, so the two can be merged."""
+    site = Path(__file__).with_name("fault_site")
+    return {VARIABLE: json.dumps(options), "TRITON_INTERPRET": "1", "PYTHONPATH": str(site)}
+
+
+def current_card():
+    return getattr(sys.modules["torch"].cuda, "stand_in_card", None)
+
+
+@contextlib.contextmanager
+def stand_in(total_bytes=512 << 20, count=1, capability=(9, 0), others_bytes=0):
+    """Yields the `Card`. `others_bytes` are held by other processes. Within another stand-in, that one goes on."""
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise RuntimeError("set TRITON_INTERPRET=1 before triton is imported")
+    os.environ["TRITON_INTERPRET"] = "1"  # for good: Triton's own functions read it once, at import
+
+    import torch
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from headrace.engine.worker.runner import Runner
+    from support.cuda_stand_in_card import Card
+    from support.cuda_stand_in_tensors import Operations, Placement, queued_launch
+
+    if card := current_card():
+        yield card
+        return
+    card = Card(total_bytes, count, tuple(capability), others_bytes)
+    with (
+        mock.patch.multiple(torch.cuda, create=True, stand_in_card=card, **_torch_cuda(card)),
+        mock.patch.object(InterpretedFunction, "run", queued_launch(card, InterpretedFunction.run)),
+        mock.patch.object(Runner, "launch", _without_waiting(card, Runner.launch)),
+        Placement(card),
+        Operations(card),
+    ):
+        yield card
+
+
+def _without_waiting(card, launch):
+    def guarded(runner, step):
+        # The reference kernels read their inputs on the host, also where one stands in for a kernel that failed.
+        is_tuned = runner.ready.device != "cpu" and runner.ready.kernels != "reference" and runner.self_test.can_capture
+        with card.step() if is_tuned else contextlib.nullcontext():
+            return launch(runner, step)
+
+    return guarded
+
+
+def _torch_cuda(card):
+    import torch
+
+    from support.cuda_stand_in_card import Event, Graph, Stream
+
+    def set_device(device):
+        card.thread.gpu = device if isinstance(device, int) else torch.device(device).index or 0
+
+    @contextlib.contextmanager
+    def on_device(device):
+        before = card.thread.gpu
+        set_device(device)
+        try:
+            yield
+        finally:
+            card.thread.gpu = before
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        before, card.thread.stream = card.thread.stream, stream
+        try:
+            yield
+        finally:
+            card.thread.stream = before
+
+    @contextlib.contextmanager
+    def capturing(graph, pool=None, stream=None, capture_error_mode="global"):
+        card.wait("torch.cuda.graph")
+        with on_stream(stream or Stream(card)):
+            graph.capture_begin(pool, capture_error_mode)
+            try:
+                yield
+            finally:
+                graph.capture_end()
+
+    properties = SimpleNamespace(
+        name="Stand-in GPU",
+        major=card.capability[0],
+        minor=card.capability[1],
+        total_memory=card.total_bytes,
+        multi_processor_count=4,
+        shared_memory_per_block_optin=232448,
+        L2_cache_size=1 << 20,
+    )
+    return {
+        "is_available": lambda: card.count > 0,
+        "device_count": lambda: card.count,
+        "current_device": lambda: card.thread.gpu,
+        "set_device": set_device,
+        "device": on_device,
+        "get_device_properties": lambda device=None: properties,
+        "get_device_name": lambda device=None: properties.name,
+        "get_device_capability": lambda device=None: card.capability,
+        "mem_get_info": lambda device=None: (card.free_bytes, card.total_bytes),
+        "memory_allocated": lambda device=None: card.allocated_bytes,
+        "memory_reserved": lambda device=None: card.allocated_bytes,
+        "max_memory_allocated": lambda device=None: card.peak_bytes,
+        "max_memory_reserved": lambda device=None: card.peak_bytes,
+        "reset_peak_memory_stats": lambda device=None: setattr(card, "peak_bytes", card.allocated_bytes),
+        "empty_cache": lambda: card.wait("torch.cuda.empty_cache"),
+        "synchronize": lambda device=None: card.wait("torch.cuda.synchronize"),
+        "Event": functools.partial(Event, card),
+        "Stream": functools.partial(Stream, card),
+        "stream": on_stream,
+        "current_stream": lambda device=None: card.thread.stream or card.default_stream,
+        "CUDAGraph": functools.partial(Graph, card),
+        "graph": capturing,
+        "graph_pool_handle": object,
+        "is_current_stream_capturing": lambda: card.capture is not None,
+    }
+
+
+class Driver:
+    """What the engine's search for GPUs asks of libcuda."""
+
+    def __init__(self, count=1, **_):
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._gpus = list(range(count)) if visible is None else [int(gpu) for gpu in visible.split(",") if gpu]
+
+    def cuInit(self, flags):
+        return 0 if self._gpus else 100
+
+    def cuDeviceGet(self, handle, index):
+        if index >= len(self._gpus):
+            return 101
+        handle._obj.value = self._gpus[index]
+        return 0
+
+    def cuDeviceGetUuid_v2(self, uuid, handle):
+        uuid.raw = bytes([handle.value]) * 16
+        return 0
