@@ -1,0 +1,92 @@
+"""Run every check, and decide what stands in for a kernel that fails."""
+
+import time
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from headrace.kernels.interface import Kernels
+from headrace.kernels.reference import ReferenceKernels
+from headrace.kernels.selftest import attention, matmuls, rowwise, sampling
+from headrace.kernels.selftest.fallback import OpenLayouts, PatchedKernels
+from headrace.kernels.selftest.results import KernelResult, SelfTest
+from headrace.kernels.selftest.shapes import Shapes
+from headrace.kernels.selftest.trial import Disagreement, Trial
+
+CHECKS = MappingProxyType(
+    {
+        "embed": matmuls.check_embed,
+        "add_rms_norm": rowwise.check_add_rms_norm,
+        "linear": matmuls.check_linear,
+        "gated_linear": matmuls.check_gated_linear,
+        "rotary_store": attention.check_rotary_store,
+        "attend": attention.check_attend,
+        "gather": rowwise.check_gather,
+        "sample": sampling.check_sample,
+    }
+)
+
+
+def checked(
+    kernels: Kernels[Any, Any], shapes: Shapes, report: Callable[[str], None]
+) -> tuple[Kernels[Any, Any], SelfTest]:
+    """The kernels to use, and what was found. Call it before packing any weights: the layouts may change.
+
+    Raises only what no other kernel would cure: a lack of memory, or an error of the device.
+    """
+    if isinstance(kernels, ReferenceKernels):
+        return kernels, SelfTest((), (), is_deterministic=False, can_capture=False)
+    results = []
+    for name in CHECKS:
+        report(f"testing the {name} kernel")
+        results.append(_try_kernel(name, kernels, kernels, shapes))
+
+    failed = [result.name for result in results if result.fault]
+    usable = _without(failed, kernels, shapes) if failed else kernels
+    replaced = f"every {kernels.name} kernel" if isinstance(usable, ReferenceKernels) else "it"
+    warnings = [
+        f"The {kernels.name} kernel {result.name} failed its self-test: {result.fault}. "
+        f"The reference replaces {replaced}, which is slower and not deterministic."
+        for result in results
+        if result.fault
+    ]
+    # A back end that was told to prefer speed has not promised invariance.
+    is_promised = getattr(kernels, "deterministic", True)
+    warnings += [
+        f"The {kernels.name} kernel {result.name} is not deterministic here: "
+        f"a row's result depends on its batch, for {result.variance}."
+        for result in results
+        if is_promised and result.variance and not result.fault
+    ]
+    if kernels.device.type == "cuda":
+        torch.cuda.empty_cache()  # or the trials' memory would count as taken when the pool is sized
+    is_deterministic = is_promised and not warnings
+    return usable, SelfTest(tuple(results), tuple(warnings), is_deterministic, can_capture=not failed)
+
+
+def _without(failed: list[str], kernels: Kernels[Any, Any], shapes: Shapes) -> Kernels[Any, Any]:
+    if isinstance(kernels, OpenLayouts):
+        patched = PatchedKernels(kernels, failed)
+        # The fault may lie in the packing, which a stand-in would inherit.
+        if not any(_try_kernel(name, patched, kernels, shapes).fault for name in failed):
+            return patched
+    return ReferenceKernels(kernels.device, kernels.dtype)
+
+
+def _try_kernel(name: str, kernels: Kernels[Any, Any], tuned: Kernels[Any, Any], shapes: Shapes) -> KernelResult:
+    trial, fault, started = Trial(kernels, tuned), "", time.monotonic()
+    try:
+        CHECKS[name](trial, shapes)
+    except Disagreement as error:
+        fault = str(error)
+    except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except Exception as error:  # compilers and launchers share no base class
+        if kernels.device.type == "cuda":
+            torch.cuda.synchronize(kernels.device)  # raises if the error has spoilt the context
+        # A compiler quotes the source first, and gives the reason last.
+        reason = str(error).strip().rpartition("\n")[2][:300].rstrip(".")
+        fault = f"it raised {type(error).__name__}: {reason}"
+    return KernelResult(name, trial.error, fault, trial.variance, time.monotonic() - started)

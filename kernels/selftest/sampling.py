@@ -1,0 +1,107 @@
+"""The check of sampling.
+
+Rounding may move a draw that falls near the edge of a token's share. So five tokens hold all the probability,
+and each case draws well inside a share, at a point where ignoring its setting would give another token.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.interface import Count, Kernels, SamplingBatch
+from headrace.kernels.selftest.shapes import Shapes
+from headrace.kernels.selftest.trial import Disagreement, Trial
+
+SHARES = (0.10, 0.30, 0.05, 0.20, 0.35)  # in the order of the tokens' ids
+BEST = len(SHARES) - 1
+NARROW_VOCABULARY = 4096
+UNWRITTEN = -2
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    uniform: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    history: tuple[int, ...] = ()  # indices into SHARES; the first is the prompt
+    masks_best: bool = False
+
+
+CASES = (
+    Case("a greedy choice"),
+    Case("a plain draw", temperature=1, uniform=0.425),
+    Case("a temperature", temperature=0.5, uniform=0.6),
+    Case("top_k", temperature=1, top_k=2, uniform=0.05),
+    Case("top_p", temperature=1, top_p=0.8, uniform=0.425),
+    Case("min_p", temperature=1, min_p=0.7, uniform=0.55),
+    Case("a repetition penalty", repetition_penalty=2, history=(BEST,)),
+    Case("a presence penalty", presence_penalty=1, history=(1, BEST)),
+    Case("a frequency penalty", frequency_penalty=0.1, history=(1, BEST, BEST)),
+    Case("a mask", masks_best=True),
+    Case("a NaN"),
+)
+
+
+def check_sample(trial: Trial, shapes: Shapes) -> None:
+    vocabulary = max(shapes.vocab_size, len(SHARES))
+    if not trial.is_full_size:
+        vocabulary = min(vocabulary, NARROW_VOCABULARY + vocabulary % NARROW_VOCABULARY)
+    ids = [index * (vocabulary - 1) // BEST for index in range(len(SHARES))]
+
+    def run(kernels: Kernels[Any, Any], cases: Sequence[Case], logits: Tensor) -> Tensor:
+        out = trial.ints([UNWRITTEN] * (len(cases) + 1))
+        kernels.sample(_batch(trial, cases, ids), trial.buffer_of(logits), out)
+        if int(out[-1]) != UNWRITTEN:
+            raise Disagreement("it wrote past the live rows")
+        return out[:-1]
+
+    logits = trial.noise(len(CASES), vocabulary, dtype=torch.float32) - 30
+    logits[:, ids] = torch.tensor(SHARES, device=logits.device).log() + 4
+    logits[-1, vocabulary // 3] = math.nan
+    ours, theirs = (run(kernels, CASES, logits).tolist() for kernels in (trial.kernels, trial.reference))
+    for case, our_token, their_token in zip(CASES, ours, theirs, strict=True):
+        if our_token != their_token:
+            raise Disagreement(f"it chose token {our_token}, not {their_token}, for {case.name}")
+
+    # Among nearly equal logits the shares are narrow, and a changed sum is likeliest to change the token.
+    draws = [replace(Case("a flat draw", temperature=1, uniform=0.7), top_p=top_p) for top_p in (0.9, 1.0)]
+    flat = trial.noise(len(draws), vocabulary, dtype=torch.float32) / 4
+    alone = [run(trial.kernels, [draw], flat[row : row + 1]) for row, draw in enumerate(draws)]
+    trial.expect_same(torch.cat(alone), run(trial.kernels, draws, flat), "a draw among nearly equal logits")
+
+
+def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch:
+    """The last of `ids` is the last of the vocabulary."""
+
+    def floats(name: str) -> Tensor:
+        return torch.tensor([getattr(case, name) for case in cases], dtype=torch.float32, device=trial.kernels.device)
+
+    longest = max(len(case.history) for case in CASES)
+    masks = torch.full((len(cases), ids[BEST] // 32 + 1), -1, dtype=torch.int32, device=trial.kernels.device)
+    masks[:, -1] = (1 << ids[BEST] % 32) - 1
+    return SamplingBatch(
+        rows=Count(len(cases)),
+        temperature=floats("temperature"),
+        top_k=trial.ints([case.top_k for case in cases]),
+        top_p=floats("top_p"),
+        min_p=floats("min_p"),
+        uniform=floats("uniform"),
+        repetition_penalty=floats("repetition_penalty"),
+        presence_penalty=floats("presence_penalty"),
+        frequency_penalty=floats("frequency_penalty"),
+        history=trial.ints([[ids[index] for index in (*case.history, *[0] * longest)[:longest]] for case in cases]),
+        history_lens=trial.ints([len(case.history) for case in cases]),
+        prompt_lens=trial.ints([min(1, len(case.history)) for case in cases]),
+        masks=masks,
+        has_mask=trial.ints([int(case.masks_best) for case in cases]),
+    )

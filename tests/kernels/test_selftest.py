@@ -1,0 +1,249 @@
+"""The self-test passes sound back ends, and catches kernels that are broken on purpose."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from headrace.engine.models.families import decoder_spec
+from headrace.engine.models.shapes import shapes_of
+from headrace.kernels.cpu import CpuKernels
+from headrace.kernels.interface import Count, Weight
+from headrace.kernels.reference import ReferenceKernels
+from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes, checked
+from headrace.kernels.selftest.run import CHECKS
+from support import kernel_cases as cases
+from support.checkpoints import write_tiny_llama
+
+DENSE = Shapes(
+    hidden_size=64,
+    vocab_size=1003,
+    linears=(LinearShape(96, 512, bias=True), LinearShape(80, 64, bias=True, activation="gelu_tanh")),
+    attentions=(
+        AttentionShape(4, 2, 32),
+        AttentionShape(4, 1, 16, rotary_dims=8, scale=0.2, interleaved=True, head_norms=True, window=40, soft_cap=50),
+    ),
+    embedding_scale=8,
+)
+QUANTISED = (LinearShape(48, 128, group_size=32, reordered=True), LinearShape(48, 128, False, "silu", group_size=64))
+SHAPES = replace(DENSE, linears=DENSE.linears + QUANTISED)
+THRESHOLD = 4
+
+
+class RowByRow:
+    """A sound back end with open layouts: the reference, made invariant by giving it one row at a time."""
+
+    name = "trial"
+    row_thresholds = (THRESHOLD,)
+
+    def __init__(self, dtype=torch.float16):
+        reference = self.reference = ReferenceKernels(dtype=dtype)
+        for name in ("device", "dtype", "pack", "pack_gated", "allocate_cache", "record", "progress", *CHECKS):
+            if not hasattr(self, name):
+                setattr(self, name, getattr(reference, name))
+
+    def unpack(self, matrix):
+        return matrix
+
+    def linear(self, rows, x, matrix, out):
+        for row in range(rows.value):
+            self.reference.linear(Count(1), x[row:], matrix, out[row:])
+
+    def gated_linear(self, rows, x, matrix, activation, out):
+        for row in range(rows.value):
+            self.reference.gated_linear(Count(1), x[row:], matrix, activation, out[row:])
+
+    def attend(self, batch, layer, qkv, cache, out):
+        starts = batch.query_starts.tolist()
+        for sequence in range(batch.sequences.value):
+            for row in range(starts[sequence], starts[sequence + 1]):
+                if batch.context_lens[sequence] == 0:
+                    out[row] = 0
+                    continue
+                position = int(batch.positions[row])
+                one = cases.make_batch(self, [batch.block_tables[sequence].tolist()], [range(position, position + 1)])
+                self.reference.attend(one, layer, qkv[row:], cache, out[row:])
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    usual = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(usual)
+
+
+@pytest.fixture
+def cpu():
+    with closing(CpuKernels(threads=2)) as kernels:
+        yield kernels
+
+
+def check(kernels, shapes=SHAPES):
+    return checked(kernels, shapes, lambda line: None)
+
+
+def broken(name, defect, kernels=None):
+    """`defect` gets the sound kernel, then its arguments."""
+    kernels = kernels or RowByRow()
+    sound = getattr(kernels, name)
+    setattr(kernels, name, lambda *arguments: defect(sound, *arguments))
+    return kernels
+
+
+def given(index, change):
+    """The kernel sees one of its arguments changed."""
+    return lambda sound, *arguments: sound(*arguments[:index], change(arguments[index]), *arguments[index + 1 :])
+
+
+def afterwards(spoil):
+    """`spoil` gets the kernel's first argument and its last."""
+
+    def defect(sound, *arguments):
+        sound(*arguments)
+        spoil(arguments[0], arguments[-1])
+
+    return defect
+
+
+def raising(error):
+    def defect(*arguments):
+        raise error
+
+    return defect
+
+
+def without(setting, value):
+    return given(0, lambda sampling: replace(sampling, **{setting: torch.full_like(getattr(sampling, setting), value)}))
+
+
+def nudge(rows):
+    """One unit in the last place, which is well within the tolerance."""
+    rows.view(torch.int16).bitwise_xor_(1)
+
+
+def is_decode(batch):
+    return batch.tokens.value == batch.sequences.value
+
+
+DEFECTS = {
+    "no scale": ("embed", given(3, lambda scale: 1.0)),
+    "no eps": ("add_rms_norm", given(4, lambda eps: 0.0)),
+    "residual not kept": ("add_rms_norm", given(2, torch.clone)),
+    "no bias": ("linear", given(2, lambda matrix: replace(matrix, bias=None))),
+    "int4 order ignored": ("linear", given(2, lambda m: m if isinstance(m, Weight) else replace(m, order=None))),
+    "one input dropped": ("linear", given(1, lambda x: x.index_fill(1, torch.tensor(x.shape[1] - 1), 0))),
+    "wrong above a threshold": ("linear", afterwards(lambda rows, out: out[THRESHOLD : rows.value].mul_(1.01))),
+    "one wrong element": ("linear", afterwards(lambda rows, out: out[0, -1].add_(0.05))),
+    "writes a spare row": ("linear", afterwards(lambda rows, out: out[rows.value].zero_())),
+    "writes nothing": ("gated_linear", lambda *arguments: None),
+    "other activation": ("gated_linear", given(3, lambda activation: "silu")),
+    "does not compile": ("gated_linear", raising(RuntimeError("at 3:1\n  tl.dot(a, b)\nout of shared memory"))),
+    "wrong pairs": ("rotary_store", given(1, lambda layer: replace(layer, interleaved=False))),
+    "no key norm": ("rotary_store", given(1, lambda layer: replace(layer, k_norm=None))),
+    "stores padding": ("rotary_store", given(0, lambda batch: replace(batch, slots=batch.slots.clamp(min=0)))),
+    "window too long": ("attend", given(1, lambda layer: replace(layer, window=layer.window and layer.window + 1))),
+    "no soft cap": ("attend", given(1, lambda layer: replace(layer, soft_cap=None))),
+    "one table for all": ("attend", given(0, lambda b: replace(b, block_tables=b.block_tables[[0] * 9]))),
+    "wrong in decode": ("attend", afterwards(lambda batch, out: is_decode(batch) and out.mul_(1.01))),
+    "NaN padding": ("attend", afterwards(lambda batch, out: batch.slots[-1] < 0 and out[1].fill_(torch.nan))),
+    "reversed indices": ("gather", given(1, lambda indices: indices.flip(0))),
+    "no top_k": ("sample", without("top_k", 0)),
+    "no top_p": ("sample", without("top_p", 1)),
+    "no min_p": ("sample", without("min_p", 0)),
+    "no temperature": ("sample", given(0, lambda s: replace(s, temperature=s.temperature.ceil()))),
+    "no repetition penalty": ("sample", without("repetition_penalty", 1)),
+    "no presence penalty": ("sample", without("presence_penalty", 0)),
+    "no frequency penalty": ("sample", without("frequency_penalty", 0)),
+    "prompt penalised": ("sample", without("prompt_lens", 0)),
+    "no mask": ("sample", without("has_mask", 0)),
+    "NaN overlooked": ("sample", given(1, torch.nan_to_num)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_sound_back_end_is_kept(dtype):
+    kernels = RowByRow(dtype)
+    usable, found = check(kernels)
+    assert usable is kernels
+    assert (found.warnings, found.is_deterministic, found.can_capture) == ((), True, True)
+    assert [result.name for result in found.results] == list(CHECKS)
+
+
+def test_the_cpu_back_end_passes(cpu, tmp_path):
+    for shapes in (DENSE, shapes_of(decoder_spec(write_tiny_llama(tmp_path, attention_bias=True)))):
+        usable, found = check(cpu, shapes)
+        assert usable is cpu
+        assert (found.warnings, found.is_deterministic) == ((), True)
+
+
+@pytest.mark.parametrize(("name", "defect"), DEFECTS.values(), ids=DEFECTS)
+def test_a_broken_kernel_alone_is_replaced(name, defect):
+    kernels = broken(name, defect)
+    usable, found = check(kernels)
+    assert [result.name for result in found.results if result.fault] == [name]
+    (warning,) = found.warnings
+    assert f"kernel {name} failed" in warning
+    assert not found.is_deterministic and not found.can_capture
+    assert [other for other in CHECKS if getattr(usable, other) != getattr(kernels, other)] == [name]
+
+
+def test_the_stand_in_computes_from_the_back_ends_own_matrix():
+    usable, _ = check(broken("linear", raising(ValueError("no"))))
+    x, weight = cases.noise(3, 16), cases.random_weight(5, 16, bias=True)
+    assert torch.equal(cases.run_linear(usable, x, weight), cases.run_linear(RowByRow().reference, x, weight))
+
+
+def test_a_compilers_reason_is_in_the_warning():
+    _, found = check(broken(*DEFECTS["does not compile"]))
+    assert "RuntimeError: out of shared memory." in found.warnings[0]
+
+
+def test_wrong_packing_replaces_the_whole_back_end():
+    usable, found = check(broken("pack", given(0, lambda weight: replace(weight, bias=None))))
+    assert isinstance(usable, ReferenceKernels) and usable.dtype == torch.float16
+    assert "every trial kernel" in found.warnings[0]
+
+
+@pytest.mark.parametrize("defect", ["no bias", "stores padding", "wrong pairs", "no soft cap"])
+def test_any_failure_replaces_the_whole_cpu_back_end(cpu, defect):
+    name, spoil = DEFECTS[defect]
+    if defect == "stores padding":  # its cache is private, so keys that go astray show in attention
+        spoil = given(0, lambda batch: replace(batch, slots=batch.slots.roll(1)))
+    usable, found = check(broken(name, spoil, cpu), DENSE)
+    assert isinstance(usable, ReferenceKernels)
+    assert "every cpu kernel" in found.warnings[0] and not found.is_deterministic
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("gated_linear", lambda rows, out: rows.value > THRESHOLD and nudge(out[: rows.value, 0])),
+        ("add_rms_norm", lambda rows, out: rows.value == 1 and nudge(out[0, :1])),
+        ("attend", lambda batch, out: is_decode(batch) and nudge(out[0, :1])),
+    ],
+)
+def test_a_kernel_that_depends_on_its_batch_is_kept_with_a_warning(name, spoil):
+    kernels = broken(name, afterwards(spoil))
+    usable, found = check(kernels)
+    (warning,) = found.warnings
+    assert f"kernel {name} is not deterministic" in warning
+    assert usable is kernels and found.can_capture and not found.is_deterministic
+
+    kernels.deterministic = False
+    _, found = check(kernels)
+    assert found.warnings == () and not found.is_deterministic
+
+
+@pytest.mark.parametrize("error", [torch.AcceleratorError("illegal memory access"), torch.OutOfMemoryError("full")])
+def test_an_error_of_the_device_propagates(error):
+    with pytest.raises(type(error)):
+        check(broken("attend", raising(error)))
+
+
+def test_the_reference_is_not_tried_against_itself():
+    reference = ReferenceKernels()
+    usable, found = check(reference)
+    assert usable is reference
+    assert (found.results, found.warnings, found.is_deterministic, found.can_capture) == ((), (), False, False)
