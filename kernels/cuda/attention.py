@@ -1,0 +1,140 @@
+"""Paged attention: the cache, the tile sizes, and the launches of a step.
+
+Grids depend on counts and shapes alone. A step of one token a sequence launches the two decode kernels; any other
+step launches the prefill kernel too. Each has one variant for a kind of layer, whatever the counts.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+from torch import Tensor
+
+from headrace.kernels.cuda.attention_decode import attend_splits, fold_splits
+from headrace.kernels.cuda.attention_math import SPLIT
+from headrace.kernels.cuda.attention_prefill import attend_chunks
+from headrace.kernels.cuda.card import Card, card_of
+from headrace.kernels.interface import BLOCK_SIZE, Attention, Batch
+
+SCRATCH_BYTES = 64 << 20  # for splits; a million positions at 32 heads of 128
+_DECODE_PROGRAMS_PER_SM = 2
+_FOLD_HEADS = 4
+_FOLD_UNROLL = 8
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    """One layer's KV blocks, each [slots, KV heads, head_dim]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+def allocate_cache(
+    num_blocks: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+) -> PagedCache:
+    keys, values = torch.empty((2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim), dtype=dtype, device=device)
+    return PagedCache(keys, values)
+
+
+@dataclass(frozen=True)
+class _Tiling:
+    keys: int  # the same in prefill and decode, since it decides the rounding
+    prefill_rows: int
+    decode_rows: int
+    stages: int
+
+
+def _tiling(card: Card, dims: int, group: int) -> _Tiling:
+    return _Tiling(
+        keys=64 if dims <= 128 else 32,
+        prefill_rows=128 if dims <= 128 else 64,
+        decode_rows=max(64, triton.next_power_of_2(group)),
+        stages=5,
+    )
+
+
+@dataclass(frozen=True)
+class _Scratch:
+    peaks: Tensor  # [entries, heads]
+    totals: Tensor  # [entries, heads]
+    mixes: Tensor  # [entries, heads, head_dim]
+    entry_ends: Tensor  # [sequences]
+
+
+class Attender:
+    """Owns the scratch for decode's partials, so its calls belong on one stream."""
+
+    def __init__(self, device: torch.device, scratch_bytes: int = SCRATCH_BYTES) -> None:
+        self._device = device
+        self._card = card_of(device)
+        self._scratch_bytes = scratch_bytes
+        self._scratches: dict[tuple[int, ...], _Scratch] = {}  # never freed: captured graphs hold their addresses
+
+    def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: PagedCache, out: Tensor) -> None:
+        tokens, sequences = batch.tokens.value, batch.sequences.value
+        if sequences == 0:
+            return
+        most_sequences, most_blocks = batch.block_tables.shape
+        lanes = max(256, triton.next_power_of_2(most_sequences))
+        group = layer.num_heads // layer.num_kv_heads
+        dims = max(16, triton.next_power_of_2(layer.head_dim))
+        tiling = _tiling(self._card, dims, group)
+        step = (batch.query_starts, batch.context_lens, batch.block_tables, batch.block_tables.stride(0), sequences)
+        constants = {
+            "SEQUENCES": lanes,
+            "GROUP": group,
+            "KV_HEADS": layer.num_kv_heads,
+            "HEAD_DIM": layer.head_dim,
+            "DIMS": dims,
+            "SCALE": layer.scale,
+            "WINDOW": layer.window,
+            "SOFT_CAP": layer.soft_cap,
+            "TILE": tiling.keys,
+            "num_stages": tiling.stages,
+            "enable_fp_fusion": False,
+        }
+
+        if tokens > sequences:
+            rows = tiling.prefill_rows
+            most_bands = (tokens * group + sequences * (rows - 1)) // rows
+            attend_chunks[(most_bands * layer.num_kv_heads,)](
+                qkv, cache.keys, cache.values, out, *step, **constants, ROWS=rows, num_warps=rows // 16
+            )
+            if sequences == 1:
+                return
+
+        most_splits = triton.cdiv(most_blocks * BLOCK_SIZE, SPLIT.value)
+        entry_bytes = layer.num_heads * (layer.head_dim + 2) * torch.float32.itemsize
+        room = min(triton.next_power_of_2(most_sequences * most_splits), self._scratch_bytes // entry_bytes)
+        scratch = self._scratch(room + most_sequences, layer.num_heads, layer.head_dim, lanes)
+        partials = (scratch.peaks, scratch.totals, scratch.mixes, scratch.entry_ends)
+        programs = min(
+            sequences * most_splits * layer.num_kv_heads, _DECODE_PROGRAMS_PER_SM * self._card.multiprocessors
+        )
+        rows = tiling.decode_rows
+        attend_splits[(programs,)](
+            qkv, cache.keys, cache.values, *partials, room, *step, **constants, ROWS=rows, num_warps=max(4, rows // 16)
+        )
+        fold_splits[(sequences, triton.cdiv(layer.num_heads, _FOLD_HEADS))](
+            *partials,
+            batch.query_starts,
+            out,
+            HEADS=layer.num_heads,
+            HEAD_DIM=layer.head_dim,
+            DIMS=dims,
+            ROWS=_FOLD_HEADS,
+            UNROLL=_FOLD_UNROLL,
+            enable_fp_fusion=False,
+        )
+
+    def _scratch(self, entries: int, heads: int, head_dim: int, lanes: int) -> _Scratch:
+        key = (entries, heads, head_dim, lanes)
+        if key not in self._scratches:
+            self._scratches[key] = _Scratch(
+                peaks=torch.empty((entries, heads), dtype=torch.float32, device=self._device),
+                totals=torch.empty((entries, heads), dtype=torch.float32, device=self._device),
+                mixes=torch.empty((entries, heads, head_dim), dtype=torch.float32, device=self._device),
+                entry_ends=torch.empty(lanes, dtype=torch.int32, device=self._device),
+            )
+        return self._scratches[key]

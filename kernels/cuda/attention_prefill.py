@@ -1,0 +1,67 @@
+"""Attention for sequences with several new tokens."""
+
+import triton
+import triton.language as tl
+
+from headrace.kernels.cuda.attention_math import attend_span, normalise, oldest_seen
+
+
+@triton.jit(do_not_specialize=["num_sequences"])
+def attend_chunks(
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    context_lens: tl.tensor,
+    block_tables: tl.tensor,
+    table_stride: tl.tensor,
+    num_sequences: tl.tensor,
+    SEQUENCES: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
+    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program takes one KV head and a band of ROWS (token, query head) pairs, so any group size fills its rows."""
+    band, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    ids = tl.arange(0, SEQUENCES)
+    live = ids < num_sequences
+    lengths = tl.load(query_starts + ids + 1, live, other=0) - tl.load(query_starts + ids, live, other=0)
+    band_ends = tl.cumsum(tl.where(lengths > 1, (lengths * GROUP + ROWS - 1) // ROWS, 0), 0)
+    sequence = tl.sum((band_ends <= band).to(tl.int32), 0)
+    if sequence >= num_sequences:
+        return
+
+    # A sequence's last bands see the most keys, so they start first.
+    first_row = (tl.sum(tl.where(ids == sequence, band_ends, 0), 0) - 1 - band) * ROWS
+    first_token = tl.load(query_starts + sequence)
+    length = tl.load(query_starts + sequence + 1) - first_token
+    cached = tl.load(context_lens + sequence) - length
+    rows, dims = first_row + tl.arange(0, ROWS), tl.arange(0, DIMS)
+    tokens = (first_token + rows // GROUP).to(tl.int64)
+    heads = kv_head * GROUP + rows % GROUP
+    real = (rows < length * GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
+    query_rows = qkv + (tokens * ((GROUP + 2) * KV_HEADS) + heads) * HEAD_DIM
+    _, total, mix = attend_span(
+        tl.load(query_rows[:, None] + dims[None, :], real, other=0.0),
+        cached + rows // GROUP,
+        oldest_seen(cached + first_row // GROUP, WINDOW),
+        cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, length),
+        block_tables + sequence.to(tl.int64) * table_stride,
+        keys + kv_head * HEAD_DIM,
+        values + kv_head * HEAD_DIM,
+        KV_HEADS,
+        HEAD_DIM,
+        SCALE,
+        WINDOW,
+        SOFT_CAP,
+        TILE,
+    )
+    out_rows = out + (tokens * (GROUP * KV_HEADS) + heads) * HEAD_DIM
+    tl.store(out_rows[:, None] + dims[None, :], normalise(total, mix), real)
