@@ -20,4 +20,5 @@ def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return STAND_IN
     card = torch.cuda.get_device_properties(device)
-    return Card(10 * card.major + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
+    shared_memory = card.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]  # not in the stubs
+    return Card(10 * card.major + card.minor, card.multi_processor_count, shared_memory)

@@ -1,0 +1,105 @@
+"""The kernel interface on an NVIDIA card."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cuda import attention, int4, matmul, rotary, rowwise, sampling
+from headrace.kernels.cuda.int4 import Int4Matrix
+from headrace.kernels.cuda.matmul import DenseMatrix
+from headrace.kernels.cuda.tiles import ROW_THRESHOLDS
+from headrace.kernels.interface import Activation, AnyWeight, Attention, Batch, Count, SamplingBatch, Weight
+from headrace.kernels.reference import stack
+
+AnyMatrix = DenseMatrix | Int4Matrix
+
+# With fewer rows a layer is bound by memory, and cuBLAS has nothing to gain.
+_LEAST_CUBLAS_ROWS = 33
+
+
+class TritonKernels:
+    """Launches on the current stream and never waits for it. Triton needs `device` to be the current one.
+
+    Unless `deterministic`, plain layers of many rows go to cuBLAS, which is not batch-invariant.
+    """
+
+    name = "triton"
+    # Tiles change between each of these row counts and the next higher: after a pass at both, no matmul compiles again.
+    row_thresholds = ROW_THRESHOLDS
+
+    def __init__(self, device: str | torch.device, dtype: torch.dtype, *, deterministic: bool = True) -> None:
+        if dtype not in (torch.float16, torch.bfloat16, torch.float32):
+            raise ValueError(f"the Triton kernels take float16, bfloat16 or float32, not {dtype}")
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.deterministic = deterministic
+        self._attender = attention.Attender(self.device)
+        self._sampler = sampling.Sampler(self.device)
+        self._launches = 0
+
+    def pack(self, weight: AnyWeight) -> AnyMatrix:
+        if isinstance(weight, Weight):
+            return matmul.pack(weight, self.device, self.dtype)
+        return int4.pack(weight, self.device, self.dtype)
+
+    def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> AnyMatrix:
+        return self.pack(stack(gate, up))
+
+    def unpack(self, matrix: AnyMatrix) -> AnyWeight:
+        """The layer as the reference kernels take it. Only int4 codes and a bias are copied."""
+        return matmul.unpack(matrix) if isinstance(matrix, DenseMatrix) else int4.unpack(matrix)
+
+    def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> attention.PagedCache:
+        return attention.allocate_cache(num_blocks, num_kv_heads, head_dim, self.dtype, self.device)
+
+    def embed(self, rows: Count, token_ids: Tensor, table: AnyMatrix, scale: float, out: Tensor) -> None:
+        if not isinstance(table, DenseMatrix):
+            raise TypeError("an embedding table cannot be quantised")
+        self._launches += 1
+        rowwise.pick_rows(rows.value, token_ids, table.weights, scale, out)
+
+    def add_rms_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        self._launches += 1
+        rowwise.add_rms_norm(rows.value, delta, residual, weight, eps, out)
+
+    def linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, out: Tensor) -> None:
+        self._launches += 1
+        if isinstance(matrix, Int4Matrix):
+            int4.project(rows.value, x, matrix, None, out)
+        elif self.deterministic or rows.value < _LEAST_CUBLAS_ROWS or out.dtype != x.dtype:
+            matmul.project(rows.value, x, matrix, None, out)
+        else:
+            matmul.project_with_cublas(rows.value, x, matrix, out)
+
+    def gated_linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, activation: Activation, out: Tensor) -> None:
+        self._launches += 1
+        if isinstance(matrix, Int4Matrix):
+            int4.project(rows.value, x, matrix, activation, out)
+        else:
+            matmul.project(rows.value, x, matrix, activation, out)
+
+    def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: attention.PagedCache) -> None:
+        self._launches += 1
+        rotary.rotary_store(batch, layer, qkv, cache)
+
+    def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: attention.PagedCache, out: Tensor) -> None:
+        self._launches += 1
+        self._attender.attend(batch, layer, qkv, cache, out)
+
+    def gather(self, rows: Count, indices: Tensor, x: Tensor, out: Tensor) -> None:
+        self._launches += 1
+        rowwise.pick_rows(rows.value, indices, x, 1.0, out)
+
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+        self._launches += 1
+        self._sampler.sample(sampling, logits, out)
+
+    def record(self, forward: Callable[[], None]) -> Callable[[], None]:
+        """Row counts are baked into launches, so CUDA graphs are left to the runner, which pads to fixed sizes."""
+        return forward
+
+    def progress(self) -> int:
+        return self._launches

@@ -1,0 +1,78 @@
+"""Kernels that treat each row on its own. The row count is only their grid, so it never causes a compilation."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_COPY_BLOCK = 1024
+
+
+def pick_rows(rows: int, indices: Tensor, table: Tensor, scale: float, out: Tensor) -> None:
+    """out = table[indices] * scale."""
+    width = table.shape[1]
+    grid = (rows, triton.cdiv(width, _COPY_BLOCK))
+    copy_rows[grid](indices, table, out, float(scale), WIDTH=width, BLOCK=_COPY_BLOCK)
+
+
+def pick_columns(rows: int, x: Tensor, order: Tensor) -> Tensor:
+    """x[:rows, order], with zeros for -1. A CUDA graph that captures this keeps the result in its own pool."""
+    out = x.new_empty(rows, len(order))
+    grid = (rows, triton.cdiv(len(order), _COPY_BLOCK))
+    copy_columns[grid](order, x, out, INPUTS=x.shape[1], WIDTH=len(order), BLOCK=_COPY_BLOCK)
+    return out
+
+
+def add_rms_norm(rows: int, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+    width = residual.shape[1]
+    block = triton.next_power_of_2(width)
+    warps = min(max(block // 512, 1), 16)
+    add_and_norm[(rows,)](delta, residual, weight, out, float(eps), WIDTH=width, BLOCK=block, num_warps=warps)
+
+
+@triton.jit
+def copy_rows(
+    indices: tl.tensor, table: tl.tensor, out: tl.tensor, scale: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    values = tl.load(table + tl.load(indices + row).to(tl.int64) * WIDTH + columns, mask=inside)
+    tl.store(out + row * WIDTH + columns, (values.to(tl.float32) * scale).to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def copy_columns(
+    order: tl.tensor, x: tl.tensor, out: tl.tensor, INPUTS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    sources = tl.load(order + columns, mask=inside, other=-1)
+    tl.store(
+        out + row * WIDTH + columns, tl.load(x + row * INPUTS + sources, mask=sources >= 0, other=0.0), mask=inside
+    )
+
+
+@triton.jit
+def add_and_norm(
+    delta: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(weight + columns, mask=inside, other=0.0)
+    stored = tl.load(residual + offsets, mask=inside, other=0.0)
+    if delta is not None:
+        added = tl.load(delta + offsets, mask=inside, other=0.0)
+        stored = (stored.to(tl.float32) + added.to(tl.float32)).to(residual.dtype.element_ty)
+        tl.store(residual + offsets, stored, mask=inside)
+    values = stored.to(tl.float32)
+    # `out` may be either input: no warp gets past this sum before every warp has read both and stored the residual.
+    mean_square = tl.sum(values * values, axis=0) / WIDTH
+    tl.store(out + offsets, (values * tl.rsqrt(mean_square + eps) * gains).to(out.dtype.element_ty), mask=inside)

@@ -1,0 +1,65 @@
+"""Which tile of a matmul one program computes: a static choice by card, layer and band of row counts.
+
+Every tile adds an output's products into one accumulator, 16 inputs at a time from first to last. So the choice
+changes the speed and no bit of the result. Splitting the inputs among programs would break that.
+"""
+
+from dataclasses import dataclass, replace
+
+from headrace.kernels.cuda.card import Card
+
+# The last row count of each band but the open-ended one. Within a band a layer keeps its tile, and so its binary.
+ROW_THRESHOLDS = (16, 32, 64, 128, 256, 512, 1024)
+_LEAST_STAGES = 3
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    outputs: int  # a gated layer's gate and up both count
+    depth: int  # inputs a pipeline stage
+    warps: int
+    stages: int
+
+
+# Largest first. Few rows are bound by memory: their tiles are narrow, so that a layer of 4096 outputs still covers the
+# card, and deep, so that each program keeps 32 KiB or more of weights in flight.
+DENSE_TILES = (
+    Tile(128, 256, 64, warps=8, stages=4),
+    Tile(128, 128, 64, warps=8, stages=5),
+    Tile(64, 128, 64, warps=4, stages=4),
+    Tile(64, 32, 128, warps=4, stages=7),
+    Tile(32, 64, 128, warps=4, stages=5),
+    Tile(32, 32, 256, warps=4, stages=4),
+    Tile(16, 64, 128, warps=4, stages=6),
+    Tile(16, 32, 256, warps=4, stages=5),
+    Tile(16, 16, 256, warps=2, stages=6),
+)
+# The weights are the left operand, which alone can come from registers on Hopper, 64 outputs to four warps.
+# A depth is a whole number of the blocks in which codes are stored.
+INT4_TILES = (
+    Tile(128, 128, 128, warps=8, stages=3),
+    Tile(64, 64, 128, warps=4, stages=4),
+    Tile(32, 64, 128, warps=4, stages=5),
+    Tile(16, 64, 256, warps=4, stages=5),
+)
+
+
+def choose_tile(card: Card, rows: int, outputs: int, item_size: int, *, int4: bool) -> Tile:
+    """The largest tile that gives most multiprocessors a program, or else the smallest."""
+    band_rows = next((most for most in ROW_THRESHOLDS if rows <= most), 2 * ROW_THRESHOLDS[-1])
+    fitted = [_fit(tile, card, item_size, int4) for tile in (INT4_TILES if int4 else DENSE_TILES)]
+    usable = [tile for tile in fitted if tile.rows <= band_rows and tile.stages >= _LEAST_STAGES]
+    for tile in usable:
+        programs = band_rows // tile.rows * -(-outputs // tile.outputs)
+        if 3 * programs >= 2 * card.multiprocessors:
+            return tile
+    return usable[-1]
+
+
+def _fit(tile: Tile, card: Card, item_size: int, int4: bool) -> Tile:
+    """Cut the pipeline to the stages that the card's shared memory holds."""
+    depth = tile.depth if int4 else tile.depth * 2 // item_size
+    weight_bits = 5 if int4 else 8 * item_size  # a code, and at most one bit of its group's zero and scale
+    stage_bytes = depth * (tile.rows * item_size + tile.outputs * weight_bits // 8)
+    return replace(tile, depth=depth, stages=min(tile.stages, card.shared_memory // stage_bytes))
