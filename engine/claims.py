@@ -7,8 +7,10 @@ import os
 import time
 from pathlib import Path
 
+from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.bridge.shared.locks import FileLock, is_held
+from headrace.engine.gpus import find_gpus
 from headrace.engine.models.spec import Report
 
 logger = logging.getLogger("headrace")
@@ -17,34 +19,73 @@ POLL_S = 0.1
 
 
 class Claim:
-    """On the CPU, engines of different models never compete, and a claim is only waited for so long."""
+    """A GPU has one engine. On the CPU only engines of one model compete, and a claim is only waited for so long."""
 
     def __init__(self, runtime_root: Path, settings: EngineSettings) -> None:
-        name = "cpu-" + hashlib.sha256(settings.model.encode()).hexdigest()[:16]
-        self._owner_path = runtime_root / f"{name}.owner"
-        self._wanted_path = runtime_root / f"{name}.wanted"
-        self._patience_s = settings.drain_timeout
-        self._ownership: FileLock | None = None
-        self._wish: FileLock | None = None
+        self._root = runtime_root
+        self._settings = settings
+        self._places: list[_Place] = []
+        self._began = time.monotonic()
 
     async def wait(self, report: Report) -> None:
-        self._wish = FileLock.shared(self._wanted_path)
-        began, named = time.monotonic(), ""
-        while not self.try_take():
-            owner = self._owner_path.read_text()
-            if time.monotonic() - began > self._patience_s:
+        """Raises ModelError while another engine keeps a GPU beyond the limit. It may be awaited again after that."""
+        settings = self._settings
+        if gpus := await asyncio.to_thread(find_gpus, settings):
+            # In one order everywhere, so that two engines cannot each hold what the other waits for.
+            for number, index in enumerate(sorted(gpus, key=gpus.__getitem__)):
+                if number == len(self._places):
+                    self._places.append(_Place(self._root, f"gpu-{gpus[index]}"))
+                await self._wait_for_gpu(self._places[number], index, report)
+        elif not self._places:
+            self._places.append(_Place(self._root, "cpu-" + hashlib.sha256(settings.model.encode()).hexdigest()[:16]))
+            reason = "runs this model with other settings or code"
+            if owner := await self._places[0].wait(self._began + settings.drain_timeout, reason, report):
                 logger.warning("the engine with pid %s is still in use, so both run this model on the CPU", owner)
-                return
+
+    def try_take(self) -> None:
+        for place in self._places:
+            place.try_take()
+
+    @property
+    def is_wanted(self) -> bool:
+        return any(place.is_wanted for place in self._places)
+
+    async def _wait_for_gpu(self, place: "_Place", index: int, report: Report) -> None:
+        limit_s = self._settings.linger + self._settings.drain_timeout  # what an engine without apps takes to leave
+        if owner := await place.wait(self._began + limit_s, f"holds GPU {index}", report):
+            raise ModelError(
+                f"GPU {index} is held by the engine with pid {owner}, which is still in use after {limit_s:g} s "
+                "(linger plus drain_timeout). End it with `headrace stop`, or choose another GPU with devices."
+            )
+
+
+class _Place:
+    """Wished for from the start, and owned once its last owner has gone."""
+
+    def __init__(self, runtime_root: Path, name: str) -> None:
+        self._owner_path = runtime_root / f"{name}.owner"
+        self._wanted_path = runtime_root / f"{name}.wanted"
+        self._wish = FileLock.shared(self._wanted_path)
+        self._ownership: FileLock | None = None
+
+    async def wait(self, deadline: float, reason: str, report: Report) -> str | None:
+        """The owner's pid if it has stayed past the deadline."""
+        named = ""
+        while not self.try_take():
+            owner = self._owner_path.read_text() or "unknown"
+            if time.monotonic() > deadline:
+                return owner
             if owner != named:
                 named = owner
-                report(f"waiting for the engine with pid {owner}, which runs this model with other settings or code")
+                report(f"waiting for the engine with pid {owner}, which {reason}")
             await asyncio.sleep(POLL_S)
+        return None
 
     def try_take(self) -> bool:
-        if self._wish and (ownership := FileLock.try_exclusive(self._owner_path)):
+        if not self._ownership and (ownership := FileLock.try_exclusive(self._owner_path)):
             self._owner_path.write_text(str(os.getpid()))
             self._wish.close()
-            self._ownership, self._wish = ownership, None
+            self._ownership = ownership
         return self._ownership is not None
 
     @property

@@ -7,9 +7,11 @@ import torch
 from headrace.kernels.interface import Kernels
 from headrace.kernels.reference import ReferenceKernels
 
+BackEnd = Literal["auto", "reference"]
 
-def open_kernels(choice: Literal["auto", "reference"], threads: int | None) -> Kernels[Any, Any]:
-    """Sets the number of torch's threads, for the whole process."""
+
+def open_kernels(choice: BackEnd, threads: int | None) -> Kernels[Any, Any]:
+    """For the CPU. Sets the number of torch's threads, for the whole process."""
     if choice == "reference":
         if threads is not None:
             torch.set_num_threads(threads)
@@ -19,3 +21,15 @@ def open_kernels(choice: Literal["auto", "reference"], threads: int | None) -> K
 
     torch.set_num_threads(1)  # two pools would spin against each other
     return CpuKernels(threads)
+
+
+def open_cuda_kernels(
+    choice: BackEnd, device: torch.device, dtype: torch.dtype, *, deterministic: bool
+) -> Kernels[Any, Any]:
+    """Raises ImportError without Triton."""
+    if choice == "reference":
+        return ReferenceKernels(device, dtype)
+
+    from headrace.kernels.cuda import TritonKernels
+
+    return TritonKernels(device, dtype, deterministic=deterministic)

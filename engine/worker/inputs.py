@@ -1,27 +1,53 @@
-"""Write a step into the decoder's input tensors.
+"""Write a step into input tensors on the host.
 
 The writes go through memoryviews, which cost far less than indexing a tensor.
 """
 
 from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from headrace.engine.models.decoder import Inputs
 from headrace.engine.worker.noise import uniform
-from headrace.engine.worker.protocol import Choice, Row
+from headrace.engine.worker.protocol import Choice, Load, Row
 from headrace.kernels.interface import BLOCK_SIZE, Batch, Count, SamplingBatch
 
 GREEDY_BELOW = 1e-5  # a temperature
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a step may hold."""
+
+    tokens: int
+    rows: int  # sequences, and also samples
+    context: int
+    vocab_size: int
+
+    @classmethod
+    def of(cls, load: Load, max_batch_tokens: int, num_blocks: int) -> Self:
+        max_running, context = load.settings.max_running, load.max_model_len
+        tokens = min(max_batch_tokens, max_running * context, num_blocks * BLOCK_SIZE)  # each fills a slot of its own
+        return cls(tokens, min(max_running, tokens), context, load.decoder.vocab_size)
+
+    @property
+    def table_blocks(self) -> int:
+        return -(-self.context // BLOCK_SIZE)
+
+    @property
+    def mask_words(self) -> int:
+        return -(-self.vocab_size // 32)
 
 
 class InputWriter:
     """Owns the tensors in `inputs`. They start untouched, so the wide ones cost memory only when steps use them."""
 
     def __init__(self, max_tokens: int, max_rows: int, max_model_len: int, vocab_size: int) -> None:
+        limits = Limits(max_tokens, max_rows, max_model_len, vocab_size)
         batch = Batch(
             tokens=Count(),
             sequences=Count(),
@@ -29,9 +55,9 @@ class InputWriter:
             slots=_ints(max_tokens),
             query_starts=_ints(max_rows + 1).zero_(),
             context_lens=_ints(max_rows),
-            block_tables=_ints(max_rows, -(-max_model_len // BLOCK_SIZE)),
+            block_tables=_ints(max_rows, limits.table_blocks),
         )
-        self._samples = _SampleWriter(max_rows, max_model_len, vocab_size)
+        self._samples = _SampleWriter(limits)
         self.inputs = Inputs(_ints(max_tokens), batch, _ints(max_rows), self._samples.sampling)
         self._token_ids = _view(self.inputs.token_ids)
         self._sample_indices = _view(self.inputs.sample_indices)
@@ -73,24 +99,28 @@ class InputWriter:
 
 
 class _SampleWriter:
-    def __init__(self, max_samples: int, max_model_len: int, vocab_size: int) -> None:
+    def __init__(self, limits: Limits) -> None:
+        history, masks = _ints(limits.rows, limits.context), _ints(limits.rows, limits.mask_words)
+        self.sampling = sampling_batch(lambda: _ints(limits.rows), history, masks)
+        self._choices = ChoiceWriter(self.sampling, limits.vocab_size)
+        self._history = _row_views(history)
+        self._masks = [words.cast("B") for words in _row_views(masks)]
+
+    def write(self, index: int, row: Row, token_ids: list[int]) -> None:
+        """`token_ids` are those of the row that come before the sample."""
+        position = row.start + len(token_ids)
+        if self._choices.write(index, row, position):
+            self._history[index][: row.start] = memoryview(row.history).cast("i")
+            self._history[index][row.start : position] = array("i", token_ids)
+        if row.mask:
+            self._masks[index][:] = fitted_mask(row.mask, len(self._masks[index]))
+
+
+class ChoiceWriter:
+    """Writes the fields of a `SamplingBatch` on the host that hold one number a sample."""
+
+    def __init__(self, sampling: SamplingBatch, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self.sampling = sampling = SamplingBatch(
-            rows=Count(),
-            temperature=_floats(max_samples),
-            top_k=_ints(max_samples),
-            top_p=_floats(max_samples),
-            min_p=_floats(max_samples),
-            uniform=_floats(max_samples),
-            repetition_penalty=_floats(max_samples),
-            presence_penalty=_floats(max_samples),
-            frequency_penalty=_floats(max_samples),
-            history=_ints(max_samples, max_model_len),
-            history_lens=_ints(max_samples),
-            prompt_lens=_ints(max_samples),
-            masks=_ints(max_samples, -(-vocab_size // 32)),
-            has_mask=_ints(max_samples),
-        )
         self._temperature = _view(sampling.temperature)
         self._top_k = _view(sampling.top_k)
         self._top_p = _view(sampling.top_p)
@@ -99,21 +129,18 @@ class _SampleWriter:
         self._repetition_penalty = _view(sampling.repetition_penalty)
         self._presence_penalty = _view(sampling.presence_penalty)
         self._frequency_penalty = _view(sampling.frequency_penalty)
-        self._history = _row_views(sampling.history)
         self._history_lens = _view(sampling.history_lens)
         self._prompt_lens = _view(sampling.prompt_lens)
-        self._masks = [words.cast("B") for words in _row_views(sampling.masks)]
         self._has_mask = _view(sampling.has_mask)
 
-    def write(self, index: int, row: Row, token_ids: list[int]) -> None:
-        """`token_ids` are those of the row that come before the sample."""
-        self._write_draw(index, row.choice, position=row.start + len(token_ids))
-        self._write_penalties(index, row, token_ids)
+    def write(self, index: int, row: Row, position: int) -> bool:
+        """True if the sample needs its history: the `position` tokens before it."""
+        choice = row.choice
+        has_penalties = choice.has_penalties
+        self._write_draw(index, choice, position)
+        self._write_penalties(index, choice, position if has_penalties else 0)
         self._has_mask[index] = bool(row.mask)
-        if row.mask:
-            # A mask may be as wide as the tokenizer, which can know fewer or more tokens than the model.
-            mask = self._masks[index]
-            mask[:] = row.mask[: len(mask)].ljust(len(mask), b"\0")
+        return has_penalties
 
     def _write_draw(self, index: int, choice: Choice, position: int) -> None:
         # The best token has at least its even share of the probability, so a top_p below that keeps no other.
@@ -124,25 +151,45 @@ class _SampleWriter:
         self._top_p[index] = choice.top_p
         self._min_p[index] = choice.min_p
 
-    def _write_penalties(self, index: int, row: Row, token_ids: list[int]) -> None:
-        choice = row.choice
-        length = row.start + len(token_ids) if choice.has_penalties else 0
+    def _write_penalties(self, index: int, choice: Choice, length: int) -> None:
         self._repetition_penalty[index] = choice.repetition_penalty
         self._presence_penalty[index] = choice.presence_penalty
         self._frequency_penalty[index] = choice.frequency_penalty
         self._history_lens[index] = length
         self._prompt_lens[index] = min(choice.num_prompt_tokens, length)
-        if length:
-            self._history[index][: row.start] = memoryview(row.history).cast("i")
-            self._history[index][row.start : length] = array("i", token_ids)
+
+
+def sampling_batch(new_ints: Callable[[], Tensor], history: Tensor, masks: Tensor) -> SamplingBatch:
+    """`new_ints` gives the int32 memory for each field that holds one number a sample."""
+
+    def new_floats() -> Tensor:
+        return new_ints().view(torch.float32)
+
+    return SamplingBatch(
+        rows=Count(),
+        temperature=new_floats(),
+        top_k=new_ints(),
+        top_p=new_floats(),
+        min_p=new_floats(),
+        uniform=new_floats(),
+        repetition_penalty=new_floats(),
+        presence_penalty=new_floats(),
+        frequency_penalty=new_floats(),
+        history=history,
+        history_lens=new_ints(),
+        prompt_lens=new_ints(),
+        masks=masks,
+        has_mask=new_ints(),
+    )
+
+
+def fitted_mask(mask: bytes, num_bytes: int) -> bytes:
+    """A mask may be as wide as the tokenizer, which can know fewer or more tokens than the model."""
+    return mask[:num_bytes].ljust(num_bytes, b"\0")
 
 
 def _ints(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.int32)
-
-
-def _floats(length: int) -> Tensor:
-    return torch.empty(length, dtype=torch.float32)
 
 
 def _view(tensor: Tensor) -> "memoryview[Any]":

@@ -5,6 +5,7 @@ import ctypes
 import faulthandler
 import gc
 import os
+import queue
 import select
 import signal
 import socket
@@ -12,11 +13,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from headrace.bridge.errors import ModelError
 from headrace.bridge.wire import Unframer, frame
-from headrace.engine.worker.protocol import Command, Fault, Load, Progress, Reply
+from headrace.engine.worker.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
+
+if TYPE_CHECKING:
+    from headrace.engine.worker.runner import Runner
 
 PULSE_S = 0.25
 PR_SET_PDEATHSIG = 1
@@ -26,7 +30,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._lock = threading.Lock()
-        self.work_done: Callable[[], int] | None = None  # set during a step
+        self.work_done: Callable[[], int | None] = lambda: None  # None between steps
 
     def send(self, reply: Reply) -> None:
         with self._lock:
@@ -44,12 +48,52 @@ class Channel:
         last_seen = None
         with contextlib.suppress(OSError):
             while not hang_up.poll(1000 * PULSE_S):
-                work_done = self.work_done
-                seen = work_done() if work_done else None
+                seen = self.work_done()
                 if seen is None or seen != last_seen:
                     self.send(Progress())
                 last_seen = seen
         os._exit(0)
+
+
+class StepServer:
+    """Answers steps in order. Where they overlap, a thread waits for each, so that the next is launched meanwhile."""
+
+    def __init__(self, channel: Channel, runner: "Runner") -> None:
+        self._channel = channel
+        self._runner = runner
+        self._num_taken = self._num_answered = 0  # each has one writer
+        self._launched: queue.SimpleQueue[Callable[[], Sampled | Fault]] = queue.SimpleQueue()
+        self._overlaps = runner.ready.steps_in_flight > 1
+        if self._overlaps:
+            threading.Thread(target=self._answer_launched, daemon=True).start()
+
+    def work_done(self) -> int | None:
+        return self._runner.progress() if self._num_answered < self._num_taken else None
+
+    def take(self, step: Step) -> None:
+        self._num_taken += 1
+        (self._launched.put if self._overlaps else self._answer)(self._launch(step))
+
+    def _launch(self, step: Step) -> Callable[[], Sampled | Fault]:
+        try:
+            return self._runner.launch(step)
+        except Exception as error:
+            fault = describe(error)
+            return lambda: fault
+
+    def _answer_launched(self) -> NoReturn:
+        try:
+            while True:
+                self._answer(self._launched.get())
+        except BaseException as error:  # or the thread would end unnoticed
+            exit_with(self._channel, describe(error))
+
+    def _answer(self, wait: Callable[[], Sampled | Fault]) -> None:
+        reply = wait()
+        if isinstance(reply, Fault) and reply.kind != "memory":
+            exit_with(self._channel, reply)
+        self._num_answered += 1
+        self._channel.send(reply)
 
 
 def serve(channel: Channel) -> None:
@@ -58,28 +102,28 @@ def serve(channel: Channel) -> None:
     for command in channel.commands():
         if isinstance(command, Load):
             runner = Runner(command, lambda line: channel.send(Progress(line)))
+            steps = StepServer(channel, runner)
+            channel.work_done = steps.work_done
             gc.freeze()
             gc.enable()
             channel.send(runner.ready)
-            continue
-        channel.work_done = runner.progress
-        try:
-            reply: Reply = runner.run(command)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            reply = describe(error)
-        channel.work_done = None
-        channel.send(reply)
+        else:
+            steps.take(command)
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def exit_with(channel: Channel, fault: Fault) -> NoReturn:
+    with contextlib.suppress(OSError):
+        channel.send(fault)
+    os._exit(1)  # a broken device can hang the interpreter's clean-up
+
+
+def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator raises a plain RuntimeError."""
     is_named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return is_named or "can't allocate memory" in str(error)
 
 
-def describe(error: Exception) -> Fault:
+def describe(error: BaseException) -> Fault:
     if isinstance(error, ModelError):
         return Fault("model", error.message)
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:500]}"
@@ -88,7 +132,7 @@ def describe(error: Exception) -> Fault:
     return Fault("memory" if is_out_of_memory(error) else "crash", summary, details)
 
 
-def main() -> NoReturn:
+def main() -> None:
     if sys.platform == "linux":  # unlike the pulse, this also ends a stopped process
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
@@ -98,9 +142,7 @@ def main() -> NoReturn:
     try:
         serve(channel)
     except Exception as error:
-        with contextlib.suppress(OSError):
-            channel.send(describe(error))
-    os._exit(1)  # a broken device can hang the interpreter's clean-up
+        exit_with(channel, describe(error))
 
 
 if __name__ == "__main__":

@@ -6,22 +6,32 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.models.spec import DecoderSpec
 from headrace.kernels.interface import BLOCK_SIZE
 
 DEFAULT_POOL_BYTES = 4 << 30
 MAX_BLOCKS = 2**31 // BLOCK_SIZE  # slots are int32
 
 
+def bytes_per_block(spec: DecoderSpec, item_bytes: int) -> int:
+    """One block's keys and values in every layer."""
+    return 2 * spec.num_layers * BLOCK_SIZE * spec.num_kv_heads * spec.head_dim * item_bytes
+
+
 def count_blocks(block_bytes: int, kv_cache_bytes: int | None, free_bytes: int) -> int:
-    """The size of the pool. `block_bytes` covers one block's keys and values in every layer."""
-    if kv_cache_bytes is None:
-        pool_bytes = min(DEFAULT_POOL_BYTES, free_bytes // 4)
-        cause = f"A quarter of the free memory is {pool_bytes} bytes"
-        way_out = "Free some memory, use a smaller model or set kv_cache_bytes."
-    else:
-        pool_bytes = kv_cache_bytes
-        cause = f"kv_cache_bytes is {pool_bytes}"
-        way_out = "Raise it."
+    """The size of a pool in host memory."""
+    if kv_cache_bytes is not None:
+        return count_given_blocks(block_bytes, kv_cache_bytes)
+    pool_bytes = min(DEFAULT_POOL_BYTES, free_bytes // 4)
+    way_out = "Free some memory, use a smaller model or set kv_cache_bytes."
+    return _whole_blocks(block_bytes, pool_bytes, f"A quarter of the free memory is {pool_bytes} bytes", way_out)
+
+
+def count_given_blocks(block_bytes: int, kv_cache_bytes: int) -> int:
+    return _whole_blocks(block_bytes, kv_cache_bytes, f"kv_cache_bytes is {kv_cache_bytes}", "Raise it.")
+
+
+def _whole_blocks(block_bytes: int, pool_bytes: int, cause: str, way_out: str) -> int:
     if pool_bytes < block_bytes:
         raise ModelError(f"{cause}, but one KV block of {BLOCK_SIZE} tokens takes {block_bytes} bytes. {way_out}")
     return min(pool_bytes // block_bytes, MAX_BLOCKS)

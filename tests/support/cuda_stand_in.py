@@ -5,6 +5,7 @@ since the interpreter's bfloat16 is wrong, and a small `max_batch_tokens` and `m
 """
 
 import contextlib
+import ctypes
 import functools
 import json
 import os
@@ -13,13 +14,27 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from support.import_hooks import after_import
+
 VARIABLE = "TEST_CUDA"
 
 
 def environment(**options):
-    """Takes the options of `stand_in`. It shares its start-up hook with `Faults.env`, so the two can be merged."""
+    """Takes the options of `Card`. It shares its start-up hook with `Faults.env`, so the two can be merged."""
     site = Path(__file__).with_name("fault_site")
     return {VARIABLE: json.dumps(options), "TRITON_INTERPRET": "1", "PYTHONPATH": str(site)}
+
+
+def serve_process():
+    """For the start-up hook. Imports nothing heavy, so that an engine's process stays free of torch."""
+    options = json.loads(os.environ[VARIABLE])
+    if "headrace.engine.gpus" in sys.orig_argv:
+        ctypes.CDLL = lambda name: Driver(**options)
+    elif "headrace.engine.models.describe_child" not in sys.orig_argv:
+        for_life = contextlib.ExitStack()
+        after_import("headrace.engine.gpus", lambda gpus: setattr(gpus, "torch_has_cuda", lambda: True))
+        after_import("torch", lambda torch: for_life.enter_context(_on_card(**options)))
+        after_import("headrace.engine.worker.runner", lambda runner: for_life.enter_context(_guarded(runner.Runner)))
 
 
 def current_card():
@@ -27,41 +42,49 @@ def current_card():
 
 
 @contextlib.contextmanager
-def stand_in(total_bytes=512 << 20, count=1, capability=(9, 0), others_bytes=0):
-    """Yields the `Card`. `others_bytes` are held by other processes. Within another stand-in, that one goes on."""
+def stand_in(**options):
+    """Yields the `Card`, whose options these are. Within another stand-in, that one goes on."""
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         raise RuntimeError("set TRITON_INTERPRET=1 before triton is imported")
     os.environ["TRITON_INTERPRET"] = "1"  # for good: Triton's own functions read it once, at import
 
-    import torch
-    from triton.runtime.interpreter import InterpretedFunction
-
     from headrace.engine.worker.runner import Runner
-    from support.cuda_stand_in_card import Card
-    from support.cuda_stand_in_tensors import Operations, Placement, queued_launch
 
     if card := current_card():
         yield card
-        return
-    card = Card(total_bytes, count, tuple(capability), others_bytes)
+    else:
+        with _on_card(**options) as card, _guarded(Runner):
+            yield card
+
+
+@contextlib.contextmanager
+def _on_card(**options):
+    import torch
+    from triton.runtime.interpreter import InterpretedFunction
+
+    from support.cuda_stand_in_card import Card
+    from support.cuda_stand_in_tensors import Operations, Placement, queued_launch
+
+    card = Card(**options)
     with (
         mock.patch.multiple(torch.cuda, create=True, stand_in_card=card, **_torch_cuda(card)),
         mock.patch.object(InterpretedFunction, "run", queued_launch(card, InterpretedFunction.run)),
-        mock.patch.object(Runner, "launch", _without_waiting(card, Runner.launch)),
         Placement(card),
         Operations(card),
     ):
         yield card
 
 
-def _without_waiting(card, launch):
-    def guarded(runner, step):
+def _guarded(runner_class):
+    """No launch of a step may wait for the card."""
+    launch = runner_class.launch
+
+    def guarded_launch(runner, step):
         # The reference kernels read their inputs on the host, also where one stands in for a kernel that failed.
-        is_tuned = runner.ready.device != "cpu" and runner.ready.kernels != "reference" and runner.self_test.can_capture
-        with card.step() if is_tuned else contextlib.nullcontext():
+        with current_card().step() if runner.self_test.can_capture else contextlib.nullcontext():
             return launch(runner, step)
 
-    return guarded
+    return mock.patch.object(runner_class, "launch", guarded_launch)
 
 
 def _torch_cuda(card):

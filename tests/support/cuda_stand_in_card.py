@@ -1,6 +1,7 @@
 """The stand-in's card: its memory, its one queue of work, and the events, streams and graphs on it."""
 
 import contextlib
+import sys
 import threading
 import time
 import weakref
@@ -42,8 +43,10 @@ class Work(NamedTuple):
 class Card:
     """Work runs as late as a card may run it: when the host waits for it."""
 
-    def __init__(self, total_bytes, count, capability, others_bytes):
-        self.total_bytes, self.count, self.capability, self.others_bytes = total_bytes, count, capability, others_bytes
+    def __init__(self, total_bytes=512 << 20, count=1, capability=(9, 0), others_bytes=0):
+        """`others_bytes` are held by other processes."""
+        self.total_bytes, self.others_bytes = total_bytes, others_bytes
+        self.count, self.capability = count, tuple(capability)
         self.allocated_bytes = self.peak_bytes = self.graph_bytes = 0
         self.uploads, self.downloads = [], []  # the bytes of each copy to and from the card
         self.num_launches = self.num_replays = 0
@@ -96,7 +99,7 @@ class Card:
     def wait(self, cause, is_enough=lambda: False):
         """The host waits for the card."""
         self.refuse_in_capture(cause)
-        if self.thread.is_in_step:
+        if self.thread.is_in_step and not sys.exception():  # a step that has failed may wait to clear up
             raise Misuse(f"{cause} makes the host wait within a step")
         self.drain(is_enough)
 

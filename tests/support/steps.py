@@ -16,9 +16,9 @@ BACK_ENDS = ["reference", "auto"]
 GREEDY = Choice(seed=0)
 
 
-def make_load(folder, *, num_blocks=64, max_model_len=256, **settings):
-    spec = decoder_spec(Path(folder))
-    return Load(EngineSettings(model=str(folder), **settings), str(folder), spec, max_model_len, num_blocks)
+def make_load(folder, *, num_blocks=64, max_model_len=256, device="cpu", **settings):
+    settings = EngineSettings(model=str(folder), device=device, **settings)
+    return Load(settings, str(folder), decoder_spec(Path(folder)), max_model_len, num_blocks)
 
 
 def open_runner(folder, **options):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.worker import runner as runner_module
+from headrace.engine.worker import cpu_executor
 from headrace.engine.worker.protocol import Choice, Ready
 from headrace.engine.worker.runner import Runner
 from support.checkpoints import write_tiny_llama
@@ -50,7 +50,7 @@ def answer(runner, num_tokens, choice=GREEDY):
 def test_ready_describes_the_worker_and_the_load_reports_progress(tiny_model, kernels):
     lines = []
     ready = Runner(make_load(tiny_model, kernels=kernels, num_blocks=9, kv_cache_bytes=1), lines.append).ready
-    assert ready == Ready("cpu", {"auto": "cpu"}.get(kernels, kernels), 9, 16, 256)
+    assert ready == Ready("cpu", {"auto": "cpu"}.get(kernels, kernels), 9, 16, 256, deterministic=kernels == "auto")
     assert lines[0] == "preparing kernels"
     assert "loading weights: 100%" in lines
 
@@ -149,7 +149,7 @@ def test_the_pool_takes_kv_cache_bytes(tiny_model):
 
 @pytest.mark.parametrize(("kv_cache_bytes", "num_blocks", "warned"), [(None, 10, False), (41 * BLOCK_BYTES, 41, True)])
 def test_the_pool_is_held_against_free_memory(tiny_model, monkeypatch, kv_cache_bytes, num_blocks, warned):
-    monkeypatch.setattr(runner_module, "free_memory_bytes", lambda: 40 * BLOCK_BYTES)
+    monkeypatch.setattr(cpu_executor, "free_memory_bytes", lambda: 40 * BLOCK_BYTES)
     ready = open_runner(tiny_model, kernels="reference", num_blocks=None, kv_cache_bytes=kv_cache_bytes).ready
     assert (ready.num_blocks, bool(ready.warnings)) == (num_blocks, warned)
 

@@ -1,4 +1,7 @@
-"""Makes a real worker misbehave as `support.faults` asks. Python imports this at start-up from PYTHONPATH."""
+"""Makes a real worker misbehave as `support.faults` asks, and gives processes the stand-in for a GPU.
+
+Python imports this at start-up from PYTHONPATH.
+"""
 
 import ctypes
 import json
@@ -15,6 +18,8 @@ def read_faults():
 def misbehave(how):
     if how == "segfault":
         ctypes.string_at(0)
+    if how == "cuda":
+        return sys.modules["torch"].cuda.stand_in_card.fail()
     while how == "spin":
         pass
     raise RuntimeError("injected fault")
@@ -31,7 +36,7 @@ def is_first_time():
 def patch_runner(runner_class):
     import msgspec
 
-    load, run, progress = runner_class.__init__, runner_class.run, runner_class.progress
+    load, launch, progress = runner_class.__init__, runner_class.launch, runner_class.progress
     extra_progress = [0]
 
     def faulty_load(self, *args):
@@ -40,7 +45,7 @@ def patch_runner(runner_class):
         if steps := read_faults().get("steps_in_flight"):
             self.ready = msgspec.structs.replace(self.ready, steps_in_flight=steps)
 
-    def faulty_run(self, step):
+    def faulty_launch(self, step):
         faults = read_faults()
         tokens = [token for row in step.rows for token in row.token_ids]
         with Path(os.environ["TEST_FAULTS"]).with_suffix(".steps").open("a") as steps:
@@ -59,34 +64,27 @@ def patch_runner(runner_class):
             for _ in range(round(faults["slow_s"] * 10)):
                 extra_progress[0] += faults["shows_progress"]
                 time.sleep(0.1)
-        return run(self, step)
+        return launch(self, step)
 
-    runner_class.__init__, runner_class.run = faulty_load, faulty_run
+    runner_class.__init__, runner_class.launch = faulty_load, faulty_launch
     runner_class.progress = lambda self: progress(self) + extra_progress[0]
 
 
-class PatchOnImport:
-    def find_spec(self, name, path, target=None):
-        if name != "headrace.engine.worker.runner":
-            return None
-        if how := read_faults().get("at_start"):
-            misbehave(how)
-        import importlib.util
-
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def execute_and_patch(module):
-            execute(module)
-            patch_runner(module.Runner)
-
-        spec.loader.exec_module = execute_and_patch
-        return spec
+def patch_worker(module):
+    if how := read_faults().get("at_start"):
+        misbehave(how)
+    patch_runner(module.Runner)
 
 
+sys.path.append(str(Path(__file__).parents[2]))
+if "TEST_CUDA" in os.environ:
+    from support.cuda_stand_in import serve_process
+
+    serve_process()
 if "TEST_FAULTS" in os.environ:
     if "headrace.engine.worker.main" in sys.orig_argv:
-        sys.meta_path.insert(0, PatchOnImport())
+        from support.import_hooks import after_import
+
+        after_import("headrace.engine.worker.runner", patch_worker)
     elif "-m" in sys.orig_argv and "headrace.engine.process" in sys.orig_argv and read_faults().get("engine_at_start"):
         sys.exit(os.write(2, b"injected engine fault\n") and os._exit(1))

@@ -1,0 +1,61 @@
+"""Which GPU a worker will take, found without torch or CUDA in the engine's process.
+
+A short-lived child asks the driver, which alone knows what CUDA_VISIBLE_DEVICES, the device order and MIG make of
+an index. Run as a module, this is that child.
+"""
+
+import ctypes
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from headrace.bridge.children import module_command
+from headrace.bridge.errors import ModelError
+from headrace.bridge.settings import EngineSettings
+
+DRIVER_TIMEOUT_S = 60
+
+
+def find_gpus(settings: EngineSettings) -> dict[int, str]:
+    """The UUID of each GPU to be used, by index. Empty if the worker will use the CPU, or find that it cannot run."""
+    if settings.device == "cpu" or not torch_has_cuda():
+        return {}
+    command = module_command("headrace.engine.gpus", settings.gpu_index)
+    try:
+        child = subprocess.run(command, capture_output=True, text=True, timeout=DRIVER_TIMEOUT_S, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise ModelError(
+            f"Cannot ask the NVIDIA driver for its GPUs: {error}. Check it with nvidia-smi, or set device to cpu."
+        ) from error
+    return {settings.gpu_index: uuid} if (uuid := child.stdout.strip()) else {}
+
+
+def torch_has_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    if not (spec and spec.origin):
+        return False
+    source = Path(spec.origin).with_name("version.py").read_text()
+    return not re.search(r"^cuda\b.*= None$", source, re.MULTILINE)
+
+
+def load_driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def uuid_of(index: int) -> str:
+    """Empty if there is no such GPU. Opens no context, so it takes none of the GPU's memory."""
+    try:
+        driver = load_driver()
+    except OSError:
+        return ""
+    handle, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
+    # Each returns 0 for success. The second version of the last tells MIG instances apart.
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(handle), index) or driver.cuDeviceGetUuid_v2(uuid, handle):
+        return ""
+    return uuid.raw.hex()
+
+
+if __name__ == "__main__":
+    print(uuid_of(int(sys.argv[1])))

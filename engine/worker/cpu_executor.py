@@ -1,0 +1,61 @@
+"""Steps on the CPU, each done by the time that its launch returns."""
+
+from array import array
+from typing import Any
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.layers import Model
+from headrace.engine.models.spec import Report
+from headrace.engine.worker.executor import Pending
+from headrace.engine.worker.inputs import InputWriter, Limits
+from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes
+from headrace.engine.worker.protocol import Choice, Load, Row, Sampled, Step
+from headrace.kernels.interface import Kernels
+
+DEFAULT_BATCH_TOKENS = 256
+
+
+class CpuExecutor:
+    steps_in_flight = 1
+
+    def __init__(self, load: Load, kernels: Kernels[Any, Any], model: Model[Any], report: Report) -> None:
+        settings = load.settings
+        free_bytes = free_memory_bytes()  # with the weights in place
+        block_bytes = bytes_per_block(model.spec, kernels.dtype.itemsize)
+        self.num_blocks = load.num_blocks or count_blocks(block_bytes, settings.kv_cache_bytes, free_bytes)
+        self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
+        pool_bytes = self.num_blocks * block_bytes
+        self.warnings = _pool_warnings(pool_bytes, free_bytes)
+        limits = Limits.of(load, self.max_batch_tokens, self.num_blocks)
+        try:
+            self._writer = InputWriter(limits.tokens, limits.rows, limits.context, limits.vocab_size)
+            self.decoder = Decoder(kernels, model, self._writer.inputs, self.num_blocks)
+        except (MemoryError, OSError, RuntimeError) as error:  # from numpy, mmap and torch
+            raise ModelError(
+                f"Cannot reserve a KV pool of {pool_bytes} bytes and buffers for {limits.tokens} tokens: {error}. "
+                "Lower kv_cache_bytes, max_batch_tokens or max_running."
+            ) from error
+
+        report("warming up")
+        self._kernels = kernels
+        self._forward = kernels.record(self.decoder.forward)
+        self._sampled = self.decoder.sampled.numpy()
+        self._previous_samples: list[int] = []
+        # Whatever a back end leaves to its first call is paid for here, where a pause is not taken for a stall.
+        self.launch(Step([Row([0], 0, array("i", [0]).tobytes(), Choice(seed=0, temperature=1.0), num_samples=1)]))
+
+    def launch(self, step: Step) -> Pending:
+        num_samples = self._writer.write(step.rows, self._previous_samples)
+        self._forward()
+        self._previous_samples = samples = self._sampled[:num_samples].tolist()
+        return lambda: Sampled(samples)
+
+    def progress(self) -> int:
+        return self._kernels.progress()
+
+
+def _pool_warnings(pool_bytes: int, free_bytes: int) -> tuple[str, ...]:
+    if pool_bytes <= free_bytes:
+        return ()
+    return (f"The KV pool can grow to {pool_bytes} bytes, but only {free_bytes} are free. Lower kv_cache_bytes.",)

@@ -1,0 +1,63 @@
+"""How much of a GPU's memory this worker holds, and how many KV blocks fit in the rest of its share."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.worker.memory import MAX_BLOCKS
+from headrace.kernels.interface import BLOCK_SIZE
+
+MOST_CONTEXT_BYTES = 768 << 20
+SPARE_BYTES = 64 << 20
+ROUNDING_BYTES_PER_LAYER = 4 << 20  # the allocator rounds a layer's keys and values up to 2 MiB each
+
+
+class GpuMemory:
+    """Asks the driver, since torch's own figures leave out the context, compiled kernels and graphs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        torch.cuda.empty_cache()
+        self._first_free_bytes, self._total_bytes = torch.cuda.mem_get_info(device)
+        # Asking opens the context, whose size cannot be told from what other processes hold.
+        self._context_bytes = min(self._total_bytes - self._first_free_bytes, MOST_CONTEXT_BYTES)
+
+    def count_blocks(self, utilization: float, block_bytes: int, num_layers: int) -> int:
+        """Call it while everything but the pool is in place."""
+        free_bytes, _ = torch.cuda.mem_get_info(self._device)
+        # torch's figure is a floor, in case another process has left the card meanwhile.
+        taken_bytes = max(self._first_free_bytes - free_bytes, torch.cuda.memory_reserved(self._device))
+        needed_bytes = self._context_bytes + taken_bytes
+        share_bytes = int(utilization * self._total_bytes)
+        margin_bytes = SPARE_BYTES + num_layers * ROUNDING_BYTES_PER_LAYER
+        pool_bytes = min(share_bytes - needed_bytes, free_bytes) - margin_bytes
+        if pool_bytes < block_bytes:
+            is_crowded = free_bytes < share_bytes - needed_bytes
+            raise ModelError(
+                f"{self._device} has no room for a KV block of {BLOCK_SIZE} tokens ({block_bytes} bytes). The weights, "
+                f"buffers and graphs need {_size(needed_bytes + margin_bytes)}, gpu_memory_utilization={utilization:g} "
+                f"allows {_size(share_bytes)}, and {self._describe_start()}. "
+                f"{'End other processes on the GPU' if is_crowded else 'Raise gpu_memory_utilization'}, lower "
+                "max_batch_tokens, max_running or max_model_len, or use a smaller model."
+            )
+        return min(pool_bytes // block_bytes, MAX_BLOCKS)
+
+    @contextlib.contextmanager
+    def needed_for(self, purpose: str, way_out: str = "use a smaller model or a larger GPU") -> Iterator[None]:
+        held_bytes = torch.cuda.memory_allocated(self._device)
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            raise ModelError(
+                f"{self._device} has too little memory for {purpose}: {self._describe_start()}, and earlier stages "
+                f"of the load took {_size(held_bytes)}. End other processes on the GPU, or {way_out}."
+            ) from error
+
+    def _describe_start(self) -> str:
+        return f"{_size(self._first_free_bytes)} of its {_size(self._total_bytes)} were free at the start"
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.2f} GiB"

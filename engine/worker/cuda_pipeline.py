@@ -1,0 +1,93 @@
+"""Steps through a GPU's stream: one copy in, the forward pass, one copy out, and no waiting in between."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+
+from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.layers import Model
+from headrace.engine.worker import cuda_graphs
+from headrace.engine.worker.cuda_inputs import DeviceInputs
+from headrace.engine.worker.cuda_packet import PacketWriter, packet_words
+from headrace.engine.worker.cuda_progress import MarkedKernels
+from headrace.engine.worker.executor import Pending
+from headrace.engine.worker.inputs import Limits
+from headrace.engine.worker.protocol import Sampled, Step
+from headrace.kernels.interface import Kernels
+
+STEPS_IN_FLIGHT = 2
+
+
+class _Stage:
+    """The pinned memory of one step in flight."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.packet = torch.empty(packet_words(limits), dtype=torch.int32, pin_memory=True)
+        self.writer = PacketWriter(self.packet, limits)
+        self.samples = torch.empty(limits.rows, dtype=torch.int32, pin_memory=True)
+        self.sample_values = self.samples.numpy()
+        self.done = torch.cuda.Event()
+        self.is_in_use = False
+
+
+class Pipeline:
+    def __init__(self, kernels: Kernels[Any, Any], model: Model[Any], limits: Limits, num_blocks: int) -> None:
+        self._device = kernels.device
+        self._kernels = MarkedKernels(kernels, STEPS_IN_FLIGHT * len(model.layers))
+        self._inputs = DeviceInputs(limits, kernels.device)
+        self.decoder = Decoder(cast(Kernels[Any, Any], self._kernels), model, self._inputs.inputs, num_blocks)
+        self.decoder.sampled.zero_()  # the step after one that failed carries whatever is here
+        self._stages = [_Stage(limits) for _ in range(STEPS_IN_FLIGHT)]
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._graph_sizes: list[int] = []
+        self._num_launched = 0
+
+    def capture(self, sizes: Sequence[int]) -> None:
+        """From now on, replay decode steps. If this raises, they stay eager."""
+
+        def forward(size: int) -> None:
+            self._inputs.set_counts(size, size, size)
+            self.decoder.forward()
+
+        self._graphs = cuda_graphs.capture(sizes, forward)
+        self._graph_sizes = sorted(self._graphs)
+
+    def launch(self, step: Step) -> Pending:
+        stage = self._stages[self._num_launched % STEPS_IN_FLIGHT]
+        if stage.is_in_use:
+            raise RuntimeError(f"a step was launched while {STEPS_IN_FLIGHT} were in flight")
+        size = self._graph_size(step)
+        contents = stage.writer.write(step.rows, size)
+        num_samples = sum(row.num_samples for row in step.rows)
+        try:
+            self._inputs.upload(stage.packet, contents, self.decoder.sampled)
+            if size:
+                self._graphs[size].replay()
+            else:
+                self.decoder.forward()
+            stage.samples.copy_(self.decoder.sampled, non_blocking=True)
+        except Exception:
+            torch.cuda.synchronize()  # nobody will wait for this step, and its packet may not have been read yet
+            raise
+        stage.done.record()
+        self._num_launched += 1
+        stage.is_in_use = True
+        return lambda: self._collect(stage, num_samples)
+
+    def progress(self) -> int:
+        return self._num_launched + self._kernels.progress()
+
+    def _graph_size(self, step: Step) -> int:
+        """0 for a step that runs eagerly."""
+        index = bisect.bisect_left(self._graph_sizes, len(step.rows))
+        is_decode = all(len(row.token_ids) == 1 for row in step.rows)
+        return self._graph_sizes[index] if is_decode and index < len(self._graph_sizes) else 0
+
+    def _collect(self, stage: _Stage, num_samples: int) -> Sampled:
+        torch.cuda.set_device(self._device)  # or the waiting thread would open a context on GPU 0
+        stage.done.synchronize()
+        sampled = Sampled(stage.sample_values[:num_samples].tolist())
+        stage.is_in_use = False
+        return sampled
