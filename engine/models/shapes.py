@@ -4,7 +4,7 @@ from headrace.engine.models.spec import DecoderSpec
 from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes
 
 
-def shapes_of(spec: DecoderSpec) -> Shapes:
+def shapes_of(spec: DecoderSpec, max_sequences: int = Shapes.max_sequences) -> Shapes:
     hidden, intermediate = spec.hidden_size, spec.intermediate_size
     query_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
     return Shapes(
@@ -17,5 +17,6 @@ def shapes_of(spec: DecoderSpec) -> Shapes:
             LinearShape(hidden, intermediate, spec.mlp_bias),
         ),
         attentions=(AttentionShape(spec.num_heads, spec.num_kv_heads, spec.head_dim),),
+        max_sequences=max_sequences,
         norm_eps=spec.norm_eps,
     )

@@ -11,13 +11,16 @@ from torch import Tensor
 
 from headrace.kernels.interface import BLOCK_SIZE, Attention, Batch, Count, Kernels
 from headrace.kernels.selftest.shapes import AttentionShape, Shapes
-from headrace.kernels.selftest.trial import Disagreement, Trial
+from headrace.kernels.selftest.trial import USUAL_STRIDE, Disagreement, Trial
 
+# Both pass a boundary at which attention splits a context.
 FULL_CONTEXT = 4096
 NARROW_CONTEXT = 256
 NARROW_WINDOW = 100
 NARROW_KV_HEADS = 2
 CHUNK = 21  # tokens of a prefill: it crosses a block's edge and fills no tile evenly
+LONG_CHUNK = 300
+LEAST_SEQUENCES = 4
 SCORE_DEVIATION = 2.0  # sharp enough for one key more or less to show
 
 
@@ -37,7 +40,9 @@ def check_attend(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.attentions):
         context = FULL_CONTEXT if trial.is_full_size else NARROW_CONTEXT
         length = max(context, shape.window or 0) + CHUNK // 2
-        _check_attend(trial, _Sequences(trial, _layer(trial, shape, shapes.norm_eps, length)), _describe(shape))
+        sequences = _Sequences(trial, _layer(trial, shape, shapes.norm_eps, length))
+        max_sequences = max(LEAST_SEQUENCES, shapes.max_sequences if trial.is_full_size else 0)
+        _check_attend(trial, sequences, max_sequences, _describe(shape))
 
 
 def _check_rotary_store(trial: Trial, layer: Attention, case: str) -> None:
@@ -97,14 +102,14 @@ class _Sequences:
         return torch.cat([self.qkv[sequence, positions.start : positions.stop] for sequence, positions in spans])
 
 
-def _check_attend(trial: Trial, sequences: _Sequences, shape: str) -> None:
+def _check_attend(trial: Trial, sequences: _Sequences, max_sequences: int, shape: str) -> None:
     layer, width = sequences.layer, sequences.layer.num_heads * sequences.layer.head_dim
     first_seen: dict[tuple[int, int], Tensor] = {}
-    for name, spans, padding in _steps(trial, sequences.length):
+    for name, spans, padding in _steps(trial, sequences.length, max_sequences):
         case, rows = f"{name} of {shape}", sequences.rows(spans)
         out, theirs = trial.blank(len(rows) + padding, width), trial.blank(len(rows), width)
-        batch, buffer = _batch(trial, sequences.tables, spans, padding), torch.cat([rows, rows[:padding]])
-        trial.kernels.attend(batch, layer, trial.buffer_of(buffer), sequences.our_cache, out)
+        batch = _batch(trial, sequences.tables, spans, padding, max_sequences)
+        trial.kernels.attend(batch, layer, trial.buffer_of(torch.cat([rows, rows[:padding]])), sequences.our_cache, out)
         trial.reference.attend(_batch(trial, sequences.tables, spans), layer, rows, sequences.their_cache, theirs)
         ours = trial.live_rows(out, case)
         trial.expect_close(ours[: len(rows)], theirs[: len(rows)], case)
@@ -115,7 +120,7 @@ def _check_attend(trial: Trial, sequences: _Sequences, shape: str) -> None:
         trial.expect_same(ours[: len(rows)], torch.stack(before), f"{case}, against an earlier step")
 
 
-def _steps(trial: Trial, length: int) -> list[tuple[str, list[Span], int]]:
+def _steps(trial: Trial, length: int, max_sequences: int) -> list[tuple[str, list[Span], int]]:
     """Each is a name, spans and a number of padding rows. The later steps repeat tokens of the earlier ones."""
 
     def token(sequence: int, position: int) -> Span:
@@ -128,26 +133,27 @@ def _steps(trial: Trial, length: int) -> list[tuple[str, list[Span], int]]:
         ("one token alone", [token(0, length - 1)], 0),
     ]
     if trial.is_full_size:
-        for count in (threshold + 1 for threshold in trial.row_thresholds):
-            prefill = Span(0, range(max(0, length - count), length))
-            steps.append((f"a prefill of {count} tokens", [prefill], 0))
-            steps.append((f"a decode step of {count} rows", [token(0, position) for position in prefill.positions], 0))
+        steps.append(("a long prefill", [Span(0, range(length - LONG_CHUNK, length))], 0))
+        steps.append(("a full decode step", [token(0, length - 1 - row % length) for row in range(max_sequences)], 0))
     if trial.pads_steps:
         steps.append(("a padded decode step", [token(1, CHUNK - 1)], 1))
     return steps
 
 
-def _batch(trial: Trial, tables: list[list[int]], spans: Sequence[Span], padding: int = 0) -> Batch:
+def _batch(trial: Trial, tables: list[list[int]], spans: Sequence[Span], padding: int = 0, capacity: int = 0) -> Batch:
+    """It has room for `capacity` sequences, as a worker's does: a back end may compile for that, and size its scratch."""
     slots = [_slot(tables[sequence], position) for sequence, positions in spans for position in positions]
     lengths = [len(span.positions) for span in spans] + [1] * padding
+    padded_tables = [table + table[-1:] * (-len(table) % USUAL_STRIDE) for table in tables]
+    spare = [0] * (capacity - len(lengths))
     return Batch(
         tokens=Count(sum(lengths)),
         sequences=Count(len(lengths)),
         positions=trial.ints([position for span in spans for position in span.positions] + [0] * padding),
         slots=trial.ints(slots + [-1] * padding),
-        query_starts=trial.ints([0, *accumulate(lengths)]),
-        context_lens=trial.ints([span.positions.stop for span in spans] + [0] * padding),
-        block_tables=trial.ints(tables)[trial.ints([span.sequence for span in spans] + [0] * padding)],
+        query_starts=trial.ints([0, *accumulate(lengths), *spare]),
+        context_lens=trial.ints([span.positions.stop for span in spans] + [0] * padding + spare),
+        block_tables=trial.ints(padded_tables)[trial.ints([span.sequence for span in spans] + [0] * padding + spare)],
     )
 
 

@@ -15,7 +15,7 @@ class OpenLayouts(Kernels[Any, Any], Protocol):
 
     @property
     def row_thresholds(self) -> Sequence[int]:
-        """The row counts at which another compiled variant takes over."""
+        """The least row count of each compiled variant of a matmul."""
 
     def unpack(self, matrix: Any) -> AnyWeight:
         """For a gated matrix, the gate's rows and then the up projection's."""

@@ -13,7 +13,7 @@ from headrace.kernels.selftest.trial import Trial
 # The reference widens a layer to float32, so it gets a large one in slices of so many weights.
 SLICE_WEIGHTS = 1 << 25
 NARROW_OUTPUTS = 64
-DEFAULT_ROW_COUNTS = (1, 3, 20)
+NARROW_ROWS = 20
 
 
 def check_embed(trial: Trial, shapes: Shapes) -> None:
@@ -30,19 +30,26 @@ def check_embed(trial: Trial, shapes: Shapes) -> None:
 
 def check_linear(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is None):
-        _check_layer(trial, shape, shapes.weight_dtype, trial.kernels.dtype)
+        _check_layer(trial, shape, _row_counts(trial), shapes.weight_dtype, trial.kernels.dtype)
     head = _sized(trial, LinearShape(shapes.vocab_size, shapes.hidden_size))
-    _check_layer(trial, head, shapes.weight_dtype, torch.float32)
+    counts = [count for count in _row_counts(trial) if count <= shapes.max_sequences]
+    _check_layer(trial, head, counts, shapes.weight_dtype, torch.float32)
 
 
 def check_gated_linear(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is not None):
-        _check_layer(trial, shape, shapes.weight_dtype, trial.kernels.dtype)
+        _check_layer(trial, shape, _row_counts(trial), shapes.weight_dtype, trial.kernels.dtype)
 
 
-def _check_layer(trial: Trial, shape: LinearShape, stored: torch.dtype, out_dtype: torch.dtype) -> None:
-    edges = {threshold + step for threshold in trial.row_thresholds for step in (0, 1)}
-    counts = sorted({1, *edges} if edges else DEFAULT_ROW_COUNTS, reverse=True)
+def _row_counts(trial: Trial) -> list[int]:
+    """Largest first."""
+    counts = {1, *(trial.row_thresholds or (3, NARROW_ROWS))}
+    return sorted((count for count in counts if trial.is_full_size or count <= NARROW_ROWS), reverse=True)
+
+
+def _check_layer(
+    trial: Trial, shape: LinearShape, counts: list[int], stored: torch.dtype, out_dtype: torch.dtype
+) -> None:
     x = trial.noise(counts[0], shape.inputs)
     parts = _weights(trial, shape, stored)
     theirs = _expected(trial, shape, parts, x)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from headrace.kernels.interface import Count, Kernels, SamplingBatch
 from headrace.kernels.selftest.shapes import Shapes
-from headrace.kernels.selftest.trial import Disagreement, Trial
+from headrace.kernels.selftest.trial import USUAL_STRIDE, Disagreement, Trial
 
 SHARES = (0.10, 0.30, 0.05, 0.20, 0.35)  # in the order of the tokens' ids
 BEST = len(SHARES) - 1
@@ -86,7 +86,7 @@ def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch
     def floats(name: str) -> Tensor:
         return torch.tensor([getattr(case, name) for case in cases], dtype=torch.float32, device=trial.kernels.device)
 
-    longest = max(len(case.history) for case in CASES)
+    histories = [(*case.history, *[0] * (USUAL_STRIDE - len(case.history))) for case in cases]
     masks = torch.full((len(cases), ids[BEST] // 32 + 1), -1, dtype=torch.int32, device=trial.kernels.device)
     masks[:, -1] = (1 << ids[BEST] % 32) - 1
     return SamplingBatch(
@@ -99,7 +99,7 @@ def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch
         repetition_penalty=floats("repetition_penalty"),
         presence_penalty=floats("presence_penalty"),
         frequency_penalty=floats("frequency_penalty"),
-        history=trial.ints([[ids[index] for index in (*case.history, *[0] * longest)[:longest]] for case in cases]),
+        history=trial.ints([[ids[index] for index in history] for history in histories]),
         history_lens=trial.ints([len(case.history) for case in cases]),
         prompt_lens=trial.ints([min(1, len(case.history)) for case in cases]),
         masks=masks,

@@ -38,6 +38,7 @@ class Shapes:
     vocab_size: int
     linears: tuple[LinearShape, ...]
     attentions: tuple[AttentionShape, ...]  # one for each kind of layer
+    max_sequences: int = 256  # in a step, and so the most rows of logits
     norm_eps: float = 1e-6
     embedding_scale: float = 1.0
     weight_dtype: torch.dtype = torch.bfloat16  # as stored, which matters to a back end that computes in float32

@@ -1,6 +1,7 @@
 """What the checks of one kernel share: seeded inputs on the device, and the judging of outputs."""
 
 import math
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from headrace.kernels.reference import ReferenceKernels
 from headrace.kernels.selftest.fallback import OpenLayouts
 
 SPARE_ROWS = 2
+# Triton compiles apart for strides that are multiples of this, as a worker's mostly are.
+USUAL_STRIDE = 16
 # Float32 sums differ by their order, which costs far more than one rounding.
 LEAST_PRECISION = 2e-5
 # In units of the type's precision. A sound kernel rounds a few times, and stays under a third of either.
@@ -30,22 +33,22 @@ class Trial:
         self.reference = ReferenceKernels(kernels.device, kernels.dtype)
         self.has_open_layouts = isinstance(tuned, OpenLayouts)
         self.row_thresholds = tuple(tuned.row_thresholds) if isinstance(tuned, OpenLayouts) else ()
-        # A GPU's kernels are compiled for their sizes. A CPU's are not, and full sizes would slow every start.
-        self.is_full_size = kernels.device.type != "cpu"
+        # A GPU's kernels are compiled for their sizes. On a CPU, Triton's interpreter included, sizes choose no
+        # other code, and full ones would slow every start.
+        self.is_full_size = kernels.device.type != "cpu" and os.environ.get("TRITON_INTERPRET") != "1"
         self.pads_steps = self.has_open_layouts and kernels is tuned  # only captured steps are padded
         self.error = 0.0
         self.variance = ""
-        self._generator = torch.Generator(kernels.device).manual_seed(0)
+        torch.manual_seed(0)  # a verdict must repeat, and nothing else in a worker draws from torch
 
     def noise(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        dtype = dtype or self.kernels.dtype
-        return torch.randn(shape, generator=self._generator, dtype=dtype, device=self.kernels.device)
+        return torch.randn(shape, dtype=dtype or self.kernels.dtype, device=self.kernels.device)
 
     def integers(self, end: int, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.randint(end, shape, generator=self._generator, dtype=dtype, device=self.kernels.device)
+        return torch.randint(end, shape, dtype=dtype, device=self.kernels.device)
 
     def shuffled(self, length: int) -> Tensor:
-        return torch.randperm(length, generator=self._generator, dtype=torch.int32, device=self.kernels.device)
+        return torch.randperm(length, dtype=torch.int32, device=self.kernels.device)
 
     def ints(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
