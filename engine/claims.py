@@ -24,13 +24,16 @@ class Claim:
     def __init__(self, runtime_root: Path, settings: EngineSettings) -> None:
         self._root = runtime_root
         self._settings = settings
+        self._gpus: dict[int, str] | None = None
         self._places: list[_Place] = []
         self._began = time.monotonic()
 
     async def wait(self, report: Report) -> None:
-        """Raises ModelError while another engine keeps a GPU beyond the limit. It may be awaited again after that."""
+        """Raises ModelError while another engine keeps a GPU beyond the limit. Awaiting it again is cheap."""
         settings = self._settings
-        if gpus := await asyncio.to_thread(find_gpus, settings):
+        if self._gpus is None:
+            self._gpus = await asyncio.to_thread(find_gpus, settings)
+        if gpus := self._gpus:
             # In one order everywhere, so that two engines cannot each hold what the other waits for.
             for number, index in enumerate(sorted(gpus, key=gpus.__getitem__)):
                 if number == len(self._places):

@@ -81,7 +81,8 @@ class CudaExecutor:
                 pipeline.capture(bucket_sizes(limits.rows))
             except Exception as error:  # from torch, Triton or the driver
                 torch.cuda.synchronize()  # raises if more than the capture is broken
-                cause = str(error).strip().partition("\n")[0]
+                first_error = error.__context__ or error  # ending a spoilt capture raises too
+                cause = str(first_error).strip().partition("\n")[0]
                 self._can_capture = False
                 self.warnings = (f"Capturing CUDA graphs failed ({cause}), so steps run eagerly, which is slower.",)
         return pipeline

@@ -38,7 +38,7 @@ class Pipeline:
         self._kernels = MarkedKernels(kernels, STEPS_IN_FLIGHT * len(model.layers))
         self._inputs = DeviceInputs(limits, kernels.device)
         self.decoder = Decoder(cast(Kernels[Any, Any], self._kernels), model, self._inputs.inputs, num_blocks)
-        self.decoder.sampled.zero_()  # the step after one that failed carries whatever is here
+        self.decoder.sampled.zero_()  # the first step, and one after a failure, may carry whatever is here
         self._stages = [_Stage(limits) for _ in range(STEPS_IN_FLIGHT)]
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._graph_sizes: list[int] = []

@@ -7,19 +7,20 @@ from headrace.engine.worker.inputs import Limits
 from headrace.engine.worker.protocol import Choice, Row, Step
 from headrace.kernels.interface import BLOCK_SIZE
 
+CARRIED = ~0
 EVERY_FILTER = Choice(seed=0, temperature=1.0, top_k=2, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
 
 
 def warm_up_steps(limits: Limits, row_thresholds: Iterable[int]) -> list[Step]:
-    """They end with the largest step there can be, and write to block 0 alone."""
+    """They include the most tokens and the most rows that a step can have, and write to block 0 alone."""
     # One past a threshold lies in the next variant's range, whichever side the threshold itself belongs to.
     counts = {threshold + 1 for threshold in row_thresholds}
     decode_sizes = {*bucket_sizes(limits.rows), limits.rows, *(count for count in counts if count < limits.rows)}
-    steps = [_step(size, size, limits) for size in sorted(decode_sizes)]
-    steps.append(Step([_row([~0], limits)]))
-    for count in sorted(count for count in {2, *counts} if count < limits.tokens):
-        steps.append(_step(count, -(-count // limits.context), limits))
-    return [*steps, _step(limits.tokens, min(limits.rows, max(1, limits.tokens - 1)), limits)]
+    sizes = [(size, size) for size in sorted(decode_sizes)]
+    sizes += [(count, -(-count // limits.context)) for count in sorted({2, *counts}) if count < limits.tokens]
+    if limits.tokens > 1:
+        sizes.append((limits.tokens, min(limits.rows, limits.tokens - 1)))
+    return [_step(num_tokens, num_rows, limits) for num_tokens, num_rows in sizes]
 
 
 def _step(num_tokens: int, num_rows: int, limits: Limits) -> Step:
@@ -27,7 +28,7 @@ def _step(num_tokens: int, num_rows: int, limits: Limits) -> Step:
     rows = []
     for num_later_rows in reversed(range(num_rows)):
         length = min(num_tokens - num_later_rows, limits.context)
-        rows.append(_row([0] * length, limits))
+        rows.append(_row([0] * length if length > 1 else [CARRIED], limits))
         num_tokens -= length
     return Step(rows)
 

@@ -92,6 +92,10 @@ def _torch_cuda(card):
 
     from support.cuda_stand_in_card import Event, Graph, Stream
 
+    def on_card(base):
+        """Still a class, since others use these names in annotations."""
+        return type(base.__name__, (base,), {"__init__": functools.partialmethod(base.__init__, card)})
+
     def set_device(device):
         card.thread.gpu = device if isinstance(device, int) else torch.device(device).index or 0
 
@@ -148,11 +152,11 @@ def _torch_cuda(card):
         "reset_peak_memory_stats": lambda device=None: setattr(card, "peak_bytes", card.allocated_bytes),
         "empty_cache": lambda: card.wait("torch.cuda.empty_cache"),
         "synchronize": lambda device=None: card.wait("torch.cuda.synchronize"),
-        "Event": functools.partial(Event, card),
-        "Stream": functools.partial(Stream, card),
+        "Event": on_card(Event),
+        "Stream": on_card(Stream),
         "stream": on_stream,
         "current_stream": lambda device=None: card.thread.stream or card.default_stream,
-        "CUDAGraph": functools.partial(Graph, card),
+        "CUDAGraph": on_card(Graph),
         "graph": capturing,
         "graph_pool_handle": object,
         "is_current_stream_capturing": lambda: card.capture is not None,

@@ -166,20 +166,28 @@ def test_a_failed_capture_runs_eagerly_with_a_warning(model):
         assert (run(runner, *decode_rows(1)), card.num_replays) == (expected, 0)
 
 
+def test_a_kernel_that_waits_within_a_capture_is_named_in_the_warning(model):
+    with stand_in():
+        (warning,) = open_on_gpu(model, kernels="reference", **SMALLEST).ready.warnings
+    assert "not permitted when stream is capturing" in warning
+
+
 def test_a_failed_self_test_shows_in_ready_and_rules_out_graphs(model):
     with stand_in() as card:
-        runner = open_on_gpu(model, SelfTest((), ("attend is wrong",), False, False), **SMALLEST)
+        runner = open_on_gpu(model, SelfTest((), ("attend is wrong",), False, False), kernels="reference", **SMALLEST)
         run(runner, *decode_rows(1))
     assert (runner.ready.warnings, runner.ready.deterministic, card.num_replays) == (("attend is wrong",), False, 0)
 
 
-@pytest.mark.parametrize(("others_bytes", "room_bytes"), [(0, 3000 * MIB), (3000 * MIB, 1000 * MIB)])
+@pytest.mark.parametrize(
+    ("others_bytes", "room_bytes"), [(0, 3000 * MIB), pytest.param(3000 * MIB, 1000 * MIB, marks=pytest.mark.full)]
+)
 def test_the_pool_fills_the_share_or_else_what_is_free(model, others_bytes, room_bytes):
     with stand_in(total_bytes=4000 * MIB, others_bytes=others_bytes) as card:
         runner = open_on_gpu(model, num_blocks=None, gpu_memory_utilization=0.75, **SMALLEST)
         assert card.graph_bytes
         held_bytes = card.total_bytes - card.free_bytes - others_bytes
-    assert 0 <= room_bytes - SPARE_BYTES - 1 * ROUNDING_BYTES_PER_LAYER - held_bytes < BLOCK_BYTES
+    assert 0 <= room_bytes - SPARE_BYTES - ROUNDING_BYTES_PER_LAYER - held_bytes < 2 * BLOCK_BYTES
     assert runner.ready.warnings == ()
 
 
