@@ -78,10 +78,10 @@ def project(rows: int, x: Tensor, matrix: Int4Matrix, activation: Activation | N
         int4_matmul,
         tile,
         rows,
-        activation,
+        x,
         matrix.bias,
+        activation,
         out,
-        x=x,
         words=matrix.words,
         groups=matrix.groups,
         input_runs=_columns(matrix) // 32,
@@ -118,6 +118,7 @@ def int4_matmul(
     words: tl.tensor,
     groups: tl.tensor,
     bias: tl.tensor,
+    has_bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     width_runs: tl.tensor,
@@ -144,7 +145,9 @@ def int4_matmul(
     word_tile = words + output_ids.to(tl.int64)[:, None] * row_words + word_depths[None, :]
 
     sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    for stage in steps(0, tl.cdiv(inputs, DEPTH), 1):
+    stages = tl.cdiv(inputs, DEPTH)
+    tl.assume(stages > 0)  # keeps wgmma asynchronous, as in the dense matmul
+    for stage in steps(0, stages, 1):
         start = stage * DEPTH
         first_word = stage * (DEPTH // 8)
         spans = start + SPAN * tl.arange(0, DEPTH // SPAN)
@@ -159,4 +162,6 @@ def int4_matmul(
         right = tl.load(x_tile + start, mask=(depths < inputs - start)[:, None] & (row_ids < rows)[None, :], other=0.0)
         sums = tl.dot(left, right, sums, input_precision="ieee")
     sums = tl.trans(sums)
-    finish(sums, bias, out, rows, width, row_ids, first_column, output_ids, real_outputs, linear, cubic, GATED)
+    finish(
+        sums, bias, has_bias, out, rows, width, row_ids, first_column, output_ids, real_outputs, linear, cubic, GATED
+    )

@@ -41,10 +41,10 @@ def project(rows: int, x: Tensor, matrix: DenseMatrix, activation: Activation | 
         dense_matmul,
         tile,
         rows,
-        activation,
+        x,
         matrix.bias,
+        activation,
         out,
-        x=x,
         weights=matrix.weights,
         input_runs=inputs // run,
         INPUT_RUN=run,
@@ -64,6 +64,7 @@ def dense_matmul(
     x: tl.tensor,
     weights: tl.tensor,
     bias: tl.tensor,
+    has_bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     width_runs: tl.tensor,
@@ -85,9 +86,12 @@ def dense_matmul(
     weight_tile = weights + output_ids.to(tl.int64)[None, :] * inputs + depths[:, None]
 
     sums = tl.zeros((ROWS, OUTPUTS), tl.float32)
+    tl.assume(inputs > 0)  # a way past the loop makes ptxas wait for each wgmma before it issues the next
     for start in steps(0, inputs, DEPTH):
         inside = depths < inputs - start
         left = tl.load(x_tile + start, mask=(row_ids < rows)[:, None] & inside[None, :], other=0.0)
         right = tl.load(weight_tile + start, mask=inside[:, None] & real_outputs[None, :], other=0.0)
         sums = tl.dot(left, right, sums, input_precision="ieee")
-    finish(sums, bias, out, rows, width, row_ids, first_column, output_ids, real_outputs, linear, cubic, GATED)
+    finish(
+        sums, bias, has_bias, out, rows, width, row_ids, first_column, output_ids, real_outputs, linear, cubic, GATED
+    )

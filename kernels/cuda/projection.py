@@ -11,7 +11,7 @@ from headrace.kernels.cuda.tiles import Tile
 from headrace.kernels.interface import Activation
 
 # Triton would compile anew as these became 1 or a multiple of 16.
-UNSPECIALISED = ("rows", "width_runs", "input_runs")
+UNSPECIALISED = ("rows", "width_runs", "input_runs", "has_bias")
 
 
 def run_length(items: int) -> int:
@@ -24,7 +24,14 @@ def run_length(items: int) -> int:
 
 
 def launch(
-    kernel: Any, tile: Tile, rows: int, activation: Activation | None, bias: Tensor | None, out: Tensor, **operands: Any
+    kernel: Any,
+    tile: Tile,
+    rows: int,
+    x: Tensor,
+    bias: Tensor | None,
+    activation: Activation | None,
+    out: Tensor,
+    **operands: Any,
 ) -> None:
     width = out.shape[1]
     outputs = width if activation is None else 2 * width
@@ -34,7 +41,9 @@ def launch(
     )
     kernel[(-(-rows // tile.rows) * -(-outputs // tile.outputs),)](
         **operands,
-        bias=bias,
+        x=x,
+        bias=x if bias is None else bias,  # a flag, where None would double the binaries
+        has_bias=int(bias is not None),
         out=out,
         rows=rows,
         width_runs=width // run_length(width),
@@ -47,6 +56,7 @@ def launch(
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=255,  # or ptxas spills to fit more programs on a multiprocessor than shared memory allows anyway
         enable_fp_fusion=False,  # or the compiler could round the activation differently from tile to tile
     )
 
@@ -82,6 +92,7 @@ def locate(
 def finish(
     sums: tl.tensor,
     bias: tl.tensor,
+    has_bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
@@ -94,8 +105,7 @@ def finish(
     GATED: tl.constexpr,
 ) -> None:
     """Add the bias to [rows, outputs] float32 sums, apply the gate, and store."""
-    if bias is not None:
-        sums += tl.load(bias + output_ids, mask=real_outputs, other=0.0).to(tl.float32)[None, :]
+    sums += tl.load(bias + output_ids, mask=real_outputs & (has_bias != 0), other=0.0).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
         result = gate / (1 + tl.exp(-gate * (linear + cubic * gate * gate))) * up

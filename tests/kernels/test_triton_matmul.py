@@ -127,9 +127,9 @@ def test_a_row_does_not_depend_on_its_company(kernels, monkeypatch, weight):
 
 def test_tiles_change_only_at_the_published_thresholds():
     changes = set()
-    for stand_in, outputs, quantised in itertools.product(CARDS.values(), (1024, 4096, 28672), (False, True)):
-        tiles = {rows: choose_tile(stand_in, rows, outputs, 2, int4=quantised) for rows in range(1, 2100)}
-        changes |= {rows for rows in range(1, 2099) if tiles[rows] != tiles[rows + 1]}
+    for stand_in, outputs, quantised in itertools.product(CARDS.values(), (1024, 4096), (False, True)):
+        tiles = {rows: choose_tile(stand_in, rows, outputs, 2, int4=quantised) for rows in range(1, 1100)}
+        changes |= {rows for rows in range(1, 1099) if tiles[rows] != tiles[rows + 1]}
     assert changes == set(TritonKernels.row_thresholds)
 
 

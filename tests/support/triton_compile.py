@@ -50,6 +50,7 @@ class Compiled:
     shared_memory: int  # bytes
     registers: int  # a thread
     spilled_bytes: int  # a thread's stack frame
+    serialised_wgmma: bool  # ptxas waits for each one before the next (its note C7515), which idles the tensor cores
     ptx: str = field(repr=False)
 
     @property
@@ -126,16 +127,22 @@ def _compile_here(function: Callable[..., None], sm: int, arguments: list[Any]) 
 
 
 def _describe(binary: Any, constants: dict[str, str], grid: list[int]) -> Compiled:
+    usage = _dump(binary, "-res-usage")
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    meta, ptx = binary.metadata, binary.asm["ptx"]
+    sass = _dump(binary, "-sass") if "wgmma.mma_async" in ptx else ""
+    serialised = sass.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") >= sass.count("HGMMA") > 2
+    return Compiled(
+        binary.name, constants, grid, meta.num_warps, meta.num_stages, meta.shared, registers, stack, serialised, ptx
+    )
+
+
+def _dump(binary: Any, option: str) -> str:
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(binary.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    meta = binary.metadata
-    return Compiled(
-        binary.name, constants, grid, meta.num_warps, meta.num_stages, meta.shared, registers, stack, binary.asm["ptx"]
-    )
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, cubin.name], text=True)
 
 
 def _main() -> None:
