@@ -18,6 +18,8 @@ from headrace.kernels.interface import BLOCK_SIZE, Attention, Batch
 
 SCRATCH_BYTES = 64 << 20  # for splits; a million positions at 32 heads of 128
 _DECODE_PROGRAMS_PER_SM = 2
+# Triton shares the stages between the block table and the tiles it points to: with 3, no load overlaps a product.
+_STAGES = 5
 _FOLD_HEADS = 4
 _FOLD_UNROLL = 8
 
@@ -41,17 +43,18 @@ def allocate_cache(
 class _Tiling:
     keys: int  # the same in prefill and decode, since it decides the rounding
     prefill_rows: int
+    prefill_warps: int
     decode_rows: int
-    stages: int
 
 
 def _tiling(card: Card, dims: int, group: int) -> _Tiling:
-    return _Tiling(
-        keys=64 if dims <= 128 else 32,
-        prefill_rows=128 if dims <= 128 else 64,
-        decode_rows=max(64, triton.next_power_of_2(group)),
-        stages=5,
-    )
+    # From Hopper on, 64 rows or more get one matrix instruction and fewer get another, which need not round alike.
+    hopper = card.capability >= 90
+    decode_rows = max(64 if hopper else 16, triton.next_power_of_2(group))
+    if dims <= 128:
+        return _Tiling(keys=64, prefill_rows=128, prefill_warps=8, decode_rows=decode_rows)
+    keys = 32 if card.shared_memory >= 128 << 10 else 16
+    return _Tiling(keys, prefill_rows=64, prefill_warps=4 if hopper else 8, decode_rows=decode_rows)
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Attender:
             "WINDOW": layer.window,
             "SOFT_CAP": layer.soft_cap,
             "TILE": tiling.keys,
-            "num_stages": tiling.stages,
+            "num_stages": _STAGES,
             "enable_fp_fusion": False,
         }
 
@@ -99,7 +102,7 @@ class Attender:
             rows = tiling.prefill_rows
             most_bands = (tokens * group + sequences * (rows - 1)) // rows
             attend_chunks[(most_bands * layer.num_kv_heads,)](
-                qkv, cache.keys, cache.values, out, *step, **constants, ROWS=rows, num_warps=rows // 16
+                qkv, cache.keys, cache.values, out, *step, **constants, ROWS=rows, num_warps=tiling.prefill_warps
             )
             if sequences == 1:
                 return
@@ -125,6 +128,7 @@ class Attender:
             DIMS=dims,
             ROWS=_FOLD_HEADS,
             UNROLL=_FOLD_UNROLL,
+            maxnreg=128,  # otherwise the assembler saves registers by moving each load down to its fold
             enable_fp_fusion=False,
         )
 

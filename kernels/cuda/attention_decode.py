@@ -11,7 +11,7 @@ from headrace.kernels.cuda.attention_math import NO_PEAK, SPLIT, attend_span, fo
 from headrace.kernels.cuda.loops import steps
 
 
-@triton.jit(do_not_specialize=["num_sequences", "room"])
+@triton.jit(do_not_specialize=["room", "table_stride", "num_sequences"])
 def attend_splits(
     qkv: tl.tensor,
     keys: tl.tensor,

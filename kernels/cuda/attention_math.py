@@ -111,4 +111,5 @@ def attend_span(
         total = total * kept + _sum_rows(weights)
         mix = tl.dot(weights.to(value_tile.dtype), value_tile, mix * kept[:, None], input_precision="ieee")
         peak = new_peak
-    return fold(past_peak, past_total, past_mix, peak, total, mix)
+    peak, total, mix = fold(past_peak, past_total, past_mix, peak, total, mix)
+    return peak, total, mix

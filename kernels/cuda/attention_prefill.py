@@ -6,7 +6,7 @@ import triton.language as tl
 from headrace.kernels.cuda.attention_math import attend_span, normalise, oldest_seen
 
 
-@triton.jit(do_not_specialize=["num_sequences"])
+@triton.jit(do_not_specialize=["table_stride", "num_sequences"])
 def attend_chunks(
     qkv: tl.tensor,
     keys: tl.tensor,

@@ -46,7 +46,7 @@ def _tally(
     return tally
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["history_stride", "mask_stride"])
 def survey_chunks(
     logits: tl.tensor,
     repetition_penalty: tl.tensor,

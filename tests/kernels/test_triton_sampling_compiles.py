@@ -1,0 +1,33 @@
+"""Sampling compiles for cards that are not here, once for any number of rows."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from headrace.kernels.cuda.sampling import Sampler
+from headrace.kernels.interface import Count
+from support import kernel_cases as cases
+from support.triton_compile import CARDS, compile_for_cards
+
+META = torch.device("meta")
+VOCABULARIES = [128_256, 65_024, 151_936, 152_064, 256_000]
+
+
+def launch_rows(vocabularies):
+    sampling, out = cases.sampling_batch(16, 32), torch.empty(16, dtype=torch.int32, device=META)
+    for vocabulary in vocabularies:
+        for rows in (1, 3, 16):
+            logits = torch.empty(16, vocabulary, device=META)
+            Sampler(META).sample(dataclasses.replace(sampling, rows=Count(rows)), logits, out)
+
+
+@pytest.mark.parametrize(
+    ("sms", "vocabularies"), [([90], VOCABULARIES[:1]), pytest.param([*CARDS], VOCABULARIES, marks=pytest.mark.full)]
+)
+def test_sampling_compiles(sms, vocabularies):
+    for sm, kernels in compile_for_cards(launch_rows, sms, vocabularies).items():
+        assert [kernel.name for kernel in kernels] == ["survey_chunks", "choose_tokens"] * len(vocabularies)
+        for kernel in kernels:
+            assert kernel.shared_memory <= CARDS[sm].shared_memory, kernel
+            assert kernel.spilled_bytes <= 64, kernel
