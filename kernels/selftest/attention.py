@@ -141,7 +141,7 @@ def _steps(trial: Trial, length: int, max_sequences: int) -> list[tuple[str, lis
 
 
 def _batch(trial: Trial, tables: list[list[int]], spans: Sequence[Span], padding: int = 0, capacity: int = 0) -> Batch:
-    """It has room for `capacity` sequences, as a worker's does: a back end may compile for that, and size its scratch."""
+    """With room for `capacity` sequences, as in a worker: a back end may compile and size its scratch for that."""
     slots = [_slot(tables[sequence], position) for sequence, positions in spans for position in positions]
     lengths = [len(span.positions) for span in spans] + [1] * padding
     padded_tables = [table + table[-1:] * (-len(table) % USUAL_STRIDE) for table in tables]

@@ -15,7 +15,7 @@ class OpenLayouts(Kernels[Any, Any], Protocol):
 
     @property
     def row_thresholds(self) -> Sequence[int]:
-        """The least row count of each compiled variant of a matmul."""
+        """The row counts past which a matmul takes another compiled variant."""
 
     def unpack(self, matrix: Any) -> AnyWeight:
         """For a gated matrix, the gate's rows and then the up projection's."""

@@ -43,7 +43,7 @@ def check_gated_linear(trial: Trial, shapes: Shapes) -> None:
 
 def _row_counts(trial: Trial) -> list[int]:
     """Largest first."""
-    counts = {1, *(trial.row_thresholds or (3, NARROW_ROWS))}
+    counts = {1, *([threshold + 1 for threshold in trial.row_thresholds] or [3, NARROW_ROWS])}
     return sorted((count for count in counts if trial.is_full_size or count <= NARROW_ROWS), reverse=True)
 
 

@@ -35,7 +35,7 @@ class RowByRow:
     """A sound back end with open layouts: the reference, made invariant by giving it one row at a time."""
 
     name = "trial"
-    row_thresholds = (1, THRESHOLD + 1)
+    row_thresholds = (THRESHOLD,)
 
     def __init__(self, dtype=torch.float16):
         reference = self.reference = ReferenceKernels(dtype=dtype)
