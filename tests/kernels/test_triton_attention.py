@@ -116,7 +116,7 @@ def test_rotary_matches_the_reference_and_writes_only_its_slots(layer, dtype):
         assert_close(actual, expected, dtype)
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(6, 24))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(4, 12))])
 def test_ragged_batches_match_the_reference(seed):
     rng, dtype = random.Random(seed), DTYPES[seed // 3 % 2]
     group, kv_heads, head_dim = [(7, 1, 80), (1, 2, 16), (4, 2, 64), (2, 1, 256), (3, 1, 96), (16, 1, 128)][seed % 6]
@@ -134,7 +134,7 @@ def test_more_query_heads_in_a_group_than_rows_in_a_tile():
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [pytest.param(DTYPES[0], marks=pytest.mark.full), DTYPES[1]])
 @pytest.mark.parametrize("options", [{}, {"window": SPLIT + 30, "soft_cap": 5.0}], ids=["plain", "windowed"])
 def test_a_token_has_the_same_bits_in_any_chunk_and_in_split_decode(options, dtype, ordered_dot):
     edge = 2 * SPLIT

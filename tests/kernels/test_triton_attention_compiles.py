@@ -50,7 +50,9 @@ def check(sm, names, dtype_name):
     assert Counter(kernel.name for kernel in kernels) == variants | {"fold_splits": len(head_shapes)}
     for kernel in kernels:
         assert kernel.shared_memory <= CARDS[sm].shared_memory, kernel
-        assert kernel.spilled_bytes <= (640 if kernel.constants["HEAD_DIM"] == "256" else 64), kernel
+        # Room for values used once a split, such as the folded partials; more means spills at every tile.
+        assert kernel.spilled_bytes <= (640 if kernel.constants["HEAD_DIM"] == "256" else 128), kernel
+        assert not kernel.serialised_wgmma, kernel
         if kernel.name != "_rotate_and_store":
             # Without a rounding mode the assembler is free to fuse a product with a sum.
             assert not re.search(r"\b(fma\.rn|mul|add|sub)\.f32", kernel.ptx), kernel
