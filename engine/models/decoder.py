@@ -1,13 +1,19 @@
-"""The forward pass: the same kernel calls on the same buffers at every step, so that a back end can record it."""
+"""The forward pass: the same calls on the same buffers at every step, so that a back end can record it."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Generic
 
 import torch
 from torch import Tensor
 
-from headrace.engine.models.layers import Layer, Model
+from headrace.engine.models.exchange import Exchange, Ranks
+from headrace.engine.models.layers import Layer, Model, table_rows
 from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, SamplingBatch
+
+Call = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -20,12 +26,30 @@ class Inputs:
     sampling: SamplingBatch
 
 
+@dataclass(frozen=True)
+class _TorchCall:
+    """A call that is no kernel's, and so cannot be recorded with them."""
+
+    call: Call
+
+    def __call__(self) -> None:
+        self.call()
+
+
 class Decoder(Generic[Matrix, Cache]):
     """Owns the KV pool and the activations. Host memory is touched only as far as steps reach into it."""
 
-    def __init__(self, kernels: Kernels[Matrix, Cache], model: Model[Matrix], inputs: Inputs, num_blocks: int) -> None:
-        spec = model.spec
+    def __init__(
+        self,
+        kernels: Kernels[Matrix, Cache],
+        model: Model[Matrix],
+        inputs: Inputs,
+        num_blocks: int,
+        ranks: Ranks | None = None,
+    ) -> None:
+        spec, shard = model.spec, model.shard
         max_tokens, max_samples = len(inputs.token_ids), len(inputs.sample_indices)
+        num_heads, num_kv_heads = len(shard.heads), len(shard.kv_heads)
 
         def buffer(*shape: int, dtype: torch.dtype = kernels.dtype) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=kernels.device)
@@ -33,53 +57,85 @@ class Decoder(Generic[Matrix, Cache]):
         self._kernels = kernels
         self._model = model
         self._inputs = inputs
-        self._caches = [kernels.allocate_cache(num_blocks, spec.num_kv_heads, spec.head_dim) for _ in model.layers]
+        self._exchange = Exchange(ranks, shard) if ranks else None
+        self._caches = [kernels.allocate_cache(num_blocks, num_kv_heads, spec.head_dim) for _ in model.layers]
         self._residual = buffer(max_tokens, spec.hidden_size)
         self._normed = buffer(max_tokens, spec.hidden_size)
         self._delta = buffer(max_tokens, spec.hidden_size)  # a block's output, which the next norm adds to the residual
-        self._qkv = buffer(max_tokens, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim)
-        self._attended = buffer(max_tokens, spec.num_heads * spec.head_dim)
-        self._gated = buffer(max_tokens, spec.intermediate_size)
+        self._qkv = buffer(max_tokens, (num_heads + 2 * num_kv_heads) * spec.head_dim)
+        self._attended = buffer(max_tokens, num_heads * spec.head_dim)
+        self._gated = buffer(max_tokens, len(shard.channels))
         self._sample_residual = buffer(max_samples, spec.hidden_size)
-        self._sample_attended = buffer(max_samples, spec.num_heads * spec.head_dim)
+        self._sample_attended = buffer(max_samples, num_heads * spec.head_dim)
         self.logits = buffer(max_samples, spec.vocab_size, dtype=torch.float32)
         self.sampled = buffer(max_samples, dtype=torch.int32)
+        self._table_ids = buffer(max_tokens, dtype=torch.int32) if ranks else inputs.token_ids
+        self._own_logits = buffer(max_samples, table_rows(shard), dtype=torch.float32) if ranks else self.logits
+        self._calls = list(self._logits_calls())
+        self._calls.append(partial(kernels.sample, inputs.sampling, self.logits, self.sampled))
 
     def forward(self) -> None:
         """Fill `sampled`. Sampling spoils `logits`."""
-        self.compute_logits()
-        self._kernels.sample(self._inputs.sampling, self.logits, self.sampled)
+        _run(self._calls)
 
     def compute_logits(self) -> None:
         """Store the keys and values of every token, and fill one row of `logits` for each sample."""
-        kernels, model, inputs = self._kernels, self._model, self._inputs
+        _run(self._calls[:-1])
+
+    def record(self) -> Call:
+        """A faster `forward`, in which the back end has recorded each stretch of kernel calls."""
+        stages: list[Call] = []
+        for is_torch, calls in groupby(self._calls, lambda call: isinstance(call, _TorchCall)):
+            stretch = partial(_run, list(calls))
+            stages.append(stretch if is_torch else self._kernels.record(stretch))
+        return partial(_run, stages)
+
+    def _logits_calls(self) -> Iterator[Call]:
+        kernels, model, inputs, exchange = self._kernels, self._model, self._inputs, self._exchange
         tokens, samples = inputs.batch.tokens, inputs.sampling.rows
-        kernels.embed(tokens, inputs.token_ids, model.embedding, 1.0, self._residual)
+        if exchange:
+            yield _TorchCall(partial(exchange.localise, tokens, inputs.token_ids, self._table_ids))
+        yield partial(kernels.embed, tokens, self._table_ids, model.embedding, 1.0, self._residual)
+        yield from self._sum(tokens, self._residual)
         for index, (layer, cache) in enumerate(zip(model.layers, self._caches, strict=True)):
-            self._attend(layer, cache, self._delta if index else None)
+            yield from self._attend(layer, cache, self._delta if index else None)
             if layer is not model.layers[-1]:
-                self._finish_layer(layer, tokens, self._attended, self._residual)
+                yield from self._finish_layer(layer, tokens, self._attended, self._residual)
 
         # Once the last keys and values are stored, only the tokens that are sampled from still matter.
-        kernels.gather(samples, inputs.sample_indices, self._attended, self._sample_attended)
-        kernels.gather(samples, inputs.sample_indices, self._residual, self._sample_residual)
-        self._finish_layer(model.layers[-1], samples, self._sample_attended, self._sample_residual)
-        self._add_and_norm(samples, self._delta, self._sample_residual, model.final_norm)
-        kernels.linear(samples, self._normed, model.head, self.logits)
+        yield partial(kernels.gather, samples, inputs.sample_indices, self._attended, self._sample_attended)
+        yield partial(kernels.gather, samples, inputs.sample_indices, self._residual, self._sample_residual)
+        yield from self._finish_layer(model.layers[-1], samples, self._sample_attended, self._sample_residual)
+        yield self._add_and_norm(samples, self._delta, self._sample_residual, model.final_norm)
+        yield partial(kernels.linear, samples, self._normed, model.head, self._own_logits)
+        if exchange:
+            yield _TorchCall(partial(exchange.join_logits, samples, self._own_logits, self.logits))
 
-    def _attend(self, layer: Layer[Matrix], cache: Cache, delta: Tensor | None) -> None:
+    def _attend(self, layer: Layer[Matrix], cache: Cache, delta: Tensor | None) -> Iterator[Call]:
         kernels, batch = self._kernels, self._inputs.batch
-        self._add_and_norm(batch.tokens, delta, self._residual, layer.attention_norm)
-        kernels.linear(batch.tokens, self._normed, layer.qkv, self._qkv)
-        kernels.rotary_store(batch, layer.attention, self._qkv, cache)
-        kernels.attend(batch, layer.attention, self._qkv, cache, self._attended)
+        yield self._add_and_norm(batch.tokens, delta, self._residual, layer.attention_norm)
+        yield partial(kernels.linear, batch.tokens, self._normed, layer.qkv, self._qkv)
+        yield partial(kernels.rotary_store, batch, layer.attention, self._qkv, cache)
+        yield partial(kernels.attend, batch, layer.attention, self._qkv, cache, self._attended)
 
-    def _finish_layer(self, layer: Layer[Matrix], rows: Count, attended: Tensor, residual: Tensor) -> None:
+    def _finish_layer(self, layer: Layer[Matrix], rows: Count, attended: Tensor, residual: Tensor) -> Iterator[Call]:
         kernels = self._kernels
-        kernels.linear(rows, attended, layer.attention_out, self._delta)
-        self._add_and_norm(rows, self._delta, residual, layer.mlp_norm)
-        kernels.gated_linear(rows, self._normed, layer.gate_up, "silu", self._gated)
-        kernels.linear(rows, self._gated, layer.down, self._delta)
+        yield partial(kernels.linear, rows, attended, layer.attention_out, self._delta)
+        yield from self._sum(rows, self._delta)
+        yield self._add_and_norm(rows, self._delta, residual, layer.mlp_norm)
+        yield partial(kernels.gated_linear, rows, self._normed, layer.gate_up, "silu", self._gated)
+        yield partial(kernels.linear, rows, self._gated, layer.down, self._delta)
+        yield from self._sum(rows, self._delta)
 
-    def _add_and_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor) -> None:
-        self._kernels.add_rms_norm(rows, delta, residual, weight, self._model.spec.norm_eps, self._normed)
+    def _add_and_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor) -> Call:
+        eps = self._model.spec.norm_eps
+        return partial(self._kernels.add_rms_norm, rows, delta, residual, weight, eps, self._normed)
+
+    def _sum(self, rows: Count, x: Tensor) -> Iterator[Call]:
+        if self._exchange:
+            yield _TorchCall(partial(self._exchange.sum, rows, x))
+
+
+def _run(calls: Sequence[Call]) -> None:
+    for call in calls:
+        call()

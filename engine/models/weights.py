@@ -55,16 +55,28 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The tensor in its stored type, in memory of its own."""
+    def expect_share(self, share: float) -> None:
+        """For the progress reports of a rank, which reads about that much."""
+        self._total_bytes = max(1, round(self._total_bytes * share))
+
+    def read(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
+        """The tensor in its stored type, in memory of its own. Of a part, only that part's bytes are read."""
         stored = self._find(name, shape)
-        tensor = transient_tensor(shape, _DTYPES[stored.dtype])
-        with stored.path.open("rb") as file:
-            file.seek(stored.offset)
-            if file.readinto(tensor.view(torch.uint8).numpy().data) != stored.num_bytes:
-                raise ModelError(f"{stored.path} was truncated while it was being read. {_DOWNLOAD_AGAIN}")
-        self._advance(stored.num_bytes)
-        return tensor
+        dtype, width = _DTYPES[stored.dtype], math.prod(shape[1:])
+        rows = range(shape[0]) if rows is None else rows
+        columns = range(width) if columns is None else columns
+        tensor = transient_tensor((len(rows), len(columns)), dtype)
+        pieces = tensor.view(torch.uint8).numpy().reshape(1 if len(columns) == width else len(rows), -1)
+        with stored.path.open("rb", buffering=0) as file:
+            for row, piece in zip(rows, pieces, strict=False):
+                file.seek(stored.offset + (row * width + columns.start) * dtype.itemsize)
+                unread = piece.data
+                while unread:  # one read gives at most 2 GiB
+                    if not (num_read := file.readinto(unread)):
+                        raise ModelError(f"{stored.path} was truncated while it was being read. {_DOWNLOAD_AGAIN}")
+                    unread = unread[num_read:]
+        self._advance(tensor.nbytes)
+        return tensor.view(-1) if len(shape) == 1 else tensor
 
     def _find(self, name: str, shape: tuple[int, ...]) -> _Stored:
         way_out = "Check that config.json and the weights come from the same model."
@@ -85,7 +97,7 @@ class Checkpoint:
 
     def _advance(self, num_bytes: int) -> None:
         self._bytes_read += num_bytes
-        percent = 100 * self._bytes_read // self._total_bytes
+        percent = min(100, 100 * self._bytes_read // self._total_bytes)
         if percent // 5 != self._percent_reported // 5:
             self._percent_reported = percent
             self._report(f"loading weights: {percent}%")
