@@ -133,13 +133,17 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     rank: int
     device: str
     pid: int
+    host: str = "127.0.0.1"
 
 
 EngineState = Literal["starting", "ready", "recovering", "failed", "draining"]
 
 
 class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """One replica. The replicas of an engine share its process."""
+
     model: str
+    replica: int = 0
     state: EngineState
     pid: int
     detail: str = ""  # progress while starting, the cause after a fault
@@ -150,6 +154,7 @@ class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
     kv_blocks_total: int = 0
     preemptions: int = 0
     restarts: int = 0
+    deterministic: bool = True  # an answer does not depend on its batch
     warnings: tuple[str, ...] = ()
     workers: tuple[WorkerStatus, ...] = ()
 

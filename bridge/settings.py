@@ -27,6 +27,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         tuple[Annotated[int, Meta(ge=0, lt=128)], ...],
         Meta(description="Indices among the visible GPUs, comma-separated. The engine takes the first. Default: 0."),
     ] = ()
+    tensor_parallel: Annotated[
+        int, Meta(ge=1, le=128, description="Workers, each on its own GPU, that split one copy of the model.")
+    ] = 1
+    replicas: Annotated[int, Meta(ge=1, le=128, description="Copies of the model, each with its own workers.")] = 1
     dtype: Annotated[
         Literal["auto", "float16", "bfloat16"],
         Meta(description="A GPU's number type. `auto` is bfloat16 for weights stored so, and otherwise float16."),

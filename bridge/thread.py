@@ -81,7 +81,7 @@ class ThreadTransport:
     def status(self) -> list[EngineStatus]:
         if not self._finalizer.alive:
             raise engine_stopped()
-        return [self._thread().engine.status()]
+        return self._thread().engine.status()
 
     def close(self) -> None:
         self._finalizer()

@@ -44,6 +44,7 @@ class Claim:
             reason = "runs this model with other settings or code"
             if owner := await self._places[0].wait(self._began + settings.drain_timeout, reason, report):
                 logger.warning("the engine with pid %s is still in use, so both run this model on the CPU", owner)
+                self._places[0].stop_wishing()  # or the other would leave at every reload of its app
 
     def try_take(self) -> None:
         for place in self._places:
@@ -84,10 +85,13 @@ class _Place:
             await asyncio.sleep(POLL_S)
         return None
 
+    def stop_wishing(self) -> None:
+        self._wish.close()
+
     def try_take(self) -> bool:
         if not self._ownership and (ownership := FileLock.try_exclusive(self._owner_path)):
             self._owner_path.write_text(str(os.getpid()))
-            self._wish.close()
+            self.stop_wishing()
             self._ownership = ownership
         return self._ownership is not None
 

@@ -2,19 +2,17 @@
 
 import asyncio
 import logging
-import os
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from headrace.bridge.errors import ErrorRecord, HeadraceError, Overloaded, Unavailable
+from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
 from headrace.bridge.inbox import Inbox, Ticket, too_many_waiting
 from headrace.bridge.messages import EngineStatus
 from headrace.bridge.settings import EngineSettings
+from headrace.engine.fleet import DeviceWait, Fleet
 from headrace.engine.ledger import Ledger
 from headrace.engine.models.spec import Report
-from headrace.engine.supervisor import Supervisor
 
 logger = logging.getLogger("headrace")
 
@@ -26,11 +24,11 @@ DRAIN_POLL_S = 0.05
 class Engine:
     """`inbox` and `status` are for any thread; everything else belongs to the loop that awaits `run`."""
 
-    def __init__(self, settings: EngineSettings, report: Report) -> None:
+    def __init__(self, settings: EngineSettings, report: Report, wait_for_devices: DeviceWait | None = None) -> None:
         self.inbox = Inbox(settings.max_waiting)
         self._settings = settings
         self._ledger = Ledger()
-        self._supervisor = Supervisor(settings, self._ledger, report)
+        self._fleet = Fleet(settings, self._ledger, report, wait_for_devices)
         # Long prompts have a lane of their own, so that short ones never queue behind them.
         self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
@@ -38,17 +36,13 @@ class Engine:
         self._is_draining = False
         self._stopping = asyncio.Event()
 
-    async def run(self, wait_for_devices: Callable[[Report], Awaitable[None]] | None = None) -> None:
+    async def run(self) -> None:
         """Serve until `stop`. Requests that are open then are left open, for their callers to resume or fail."""
-
-        async def supervise() -> None:
-            if wait_for_devices:
-                await wait_for_devices(self._supervisor.report)
-            await self._supervisor.run()
 
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._take_requests()), group.create_task(supervise())]
+                tasks = [group.create_task(replica.run()) for replica in self._fleet.replicas]
+                tasks.append(group.create_task(self._take_requests()))
                 await self._stopping.wait()
                 for task in tasks:
                     task.cancel()
@@ -78,24 +72,10 @@ class Engine:
             ticket.fail(error)
         self._ledger.fail_all(error)
 
-    def status(self) -> EngineStatus:
-        supervisor, ledger, scheduler = self._supervisor, self._ledger, self._ledger.scheduler
-        error = supervisor.error
-        return EngineStatus(
-            model=self._settings.model,
-            state="draining" if self._is_draining or self._stopping.is_set() else supervisor.state,
-            pid=os.getpid(),
-            detail=supervisor.detail,
-            error=ErrorRecord.of(error) if error else None,
-            running=ledger.num_running,
-            waiting=ledger.num_waiting,
-            kv_blocks_used=scheduler.pool.num_used if scheduler else 0,
-            kv_blocks_total=scheduler.pool.num_blocks if scheduler else 0,
-            preemptions=scheduler.num_preemptions if scheduler else 0,
-            restarts=supervisor.num_restarts,
-            warnings=supervisor.warnings,
-            workers=supervisor.workers,
-        )
+    def status(self) -> list[EngineStatus]:
+        if self._is_draining or self._stopping.is_set():
+            return [msgspec.structs.replace(status, state="draining") for status in self._fleet.status()]
+        return self._fleet.status()
 
     async def _take_requests(self) -> None:
         while True:
@@ -120,28 +100,28 @@ class Engine:
     def _refusal(self) -> HeadraceError | None:
         if self._is_draining:
             return Unavailable("the engine is shutting down")
-        if self._ledger.num_waiting >= self._settings.max_waiting:
-            return self._supervisor.error or too_many_waiting(self._settings.max_waiting)
+        if len(self._ledger) - self._fleet.num_running >= self._settings.max_waiting:
+            return self._fleet.error or too_many_waiting(self._settings.max_waiting)
         if self._num_untokenised_bytes > MAX_UNTOKENISED_BYTES:
             return Overloaded(f"the engine is full: over {MAX_UNTOKENISED_BYTES >> 20} MiB of prompts await tokenising")
-        return self._supervisor.error
+        return self._fleet.error
 
     async def _prepare(self, ticket: Ticket, is_long: bool) -> None:
-        service = await self._supervisor.service()
+        intake, pool_tokens = await self._fleet.intake()
         lane = self._long_lane if is_long else self._short_lane
         try:
             generation = await asyncio.get_running_loop().run_in_executor(
-                lane, service.intake.prepare, ticket.request, service.pool_tokens
+                lane, intake.prepare, ticket.request, pool_tokens
             )
         except HeadraceError as error:
             return self._ledger.fail(ticket, error)
         except Exception as error:
             logger.exception("could not prepare request %s", ticket.request.id)
             return self._ledger.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
-        num_ahead, limit = service.scheduler.waiting.num_tokens, self._settings.max_waiting_tokens
+        num_ahead, limit = self._fleet.num_waiting_tokens, self._settings.max_waiting_tokens
         # With nobody ahead it is let in at any length, since no retry could fare better.
         if num_ahead and num_ahead + generation.sequence.length > limit and not ticket.is_resumed:
             message = f"the engine is full: {num_ahead} tokens are waiting, of at most {limit} (max_waiting_tokens)"
             return self._ledger.fail(ticket, Overloaded(message))
-        self._ledger.accept(ticket, generation, service.scheduler)
-        return self._supervisor.wake.set()
+        self._ledger.accept(ticket, generation)
+        return self._fleet.place(generation.sequence)

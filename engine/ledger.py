@@ -22,20 +22,16 @@ class Entry:
 
 class Ledger:
     def __init__(self) -> None:
-        self.scheduler: Scheduler | None = None  # there is none until a worker has sized the pool
         self._entries: dict[Ticket, Entry] = {}
         self._accepted: dict[Sequence, tuple[Ticket, Generation]] = {}
+        self._schedulers: dict[Sequence, Scheduler] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
     @property
-    def num_running(self) -> int:
-        return len(self.scheduler.running) if self.scheduler else 0
-
-    @property
-    def num_waiting(self) -> int:
-        return max(0, len(self) - self.num_running)  # another thread may ask in mid-change
+    def num_unplaced(self) -> int:
+        return max(0, len(self) - len(self._schedulers))  # another thread may ask in mid-change
 
     def open(self, ticket: Ticket, preparation: asyncio.Task[None]) -> None:
         timer = None
@@ -44,12 +40,17 @@ class Ledger:
             timer = loop.call_later(deadline - time.time(), self.fail, ticket, timed_out(ticket.request))
         self._entries[ticket] = Entry(preparation, timer)
 
-    def accept(self, ticket: Ticket, generation: Generation, scheduler: Scheduler) -> None:
+    def accept(self, ticket: Ticket, generation: Generation) -> None:
         entry, sequence = self._entries[ticket], generation.sequence
         entry.preparation, entry.sequence = None, sequence
         self._accepted[sequence] = ticket, generation
-        scheduler.add(sequence)
         ticket.deliver(Accepted(ticket.request.id, sequence.choice.num_prompt_tokens))
+
+    def assign(self, sequence: Sequence, scheduler: Scheduler) -> None:
+        if former := self._schedulers.get(sequence):
+            former.remove(sequence)
+        self._schedulers[sequence] = scheduler
+        scheduler.add(sequence)
 
     def emit(self, sequence: Sequence, token_id: int) -> None:
         ticket, generation = self._accepted[sequence]
@@ -67,9 +68,9 @@ class Ledger:
         for pending in (entry.preparation, entry.timer):
             if pending:
                 pending.cancel()
-        if entry.sequence and self.scheduler:
+        if entry.sequence:
             del self._accepted[entry.sequence]
-            self.scheduler.remove(entry.sequence)
+            self._schedulers.pop(entry.sequence).remove(entry.sequence)
         return True
 
     def fail(self, ticket: Ticket, error: HeadraceError) -> None:

@@ -32,8 +32,8 @@ class EngineProcess:
         self._settings = settings
         self._lock = lock
         self._is_foreground = is_foreground
-        self._engine = Engine(settings, lambda line: logger.info("%s", line))
         self._claim = Claim(home.path.parent, settings)
+        self._engine = Engine(settings, lambda line: logger.info("%s", line), self._claim.wait)
         self._draining: asyncio.Task[None] | None = None
         self._has_served = False
 
@@ -60,7 +60,7 @@ class EngineProcess:
         )
         async with asyncio.TaskGroup() as group:
             watch = group.create_task(self._watch())
-            await self._engine.run(self._claim.wait)
+            await self._engine.run()
             watch.cancel()
         server.close()
 
@@ -77,14 +77,14 @@ class EngineProcess:
             self._draining = asyncio.create_task(self._engine.drain())
 
     def _cannot_start(self) -> bool:
-        return not self._has_served and self._engine.status().error is not None
+        return not self._has_served and all(status.error for status in self._engine.status())
 
     async def _watch(self) -> None:
         home, last_leased = self._home, time.monotonic()
         while True:
             home.beat()
             self._claim.try_take()
-            self._has_served |= self._engine.status().is_serving
+            self._has_served |= any(status.is_serving for status in self._engine.status())
             if is_leased := is_held(home.path):
                 last_leased = time.monotonic()
             if not self._lock.is_on(home.engine_lock):

@@ -42,6 +42,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """It must fit the pool alone at its greatest length."""
         self.waiting.add(sequence)
+        if sequence.num_crashes:  # on another replica
+            self.implicated.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         self.implicated.discard(sequence)

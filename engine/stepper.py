@@ -11,8 +11,8 @@ from headrace.bridge.errors import GenerationFailed, HeadraceError
 from headrace.engine.ledger import Ledger
 from headrace.engine.pace import Pace, work_of
 from headrace.engine.scheduler import Plan, Scheduler
-from headrace.engine.worker.handle import Worker, WorkerLost
 from headrace.engine.worker.protocol import Fault, Ready, Sampled, Step
+from headrace.engine.worker.team import Team, WorkerLost
 
 logger = logging.getLogger("headrace")
 
@@ -31,29 +31,35 @@ class Stepper:
         self._pace = pace
         self._on_token = on_token
 
-    async def run(self, worker: Worker, ready: Ready, wake: asyncio.Event) -> NoReturn:
+    async def run(self, team: Team, ready: Ready, wake: asyncio.Event) -> NoReturn:
         began = time.monotonic()
         while True:
             while len(self.in_flight) < ready.steps_in_flight and (plan := self._plan(ready)):
-                worker.send(Step(plan.rows))
+                team.send(Step(plan.rows))
                 self.in_flight.append(plan)
             work = work_of(self.in_flight[0].rows) if self.in_flight else 0.0
-            worker.limit_s = self._pace.silence_limit_s(work)
-            if not self.in_flight and not worker.has_spoken:
+            team.limit_s = self._pace.silence_limit_s(work)
+            if not self.in_flight and not team.is_lost:
                 wake.clear()
                 await wake.wait()
                 began = time.monotonic()
                 continue
-            reply = await worker.receive()
+            reply = await team.receive()
             began, seconds = (now := time.monotonic()), now - began
             if isinstance(reply, Sampled):
                 self._pace.note_step(work, seconds)
                 self._commit(self.in_flight.popleft(), reply.token_ids)
-            elif isinstance(reply, Fault):
-                await self._shrink(worker, reply)
+            else:
+                await self._shrink(team, reply)
 
     def abandon(self, fault: Fault) -> bool:
         """Take back the steps in flight, and fail any request that is now proven guilty; true if one was."""
+        if fault.kind == "memory" and self.in_flight:
+            num_tokens = self.in_flight[0].num_tokens
+            logger.warning("a step of %d tokens ran out of memory, so steps shrink: %s", num_tokens, fault.summary)
+            self._pace.note_out_of_memory(num_tokens, time.monotonic())
+            if num_tokens > 1:  # nobody is to blame while steps can still shrink
+                self.in_flight.clear()
         culprits = self._scheduler.blame(list(self.in_flight))
         for sequence in culprits:
             error = GenerationFailed(f"this request keeps crashing the worker: {fault.summary}")
@@ -80,15 +86,10 @@ class Stepper:
         if not self._scheduler.implicated:
             self._pace.note_recovered()
 
-    async def _shrink(self, worker: Worker, fault: Fault) -> None:
+    async def _shrink(self, team: Team, fault: Fault) -> None:
         if len(self.in_flight) > 1:
             try:
-                await worker.receive()  # it was planned on top of the failed step
+                await team.receive()  # it was planned on top of the failed step
             except WorkerLost as loss:
                 raise WorkerLost(fault) from loss
-        num_tokens = self.in_flight[0].num_tokens
-        logger.warning("a step of %d tokens ran out of memory, so steps shrink: %s", num_tokens, fault.summary)
-        self._pace.note_out_of_memory(num_tokens, time.monotonic())
-        if num_tokens > 1:  # nobody is to blame while steps can still shrink
-            self.in_flight.clear()
         self.abandon(fault)

@@ -1,6 +1,7 @@
 """The sequences that hold no blocks, best first."""
 
 import heapq
+from collections.abc import Iterator
 
 from headrace.engine.sequence import Sequence
 
@@ -16,6 +17,9 @@ class WaitingLine:
 
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._members
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(sorted(self._members))
 
     def add(self, sequence: Sequence) -> None:
         self._members.add(sequence)

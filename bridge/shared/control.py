@@ -19,10 +19,10 @@ POLL_S = 0.05
 KILL_TIMEOUT_S = 10
 
 
-def query_status(home: Home, connection: socket.socket | None) -> EngineStatus | None:
+def query_status(home: Home, connection: socket.socket | None) -> list[EngineStatus]:
     """Ask over `connection` and close it. An engine that lives but does not answer is described from outside."""
     if connection:
-        unframer: Unframer[EngineStatus] = Unframer(EngineStatus)
+        unframer: Unframer[list[EngineStatus]] = Unframer(list[EngineStatus])
         with connection:
             try:
                 connection.sendall(frame(StatusQuery()))
@@ -30,21 +30,20 @@ def query_status(home: Home, connection: socket.socket | None) -> EngineStatus |
                     pass
                 return answers[0]
             except ConnectionError:
-                return None
+                return []
             except TimeoutError:
                 pass
     record = home.record()
     if not record or not record.process():
-        return None
+        return []
     if (silence_s := home.silence_s()) < 0:
-        return EngineStatus(model=record.model, pid=record.pid, state="starting", detail="starting the engine")
+        return [EngineStatus(model=record.model, pid=record.pid, state="starting", detail="starting the engine")]
     detail = f"the engine does not answer, and was last heard {silence_s:.0f} s ago"
-    return EngineStatus(model=record.model, pid=record.pid, state="failed", detail=detail)
+    return [EngineStatus(model=record.model, pid=record.pid, state="failed", detail=detail)]
 
 
 def list_engines(settings: Settings) -> list[EngineStatus]:
-    statuses = (query_status(home, home.connect(CONNECT_TIMEOUT_S)) for home in Home.all(settings))
-    return [status for status in statuses if status]
+    return [status for home in Home.all(settings) for status in query_status(home, home.connect(CONNECT_TIMEOUT_S))]
 
 
 def stop_engines(settings: Settings, model: str | None = None) -> list[int]:

@@ -40,8 +40,8 @@ class SharedTransport:
             try:
                 launcher.end_if_frozen()
                 connection = launcher.connect()
-                if status := query_status(launcher.home, connection):
-                    return [status]
+                if statuses := query_status(launcher.home, connection):
+                    return statuses
             except OSError as error:
                 raise launcher.unreachable(f"cannot reach or start the engine: {error.strerror}") from error
             if not launcher.settings.autostart:

@@ -8,12 +8,23 @@ from headrace.bridge.settings import EngineSettings
 from headrace.engine.models.spec import DecoderSpec
 
 
+class Rendezvous(msgspec.Struct, frozen=True, tag=True):
+    """Where rank 0 waits for the other ranks."""
+
+    host: str
+    port: int
+
+
 class Load(msgspec.Struct, frozen=True, tag=True):
     settings: EngineSettings
     folder: str
     decoder: DecoderSpec
     max_model_len: int
     num_blocks: int | None  # the first worker sizes the pool, and its successors keep that size
+    replica: int = 0
+    rank: int = 0
+    host: str = "127.0.0.1"  # the address at which the other ranks reach this one
+    rendezvous: Rendezvous | None = None  # rank 0 gets none, and replies with it
 
 
 class Choice(msgspec.Struct, frozen=True, array_like=True):
@@ -81,4 +92,4 @@ class Fault(msgspec.Struct, frozen=True, tag=True):
 
 
 Command = Load | Step
-Reply = Progress | Ready | Sampled | Fault
+Reply = Progress | Rendezvous | Ready | Sampled | Fault

@@ -21,7 +21,8 @@ class Faults:
     def __init__(self, folder, **always):
         self._path = Path(folder) / "faults.json"
         self._always = always
-        self.env = {"TEST_FAULTS": str(self._path), "PYTHONPATH": str(Path(__file__).with_name("fault_site"))}
+        paths = filter(None, [str(Path(__file__).with_name("fault_site")), os.environ.get("PYTHONPATH")])
+        self.env = {"TEST_FAULTS": str(self._path), "PYTHONPATH": os.pathsep.join(paths)}
         self.set()
 
     def set(self, **faults):
