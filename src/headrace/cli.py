@@ -1,6 +1,8 @@
 """The `headrace` command."""
 
 import json
+import os
+import subprocess
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -9,6 +11,7 @@ import click
 import msgspec.inspect
 
 from headrace import __version__
+from headrace.bridge.children import module_command
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.settings import EngineSettings, Settings
 from headrace.gateway.status import cause_of, describe_engines
@@ -103,6 +106,22 @@ def engine(model_argument: str | None, **flags: Any) -> None:
     from headrace.engine.process import run_foreground
 
     sys.exit(run_foreground(_load_settings(model_argument, flags)))
+
+
+@main.command()
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@_setting_flags(EngineSettings.__struct_fields__)
+def doctor(model_argument: str | None, **flags: Any) -> None:
+    """Check the installation, the device and the kernels, and whether MODEL fits.
+
+    No weights are downloaded or read. The exit status is 1 if there is a problem.
+    """
+    settings = msgspec.json.encode(_load_settings(model_argument, flags).for_engine()).decode()
+    has_model = model_argument or flags["model"] or os.environ.get("HEADRACE_MODEL")
+    code = subprocess.call(module_command("headrace.engine.doctor", settings, *(["--model"] if has_model else [])))
+    if code < 0:
+        raise click.ClickException(f"the stage after the last one shown was ended by signal {-code}")
+    sys.exit(code)
 
 
 @main.command()

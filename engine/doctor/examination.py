@@ -1,0 +1,145 @@
+"""Go through a worker's start, and print what each stage finds."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from headrace import __version__
+from headrace.bridge.errors import ModelError
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu, size_text
+from headrace.engine.models.shapes import shapes_of
+from headrace.engine.models.spec import DecoderSpec
+from headrace.engine.worker.cuda_memory import GpuMemory
+from headrace.engine.worker.devices import choose_device, ignored_settings, open_back_end
+from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes
+from headrace.engine.worker.protocol import Load
+from headrace.kernels.interface import BLOCK_SIZE, Kernels
+from headrace.kernels.selftest import SelfTest, checked
+
+PACKAGES = ("torch", "triton", "numba", "transformers")
+
+
+class Examination:
+    def __init__(self, settings: EngineSettings) -> None:
+        self._settings = settings
+        self.num_problems = 0
+
+    def run(self, has_model: bool) -> None:
+        _show("versions", f"headrace {__version__}, Python {platform.python_version()}")
+        _show("", ", ".join(f"{package} {_version(package)}" for package in PACKAGES))
+        spec = None
+        with self._stage():
+            self._show_devices()
+        if has_model:
+            with self._stage():
+                spec = self._look_up_model()
+        else:
+            _show("model", "none given; name one to see whether it fits")
+        with self._stage():
+            self._try_back_end(spec)
+
+    def _show_devices(self) -> None:
+        _show("devices", f"cpu: {platform.machine()}, {os.cpu_count()} cores, {size_text(free_memory_bytes())} free")
+        if not torch.cuda.is_available():
+            _show("", f"no GPU: torch {'sees none' if torch.version.cuda else 'was built without CUDA'}")
+            return
+        for index in range(torch.cuda.device_count()):
+            card = torch.cuda.get_device_properties(index)
+            _show("", f"cuda:{index}: {card.name}, sm_{card.major}{card.minor}, {size_text(card.total_memory)}")
+
+    def _look_up_model(self) -> DecoderSpec:
+        from headrace.engine.doctor.lookup import look_up  # transformers takes seconds to import
+
+        spec, has_weights = look_up(self._settings.model)
+        _show("model", f"{self._settings.model}: {spec.family}, {spec.num_layers} layers")
+        if not has_weights:
+            _show("", "its weights are not downloaded yet")
+        return spec
+
+    def _try_back_end(self, spec: DecoderSpec | None) -> None:
+        settings, device = self._settings, choose_device(self._settings)
+        memory = GpuMemory(device) if device.type == "cuda" else None
+        tried_spec = spec or _typical_spec()
+        kernels = open_back_end(settings, tried_spec, device)
+        _show("back end", f"{kernels.name} on {device}, in {str(kernels.dtype).removeprefix('torch.')}")
+        self._report(*ignored_settings(settings, device))
+        with memory.needed_for("the self-test") if memory else contextlib.nullcontext():
+            kernels, found = checked(kernels, shapes_of(tried_spec), lambda line: None)
+        _show("self-test", _summary(found, "the model's" if spec else "typical"))
+        self._report(*found.warnings)
+        if spec:
+            self._show_fit(spec, kernels, memory, found)
+
+    def _show_fit(
+        self, spec: DecoderSpec, kernels: Kernels[Any, Any], memory: GpuMemory | None, found: SelfTest
+    ) -> None:
+        context = self._settings.max_model_len or spec.max_positions
+        if context > spec.max_positions:
+            raise ModelError(f"max_model_len is {context}, but the model's context is {spec.max_positions} tokens.")
+        load = Load(self._settings, "", spec, context, num_blocks=None)
+        fit = fit_on_gpu(load, kernels, memory, found.can_capture) if memory else fit_on_cpu(load, kernels)
+        pool_bytes = fit.num_blocks * bytes_per_block(spec, kernels.dtype.itemsize)
+        pool_tokens = fit.num_blocks * BLOCK_SIZE
+        _show("memory", f"it fits: {size_text(fit.weight_bytes)} of weights, a KV pool of {size_text(pool_bytes)}")
+        longest = f"{min(context, pool_tokens):,} tokens in one request, of the model's {spec.max_positions:,}"
+        _show("context", f"{longest}; {pool_tokens:,} in all requests together")
+        self._report(*fit.warnings)
+
+    @contextlib.contextmanager
+    def _stage(self) -> Iterator[None]:
+        try:
+            yield
+        except ModelError as error:
+            self._report(error.message)
+        except Exception as error:  # a broken driver or library is a finding like any other
+            self._report(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+
+    def _report(self, *problems: str) -> None:
+        for problem in problems:
+            self.num_problems += 1
+            _show("PROBLEM", problem)
+
+
+def _show(topic: str, text: str) -> None:
+    print(f"{topic:10} {text}", flush=True)
+
+
+def _summary(found: SelfTest, shapes: str) -> str:
+    if not found.results:
+        return "not run: the reference is its yardstick"
+    num_sound = sum(not result.fault for result in found.results)
+    return (
+        f"{num_sound} of {len(found.results)} kernels match the reference at {shapes} shapes; "
+        f"answers {'do not' if found.is_deterministic else 'may'} depend on their batch"
+    )
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _typical_spec() -> DecoderSpec:
+    return DecoderSpec(
+        family="llama",
+        num_layers=1,
+        hidden_size=1024,
+        intermediate_size=3072,
+        num_heads=8,
+        num_kv_heads=2,
+        head_dim=128,
+        vocab_size=32_000,
+        max_positions=4096,
+        norm_eps=1e-5,
+        rope={},
+        tied_embeddings=False,
+        stored_dtype="bfloat16",
+    )

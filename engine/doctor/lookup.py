@@ -1,0 +1,38 @@
+"""Read a model's description without fetching or reading its weights."""
+
+import os
+from pathlib import Path
+from typing import NoReturn
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.models.download import fetch_snapshot
+from headrace.engine.models.families import decoder_spec
+from headrace.engine.models.folder import check_folder
+from headrace.engine.models.spec import DecoderSpec
+from headrace.engine.models.weights import Checkpoint
+
+
+class _WeightsAreNext(ModelError):
+    """Ends a download once its small files are there."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__("the weights are not downloaded")
+        self.folder = folder
+
+
+def look_up(model: str) -> tuple[DecoderSpec, bool]:
+    """The description, and whether the weights are on disk. Raises ModelError."""
+    try:
+        folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, lambda line: None, _stop)
+        has_weights = True
+    except _WeightsAreNext as stop:
+        folder, has_weights = stop.folder, False
+    check_folder(folder)
+    spec = decoder_spec(folder)
+    if has_weights:
+        Checkpoint(folder, lambda line: None)  # reads the headers, which shows a missing or truncated shard
+    return spec, has_weights
+
+
+def _stop(folder: Path) -> NoReturn:
+    raise _WeightsAreNext(folder)

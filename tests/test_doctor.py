@@ -1,0 +1,124 @@
+"""`headrace doctor`, on the CPU and on the stand-in for a card."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+import torch
+
+from headrace.bridge.errors import ModelError
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.doctor import examination, fit
+from headrace.engine.doctor.examination import Examination
+from headrace.engine.worker.devices import open_back_end
+from headrace.kernels.reference import ReferenceKernels
+from support.checkpoints import write_tiny_llama
+from support.cuda_stand_in import environment
+from support.hub import MockHub
+from support.steps import make_load, open_runner
+
+REHEARSAL_SITE = str(Path(__file__).with_name("support") / "rehearsal_site")
+
+
+def doctor(*arguments, **variables):
+    command = [sys.executable, "-P", "-m", "headrace", "doctor", *arguments]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert "Traceback" not in done.stdout + done.stderr
+    return done.returncode, done.stdout
+
+
+@pytest.fixture
+def examine(capsys):
+    def run(model, **settings):
+        checker = Examination(EngineSettings(model=str(model), device="cpu", threads=1, **settings))
+        checker.run(has_model=True)
+        return checker.num_problems, capsys.readouterr().out
+
+    usual = torch.get_num_threads()
+    yield run
+    torch.set_num_threads(usual)
+
+
+def test_without_a_model_it_tests_the_kernels():
+    code, output = doctor("--device", "cpu", HF_HUB_OFFLINE="1")
+    assert code == 0 and "8 of 8 kernels match" in output and "none given" in output
+    assert f"torch {torch.__version__.partition('+')[0]}" in output
+
+
+def test_a_hub_models_weights_are_not_downloaded(tiny_model, tmp_path):
+    with closing(MockHub()) as hub:
+        hub.files = {path.name: path.read_bytes() for path in Path(tiny_model).iterdir()}
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+        code, output = doctor(
+            "owner/model", "--device", "cpu", "--max-model-len", "100", HF_HUB_OFFLINE="0", **variables
+        )
+    assert code == 0 and "not downloaded yet" in output and "100 tokens in one request" in output
+    assert "config.json" in hub.downloads and "model.safetensors" not in hub.downloads
+
+
+def test_a_gpu_that_is_not_there_is_a_problem():
+    code, output = doctor("--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    assert code == 1 and "The settings ask for a GPU" in output
+
+
+def test_the_context_is_the_one_that_a_worker_gets(examine, tiny_model):
+    problems, output = examine(tiny_model, kv_cache_bytes=100_000)
+    ready = open_runner(tiny_model, num_blocks=None, device="cpu", kernels="reference", kv_cache_bytes=100_000).ready
+    assert problems == 0 and f" {ready.num_blocks * ready.block_size} tokens in one request" in output
+
+
+def test_the_weights_are_counted_as_stored(tmp_path):
+    folder = write_tiny_llama(tmp_path, dtype=torch.float32, num_hidden_layers=3, tied=True, attention_bias=True)
+    stored = (folder / "model.safetensors").read_bytes()
+    num_data_bytes = len(stored) - 8 - int.from_bytes(stored[:8], "little")
+    assert fit.fit_on_cpu(make_load(folder), ReferenceKernels()).weight_bytes == num_data_bytes
+
+
+def test_weights_larger_than_the_memory_are_refused(tiny_model, monkeypatch):
+    monkeypatch.setattr(fit, "free_memory_bytes", lambda: 1000)
+    with pytest.raises(ModelError, match="The weights take"):
+        fit.fit_on_cpu(make_load(tiny_model), ReferenceKernels())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "settings", "message"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), {}, "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text(json.dumps({"model_type": "bert"})), {}, "not supported"),
+        (lambda folder: os.truncate(folder / "model.safetensors", 5000), {}, "truncated"),
+        (lambda folder: None, {"max_model_len": 5000}, "the model's context is 2048"),
+        (lambda folder: None, {"kv_cache_bytes": 10}, "one KV block"),
+        (lambda folder: None, {"kv_cache_bytes": 1 << 50}, "can outgrow"),
+    ],
+)
+def test_a_wrong_model_or_setting_is_one_problem(examine, tmp_path, spoil, settings, message):
+    spoil(write_tiny_llama(tmp_path))
+    problems, output = examine(tmp_path, **settings)
+    assert problems == 1 and message in output and "8 of 8 kernels match" in output
+
+
+def test_a_wrong_kernel_is_a_problem(examine, tiny_model, monkeypatch):
+    def open_broken(*arguments):
+        kernels = open_back_end(*arguments)
+        kernels.gather = lambda *arguments: None
+        return kernels
+
+    monkeypatch.setattr(examination, "open_back_end", open_broken)
+    problems, output = examine(tiny_model)
+    assert problems == 1 and "7 of 8 kernels match" in output and "kernel gather failed" in output
+
+
+@pytest.mark.full
+def test_on_a_gpu_it_profiles_as_a_worker_does(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = str(write_tiny_llama(tmp_path, dtype=torch.float16, num_hidden_layers=1, **sizes))
+    flags = ["--max-running", "1", "--max-batch-tokens", "2", "--max-model-len", "32"]
+    card = environment() | {"PYTHONPATH": REHEARSAL_SITE}
+    code, output = doctor(model, *flags, **card)
+    assert code == 0 and "triton on cuda:0, in float16" in output and "32 tokens in one request" in output
+    code, output = doctor(model, *flags, "--gpu-memory-utilization", "0.01", "--kernels", "reference", **card)
+    assert code == 1 and "Raise gpu_memory_utilization" in output
