@@ -13,7 +13,7 @@ from headrace.engine.worker.devices import choose_device, ignored_settings, open
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.protocol import Load, Ready, Sampled, Step
 from headrace.kernels.interface import BLOCK_SIZE
-from headrace.kernels.selftest import SelfTest, checked
+from headrace.kernels.selftest import checked
 
 
 class Runner:
@@ -29,9 +29,7 @@ class Runner:
         device = choose_device(settings)
         self._executor: Executor
         if device.type == "cpu":
-            kernels = open_back_end(settings, spec, device)
-            # Not run: it would take longer than all the rest of a worker's restart.
-            self.self_test = SelfTest((), (), is_deterministic=settings.kernels != "reference", can_capture=False)
+            kernels, self.self_test = checked(open_back_end(settings, spec, device), shapes_of(spec), report)
             model = load_model(kernels, spec, checkpoint, load.max_model_len)
             self._executor = CpuExecutor(load, kernels, model, report)
         else:

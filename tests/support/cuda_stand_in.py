@@ -64,15 +64,35 @@ def _on_card(**options):
 
     from support.cuda_stand_in_card import Card
     from support.cuda_stand_in_tensors import Operations, Placement, queued_launch
+    from support.triton_interpreter import tensor_core_dots
 
     card = Card(**options)
     with (
         mock.patch.multiple(torch.cuda, create=True, stand_in_card=card, **_torch_cuda(card)),
         mock.patch.object(InterpretedFunction, "run", queued_launch(card, InterpretedFunction.run)),
+        tensor_core_dots(),
+        _patching_once_a_launch(),
         Placement(card),
         Operations(card),
     ):
         yield card
+
+
+def _patching_once_a_launch():
+    """The interpreter patches all of its language at each call of a device function, which is most of its time."""
+    from triton.runtime import interpreter
+
+    patch_language, modules = interpreter._patch_lang, set()
+
+    def patch_unless_done(function):
+        if sys._getframe(1).f_code.co_qualname == "GridExecutor.__call__":  # a launch begins
+            modules.clear()
+        elif function.__module__ in modules:
+            return None
+        modules.add(function.__module__)
+        return patch_language(function)
+
+    return mock.patch.object(interpreter, "_patch_lang", patch_unless_done)
 
 
 def _guarded(runner_class):
