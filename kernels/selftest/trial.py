@@ -17,8 +17,8 @@ SPARE_ROWS = 2
 USUAL_STRIDE = 16
 # Float32 sums differ by their order, which costs far more than one rounding.
 LEAST_PRECISION = 2e-5
-# In units of the type's precision. A sound kernel rounds a few times, and stays under a third of either.
-ELEMENT_TOLERANCE = 6
+# In units of the type's precision. A gated int4 layer that rounds its scales and weights uses up to half of the first.
+ELEMENT_TOLERANCE = 16
 ROW_TOLERANCE = 2
 
 

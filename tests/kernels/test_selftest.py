@@ -135,7 +135,7 @@ DEFECTS = {
     "int4 order ignored": ("linear", given(2, lambda m: m if isinstance(m, Weight) else replace(m, order=None))),
     "one input dropped": ("linear", given(1, lambda x: x.index_fill(1, torch.tensor(x.shape[1] - 1), 0))),
     "wrong above a threshold": ("linear", afterwards(lambda rows, out: out[THRESHOLD : rows.value].mul_(1.01))),
-    "one wrong element": ("linear", afterwards(lambda rows, out: out[0, -1].add_(0.05))),
+    "one wrong element": ("linear", afterwards(lambda rows, out: out[0, -1].add_(0.1))),
     "writes a spare row": ("linear", afterwards(lambda rows, out: out[rows.value].zero_())),
     "writes nothing": ("gated_linear", lambda *arguments: None),
     "other activation": ("gated_linear", given(3, lambda activation: "silu")),
