@@ -1,10 +1,12 @@
 PYTHON ?= python3
 # The release that CI tests with. Any from 2.11 on works: make install TORCH=torch
 TORCH ?= torch==2.13.0
+# The Python of the machine that will run gpu-check.
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install serve test test-full lint bench chaos soak streams
+.PHONY: install serve test test-full lint bench chaos soak streams gpu-check gpu-check-wheels
 
 install: .venv/installed
 
@@ -27,7 +29,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	MYPYPATH=bench $(BIN)/mypy bench/*.py examples/*.py
+	MYPYPATH=bench $(BIN)/mypy bench/*.py bench/gpu_check examples/*.py
 	$(BIN)/lint-imports
 
 bench: install
@@ -35,3 +37,14 @@ bench: install
 
 chaos soak streams: install
 	$(BIN)/python bench/$@.py $(ARGS)
+
+# These two install nothing, so that they work on a GPU machine with its own torch and no network.
+CHECK_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+
+gpu-check:
+	$(CHECK_PYTHON) bench/gpu_check --or-rehearse $(ARGS)
+
+gpu-check-wheels:
+	rm -rf .wheels
+	$(CHECK_PYTHON) -m pip download --dest .wheels --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 "janus>=2.0" "msgspec>=0.19"

@@ -1,0 +1,103 @@
+"""Everything in which a measurement and a rehearsal differ, but for the device."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    positions: int
+    is_tied: bool = False
+    model_type: str = "llama"
+
+
+# Qwen3's sizes in Llama's architecture, so without its norms of queries and keys.
+QWEN = Model("qwen3-0.6b", 28, 1024, 3072, 16, 8, 128, 151_936, 40_960, is_tied=True, model_type="llama")
+LLAMA = Model("llama-3.1-8b", 32, 4096, 14_336, 32, 8, 128, 128_256, 131_072)
+TINY = Model("tiny", 1, 32, 32, 2, 1, 16, 64, 256)
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Sizes:
+    dtype: str
+    models: tuple[Model, ...]  # the kernels' timings and the targets are for the last
+    parity_model: Model
+    parity_prompts: tuple[int, ...]  # lengths
+    parity_tokens: int
+    chunk_tokens: int
+    recovery: Workload
+    single: Workload
+    prefill: Workload
+    crowd: Workload
+    far_block: int
+    copy_bytes: int
+    square_side: int
+    matmul_rows: tuple[int, ...]
+    decode_steps: tuple[tuple[int, int], ...]  # sequences and their context
+    prefill_tokens: int
+    most_copies: int  # of a timed kernel's operands
+    launches: int  # in each timed graph
+    replays: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    peer_settings: dict[str, Any] = field(default_factory=dict)
+
+
+MEASUREMENT = Sizes(
+    dtype="bfloat16",
+    models=(QWEN, LLAMA),
+    parity_model=replace(QWEN, name="parity", layers=4),
+    parity_prompts=(1500, 1, 15, 16, 17, 250, 256, *range(40, 70)),
+    parity_tokens=12,
+    chunk_tokens=100,
+    recovery=Workload(16, 100, 1000),
+    single=Workload(1, 128, 256),
+    prefill=Workload(16, 2048, 1),
+    crowd=Workload(256, 128, 128),
+    far_block=2**17 + 5,  # past 2^31 elements, at 8 KV heads of 128
+    copy_bytes=1 << 30,
+    square_side=8192,
+    matmul_rows=(1, 32, 256, 4096),
+    decode_steps=((1, 1024), (1, 32_768), (256, 1024)),
+    prefill_tokens=4096,
+    most_copies=64,
+    launches=16,
+    replays=9,
+)
+REHEARSAL = Sizes(
+    dtype="float16",  # Triton's interpreter gets bfloat16 wrong
+    models=(TINY,),
+    parity_model=TINY,
+    parity_prompts=(18, 1, 5),
+    parity_tokens=2,
+    chunk_tokens=10,
+    recovery=Workload(1, 3, 5),
+    single=Workload(1, 3, 3),
+    prefill=Workload(1, 8, 1),
+    crowd=Workload(2, 3, 2),
+    far_block=9,
+    copy_bytes=1 << 16,
+    square_side=32,
+    matmul_rows=(2,),
+    decode_steps=((2, 32),),
+    prefill_tokens=16,
+    most_copies=1,
+    launches=1,
+    replays=1,
+    settings={"max_running": 4, "max_batch_tokens": 32, "kv_cache_bytes": 1 << 16, "stall_timeout": 60},
+    peer_settings={"num_blocks": 8, "max_batch_tokens": 32},
+)
