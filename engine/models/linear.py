@@ -4,13 +4,15 @@ from functools import reduce
 
 import torch
 
+from headrace.engine.models.quantization import Quantization
 from headrace.engine.models.weights import Checkpoint, transient_tensor
 from headrace.kernels.interface import AnyWeight, Weight
 
 
 class LinearReader:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, quantization: Quantization | None = None) -> None:
         self._checkpoint = checkpoint
+        self._quantization = quantization
 
     def read(
         self,
