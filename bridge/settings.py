@@ -27,6 +27,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         tuple[Annotated[int, Meta(ge=0, lt=128)], ...],
         Meta(description="Indices among the visible GPUs, comma-separated. The engine takes the first. Default: 0."),
     ] = ()
+    first_device: Annotated[
+        int, Meta(ge=0, lt=128, description="Without `devices`, the GPUs to use count up from this one, if any exist.")
+    ] = 0
     tensor_parallel: Annotated[
         int, Meta(ge=1, le=128, description="Workers, each on its own GPU, that split one copy of the model.")
     ] = 1
@@ -48,6 +51,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     max_model_len: Annotated[
         Positive | None, Meta(description="Most tokens in a prompt and its answer. Default: the model's context.")
     ] = None
+    config_overrides: Annotated[
+        dict[str, Any], Meta(description="Keys that replace those of the model's config.json; as text, a JSON object.")
+    ] = {}
     kv_cache_bytes: Annotated[
         Positive | None,
         Meta(description="Size of the KV pool. Default on CPU: the smaller of 4 GiB and a quarter of free memory."),
@@ -77,7 +83,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
 
     @property
     def gpu_index(self) -> int:
-        return self.devices[0] if self.devices else 0
+        return self.devices[0] if self.devices else self.first_device
 
 
 class Settings(EngineSettings, frozen=True, kw_only=True):
@@ -94,7 +100,9 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
     engine_timeout: Annotated[
         Seconds, Meta(description="Seconds of silence after which callers replace the shared engine.")
     ] = 8.0
-    served_model_name: Annotated[str | None, Meta(description="The model's name in the API. Default: `model`.")] = None
+    served_model_name: Annotated[
+        str | None, Meta(description="The model's name in the API; for several, comma-separated. Default: `model`.")
+    ] = None
     api_keys: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Keys that every route but /health asks for, comma-separated."),
@@ -119,6 +127,8 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
                 values[name] = [item.strip() for item in listed.split(",")]
         if isinstance(values.get("devices"), int):  # Flask's from_prefixed_env parses "1" as JSON
             values["devices"] = [values["devices"]]
+        if "config_overrides" in values:
+            values["config_overrides"] = _sorted_json(values["config_overrides"])
         try:
             return msgspec.convert(values, cls, strict=False)
         except msgspec.ValidationError as error:
@@ -131,3 +141,12 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
         if self.model.startswith(("/", ".", "~")) or os.path.isdir(folder):
             values["model"] = os.path.abspath(folder)
         return EngineSettings(**values)
+
+
+def _sorted_json(overrides: object) -> object:
+    """Sorted, so that the order of the keys does not tell two engines apart."""
+    try:
+        parsed = msgspec.json.decode(overrides) if isinstance(overrides, str) else overrides
+        return msgspec.json.decode(msgspec.json.encode(parsed, order="deterministic"))
+    except (msgspec.DecodeError, TypeError, ValueError, RecursionError) as error:
+        raise InvalidSettings(f"config_overrides: expected a JSON object ({error})", param="config_overrides") from None

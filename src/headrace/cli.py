@@ -45,7 +45,7 @@ def _setting_flags(names: Iterable[str]) -> Callable[[Command], Command]:
 def _flag_for(field: msgspec.inspect.Field) -> Callable[[Command], Command]:
     assert isinstance(field.type, msgspec.inspect.Metadata) and field.type.extra_json_schema
     kind, description = field.type.type, field.type.extra_json_schema["description"]
-    if field.default not in (None, ()):
+    if field.default not in (None, (), msgspec.NODEFAULT):
         description += f"  [default: {field.default}]"
     name = field.name.replace("_", "-")
     if isinstance(kind, msgspec.inspect.BoolType):
