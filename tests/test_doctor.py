@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.doctor import examination, fit
 from headrace.engine.doctor.examination import Examination
+from headrace.engine.worker import room
 from headrace.engine.worker.devices import open_back_end
 from headrace.kernels.reference import ReferenceKernels
 from support.checkpoints import write_tiny_llama
@@ -78,8 +80,21 @@ def test_the_weights_are_counted_as_stored(tmp_path):
     assert fit.fit_on_cpu(make_load(folder), ReferenceKernels()).weight_bytes == num_data_bytes
 
 
+def test_a_rank_holds_its_share_and_int4_is_counted_packed(tmp_path):
+    def weight_bytes(folder, **settings):
+        return fit.fit_on_cpu(make_load(folder, **settings), SimpleNamespace(dtype=torch.float32)).weight_bytes
+
+    sizes = {"hidden_size": 256, "intermediate_size": 1024}
+    dense = write_tiny_llama(tmp_path / "dense", **sizes)
+    int4 = write_tiny_llama(tmp_path / "int4", quantization_config={"quant_method": "awq", "group_size": 128}, **sizes)
+    num_linear_weights = 2 * 256 * (2 * 256 + 2 * 128 + 3 * 1024)
+    assert weight_bytes(dense) - weight_bytes(int4) == num_linear_weights * (2 - 1 / 2 - 3 / 128)
+    for folder in (dense, int4):
+        assert weight_bytes(folder, tensor_parallel=2) == pytest.approx(weight_bytes(folder) / 2, rel=0.01)
+
+
 def test_weights_larger_than_the_memory_are_refused(tiny_model, monkeypatch):
-    monkeypatch.setattr(fit, "free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr(room, "free_memory_bytes", lambda: 1000)
     with pytest.raises(ModelError, match="The weights take"):
         fit.fit_on_cpu(make_load(tiny_model), ReferenceKernels())
 
@@ -119,6 +134,6 @@ def test_on_a_gpu_it_profiles_as_a_worker_does(tmp_path):
     flags = ["--max-running", "1", "--max-batch-tokens", "2", "--max-model-len", "32"]
     card = environment() | {"PYTHONPATH": REHEARSAL_SITE}
     code, output = doctor(model, *flags, **card)
-    assert code == 0 and "triton on cuda:0, in float16" in output and "32 tokens in one request" in output
+    assert code == 0 and "triton on cuda:0, in float16" in output and "32 tokens in one request" in output, output
     code, output = doctor(model, *flags, "--gpu-memory-utilization", "0.01", "--kernels", "reference", **card)
     assert code == 1 and "Raise gpu_memory_utilization" in output

@@ -1,6 +1,5 @@
 """Sets up each process of `gpu_check --rehearse`. Python imports this at start-up from PYTHONPATH."""
 
-import contextlib
 import dataclasses
 import sys
 from pathlib import Path
@@ -10,15 +9,9 @@ sys.path.append(str(Path(__file__).parents[2]))
 from support.cuda_stand_in import serve_process
 from support.import_hooks import after_import
 
-FOR_LIFE = contextlib.ExitStack()
 
-
-def tune_interpreter(back_end):
+def speed_up_interpreter(back_end):
     from triton.runtime import interpreter
-
-    from support.triton_interpreter import tensor_core_dots
-
-    FOR_LIFE.enter_context(tensor_core_dots())
 
     # Two savings of time. Overflow checks are computed, and then dropped unless Triton is debugging.
     builder = interpreter.interpreter_builder
@@ -42,4 +35,4 @@ def tune_interpreter(back_end):
 
 
 serve_process()
-after_import("headrace.kernels.cuda", tune_interpreter)
+after_import("headrace.kernels.cuda", speed_up_interpreter)
