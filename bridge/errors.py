@@ -2,7 +2,7 @@
 
 HeadraceError
 ├── InvalidSettings     change the settings: ModelError
-├── InvalidRequest      change the request: PromptTooLong, RequestTooLarge, Unauthorized
+├── InvalidRequest      change the request: PromptTooLong, RequestTooLarge, Unauthorized, UnknownModel
 ├── Unavailable         retry later: Overloaded, EngineUnreachable
 ├── RequestTimeout      the request's own `timeout` passed
 ├── ClientDisconnected  the HTTP client left, so the request was cancelled
@@ -65,6 +65,13 @@ class RequestTooLarge(InvalidRequest):
 class Unauthorized(InvalidRequest):
     status_code = 401
     code = "invalid_api_key"
+
+
+class UnknownModel(InvalidRequest):
+    """Only over HTTP, from a server with several models."""
+
+    status_code = 404
+    code = "model_not_found"
 
 
 class Unavailable(HeadraceError):

@@ -3,27 +3,48 @@
 import logging
 from typing import Any
 
+import msgspec
 from flask import Flask, Response
 from werkzeug.exceptions import HTTPException
 
 from headrace.bridge.errors import Unavailable
-from headrace.gateway.extension import Headrace
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import Transport
+from headrace.gateway.blueprint import build_blueprint
+from headrace.gateway.extension import DEFAULT_NAME, Headrace
+from headrace.gateway.lineup import ModelSource, load_lineup
 from headrace.gateway.responses import error_body, json_response
 
 logger = logging.getLogger("headrace")
 
 
-def create_app(**settings: Any) -> Flask:
-    """For `gunicorn -k gevent 'headrace:create_app()'`. The engine starts loading, and /health says when it is up."""
+def create_app(*models: ModelSource, transport: Transport | None = None, **settings: Any) -> Flask:
+    """For `gunicorn -k gevent 'headrace:create_app()'`. The engines start loading, and /health says when they are up.
+
+    With several models, `create_app("owner/first", "owner/second")`, a request's `model` chooses among them.
+    """
+    return build_app(load_lineup(models, settings), transport)
+
+
+def build_app(lineup: list[Settings], transport: Transport | None = None) -> Flask:
     app = Flask(__name__, static_folder=None)
-    llm = Headrace(app, **settings)
-    app.register_blueprint(llm.blueprint)
+    names = [DEFAULT_NAME, *(f"model{number}" for number in range(2, len(lineup) + 1))]
+    llms = [
+        Headrace(app, name=name, transport=transport, **msgspec.structs.asdict(settings))
+        for name, settings in zip(names, lineup, strict=True)
+    ]
+    app.register_blueprint(build_blueprint(DEFAULT_NAME, *(llm._backends for llm in llms)))
     app.register_error_handler(HTTPException, _http_error_as_json)
-    try:
-        llm.start(wait=False)
-    except Unavailable as error:
-        logger.warning("Serving without an engine for now: %s", error)
+    for llm in llms:
+        try:
+            llm.start(wait=False)
+        except Unavailable as error:
+            logger.warning("Serving without an engine for now: %s", error)
     return app
+
+
+def extensions_of(app: Flask) -> list[Headrace]:
+    return [extension for extension in app.extensions.values() if isinstance(extension, Headrace)]
 
 
 def _http_error_as_json(error: HTTPException) -> Response:

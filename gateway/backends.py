@@ -9,6 +9,7 @@ from flask import Flask, current_app, has_app_context
 
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport, open_transport
+from headrace.gateway.lineup import served_name
 from headrace.gateway.server_checks import ServerChecks
 
 
@@ -19,7 +20,7 @@ class Backend:
 
     @property
     def model_name(self) -> str:
-        return self.settings.served_model_name or self.settings.model
+        return served_name(self.settings)
 
 
 class Backends:

@@ -6,9 +6,10 @@ from typing import Any
 import werkzeug
 from flask import Blueprint, Response, request
 
-from headrace.bridge.errors import HeadraceError
+from headrace.bridge.errors import HeadraceError, UnknownModel
+from headrace.bridge.transport import Transport
 from headrace.gateway.auth import require_api_key, run_auth_hooks
-from headrace.gateway.backends import Backends
+from headrace.gateway.backends import Backend, Backends
 from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import answer
 from headrace.gateway.responses import error_response, json_response
@@ -16,18 +17,22 @@ from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.status import cause_of, describe_engines
 
 
-def build_blueprint(name: str, backends: Backends) -> Blueprint:
+def build_blueprint(name: str, backends: Backends, *further: Backends) -> Blueprint:
+    """Each of `further` adds a model. The keys, checks and limits are those of `backends`."""
     blueprint = Blueprint(name, __name__)
     blueprint.register_error_handler(HeadraceError, error_response)
     created = int(time.time())
 
-    def model_card() -> dict[str, Any]:
-        return {"id": backends.current().model_name, "object": "model", "created": created, "owned_by": "headrace"}
+    def served() -> list[Backend]:
+        return [each.current() for each in (backends, *further)]
+
+    def model_card(backend: Backend) -> dict[str, Any]:
+        return {"id": backend.model_name, "object": "model", "created": created, "owned_by": "headrace"}
 
     def complete(schema: type[CompletionBody | ChatBody]) -> Response:
-        backend = backends.current()
         backends.server_checks.check_worker_class(request.environ)
-        return answer(backend, schema.parse(read_json_object(backend.settings.max_body_bytes)))
+        body = schema.parse(read_json_object(backends.current().settings.max_body_bytes))
+        return answer(_choose(served(), body.model), body)
 
     @blueprint.before_request
     def guard() -> werkzeug.Response | None:
@@ -51,29 +56,48 @@ def build_blueprint(name: str, backends: Backends) -> Blueprint:
 
     @blueprint.get("/v1/models")
     def models() -> Response:
-        return json_response({"object": "list", "data": [model_card()]})
+        return json_response({"object": "list", "data": [model_card(backend) for backend in served()]})
 
+    # A folder's name begins with a slash, which the `path` converter alone would not take.
     @blueprint.get("/v1/models/<path:model_id>")
+    @blueprint.get("/v1/models//<path:model_id>", merge_slashes=False)
     def model(model_id: str) -> Response:
-        return json_response(model_card())  # One model answers to any name.
+        is_folder = request.path.endswith(f"//{model_id}")
+        return json_response(model_card(_choose(served(), f"/{model_id}" if is_folder else model_id)))
 
     @blueprint.get("/health")
     def health() -> Response:
-        try:
-            engines = backends.current().transport.status()
-        except HeadraceError as error:
-            return _unhealthy("unreachable", error.message)
-        if serving := next((engine for engine in engines if engine.is_serving), None):
-            return json_response({"state": serving.state})
-        if not engines:
-            return _unhealthy("unreachable", "no engine is running")
-        return _unhealthy(engines[0].state, cause_of(engines[0]))
+        verdicts = [(backend.model_name, *_health_of(backend.transport)) for backend in served()]
+        for model_name, state, cause in verdicts:
+            if cause is not None:
+                return _unhealthy(state, f"{model_name}: {cause}" if further else cause)
+        return json_response({"state": next((state for _, state, _ in verdicts if state != "ready"), "ready")})
 
     @blueprint.get("/status")
     def status() -> Response:
-        return json_response(describe_engines(backends.current().transport.status()))
+        return json_response(describe_engines(engine for backend in served() for engine in backend.transport.status()))
 
     return blueprint
+
+
+def _choose(served: list[Backend], name: str) -> Backend:
+    for backend in served:
+        if len(served) == 1 or backend.model_name == name:  # One model answers to any name.
+            return backend
+    reason = f"{name!r:.200} is not served here" if name else "this server has several"
+    names = ", ".join(backend.model_name for backend in served)
+    raise UnknownModel(f"model: {reason}; choose one of {names}", param="model")
+
+
+def _health_of(transport: Transport) -> tuple[str, str | None]:
+    """A model's state, and the cause if none of its replicas can serve."""
+    try:
+        engines = transport.status()
+    except HeadraceError as error:
+        return "unreachable", error.message
+    if serving := next((engine for engine in engines if engine.is_serving), None):
+        return serving.state, None
+    return (engines[0].state, cause_of(engines[0])) if engines else ("unreachable", "no engine is running")
 
 
 def _unhealthy(state: str, cause: str) -> Response:

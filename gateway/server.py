@@ -1,4 +1,4 @@
-"""`headrace serve`: gunicorn, set up for thousands of streams around one engine.
+"""`headrace serve`: gunicorn, set up for thousands of streams around one engine a model.
 
 The master imports no Flask and loads no app, so gevent patches each worker before anything could hold a lock.
 """
@@ -14,7 +14,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
 from gunicorn.errors import HaltServer
@@ -23,6 +22,7 @@ from gunicorn.workers.base import Worker
 from headrace.bridge.errors import HeadraceError, InvalidSettings
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import StartWatch, open_transport
+from headrace.gateway.lineup import served_name
 from headrace.gateway.server_checks import exposure_warning
 
 BACKLOG = 8192
@@ -42,36 +42,40 @@ class WebOptions:
     threads: int
 
 
-def serve(settings: Settings, web: WebOptions) -> None:
+def serve(lineup: list[Settings], web: WebOptions) -> None:
     """Runs until a signal or a failed load, and leaves by `SystemExit`."""
+    settings = lineup[0]  # The models differ only in their names and devices.
     if settings.bridge == "thread" and (web.workers > 1 or web.worker_class != "gthread"):
         raise InvalidSettings(
             "bridge: `thread` runs an engine inside the web worker, so it needs `--worker-class gthread --workers 1`",
             param="bridge",
         )
-    application = _Application(settings, _gunicorn_config(settings, web))
+    application = _Application(lineup, _gunicorn_config(settings, web, len(lineup)))
     if settings.bridge == "thread":
-        _Master(application, None).run()
+        _Master(application, {}).run()
         return
 
     from headrace.bridge.shared.control import stop_if_unused
 
     master_pid = os.getpid()
-    transport = open_transport(settings)  # Its lease keeps the engine while workers come and go.
+    # Their leases keep the engines while workers come and go.
+    transports = {served_name(each): open_transport(each) for each in lineup}
+    loading = {name: StartWatch(transport) for name, transport in transports.items() if settings.autostart}
     try:
-        _Master(application, StartWatch(transport) if settings.autostart else None).run()
+        _Master(application, loading).run()
     finally:
         if os.getpid() == master_pid:  # Forked workers leave through here too.
-            transport.close()
-            if settings.autostart:
-                stop_if_unused(settings)
+            for transport in transports.values():
+                transport.close()
+            for each in lineup:
+                stop_if_unused(each)
 
 
-def _gunicorn_config(settings: Settings, web: WebOptions) -> dict[str, Any]:
+def _gunicorn_config(settings: Settings, web: WebOptions, num_models: int) -> dict[str, Any]:
     # After USR2 the new master inherits the old one's socket, and gunicorn ignores the address.
     bind = "127.0.0.1:0" if "GUNICORN_FD" in os.environ else f"fd://{_listen(settings, web).detach()}"
-    # More than the engine admits, so that overload is a 429 and /health still finds room.
-    wanted_connections = max(4096, 2 * (settings.max_running + settings.max_waiting))
+    # More than the engines admit, so that overload is a 429 and /health still finds room.
+    wanted_connections = max(4096, 2 * num_models * (settings.max_running + settings.max_waiting))
     return {
         "bind": bind,
         "backlog": BACKLOG,
@@ -126,12 +130,15 @@ def _leave_interrupts_to_the_master(worker: Worker) -> None:
 def _fail_open_requests(master: Arbiter, worker: Worker) -> None:
     """Python joins a gthread worker's threads at exit, so Ctrl-C would otherwise wait for every answer."""
     if app := getattr(worker, "wsgi", None):
-        app.extensions["headrace"].close()
+        from headrace.gateway.app import extensions_of
+
+        for llm in extensions_of(app):
+            llm.close()
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
-    def __init__(self, settings: Settings, config: dict[str, Any]) -> None:
-        self._settings = settings
+    def __init__(self, lineup: list[Settings], config: dict[str, Any]) -> None:
+        self._lineup = lineup
         self._config = config
         super().__init__()
 
@@ -141,12 +148,13 @@ class _Application(BaseApplication):  # type: ignore[misc]
                 self.cfg.set(name, value)
 
     def load(self) -> object:
-        from headrace.gateway.app import create_app
+        from headrace.gateway.app import build_app, extensions_of
 
         try:
-            app = create_app(**msgspec.structs.asdict(self._settings))
-            if self._settings.bridge == "thread":
-                app.extensions["headrace"].start()
+            app = build_app(self._lineup)
+            if self._lineup[0].bridge == "thread":
+                for llm in extensions_of(app):
+                    llm.start()
         except HeadraceError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(Arbiter.APP_LOAD_ERROR)
@@ -159,17 +167,17 @@ class _Application(BaseApplication):  # type: ignore[misc]
 
 
 class _Master(Arbiter):  # type: ignore[misc]
-    """Serves /health from the first moment, and stops with the cause if the model does not load."""
+    """Serves /health from the first moment, and stops with the cause if a model does not load."""
 
-    def __init__(self, application: _Application, loading: StartWatch | None) -> None:
+    def __init__(self, application: _Application, loading: dict[str, StartWatch]) -> None:
         super().__init__(application)
         self._loading = loading
         self.START_CTX["args"] = [sys.executable, *sys.orig_argv[1:]]  # USR2 would lose the `-m` of `python -m`
 
     def manage_workers(self) -> None:
         """gunicorn calls this once a second."""
-        if self._loading is not None:
-            self._follow_load(self._loading)
+        if self._loading:
+            self._follow_loads()
         super().manage_workers()
 
     def spawn_worker(self) -> object:
@@ -187,11 +195,13 @@ class _Master(Arbiter):  # type: ignore[misc]
             time.sleep(0.02)
             self.reap_workers()
 
-    def _follow_load(self, loading: StartWatch) -> None:
-        try:
-            engine = loading.serving()
-        except HeadraceError as error:
-            raise HaltServer(error.message, 1) from None
-        if engine:
-            self.log.info("Ready: %s at %s/v1", engine.model, self.LISTENERS[0])
-            self._loading = None
+    def _follow_loads(self) -> None:
+        engines = []
+        for name, loading in self._loading.items():
+            try:
+                engines.append(loading.serving())
+            except HeadraceError as error:
+                raise HaltServer(f"{name}: {error.message}" if len(self._loading) > 1 else error.message, 1) from None
+        if all(engines):
+            self.log.info("Ready: %s at %s/v1", ", ".join(self._loading), self.LISTENERS[0])
+            self._loading = {}

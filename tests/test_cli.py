@@ -63,7 +63,7 @@ def test_every_setting_is_a_flag_that_wins_over_the_environment(monkeypatch):
     monkeypatch.setattr(gateway_server, "serve", lambda *args: calls.append(args))
     flags = ["--max-waiting", "7", "--no-prefix-cache", "--api-keys", "a,b", "--threads", "1", "--web-threads", "9"]
     invoke("serve", "some/model", *flags, HEADRACE_MAX_WAITING="8", HEADRACE_LINGER="2.5", HEADRACE_AUTOSTART="0")
-    ((settings, web),) = calls
+    (((settings,), web),) = calls
     assert (settings.model, settings.max_waiting, settings.api_keys) == ("some/model", 7, ("a", "b"))
     assert (settings.prefix_cache, settings.autostart, settings.linger, settings.threads) == (False, False, 2.5, 1)
     assert (web.host, web.port, web.worker_class, web.threads) == ("127.0.0.1", 8000, "gevent", 9)

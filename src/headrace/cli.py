@@ -14,6 +14,7 @@ from headrace import __version__
 from headrace.bridge.children import module_command
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.settings import EngineSettings, Settings
+from headrace.gateway.lineup import load_lineup
 from headrace.gateway.status import cause_of, describe_engines
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -48,6 +49,8 @@ def _flag_for(field: msgspec.inspect.Field) -> Callable[[Command], Command]:
     if field.default not in (None, (), msgspec.NODEFAULT):
         description += f"  [default: {field.default}]"
     name = field.name.replace("_", "-")
+    if field.name == "served_model_name":  # It may also be given once for each model.
+        return click.option(f"--{name}", multiple=True, callback=_join_by_commas, help=description)
     if isinstance(kind, msgspec.inspect.BoolType):
         return click.option(f"--{name}/--no-{name}", default=None, help=description)
     if isinstance(kind, msgspec.inspect.LiteralType):
@@ -56,6 +59,10 @@ def _flag_for(field: msgspec.inspect.Field) -> Callable[[Command], Command]:
         kind = kind.types[0]
     is_number = isinstance(kind, msgspec.inspect.IntType | msgspec.inspect.FloatType)
     return click.option(f"--{name}", metavar="NUMBER" if is_number else "TEXT", help=description)
+
+
+def _join_by_commas(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    return ",".join(values) or None
 
 
 def _load_settings(model_argument: str | None, flags: dict[str, Any]) -> Settings:
@@ -72,7 +79,7 @@ def main() -> None:
 
 
 @main.command()
-@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.argument("models", metavar="[MODEL]...", nargs=-1)
 @click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 picks a free one.")
 @click.option("--workers", type=click.IntRange(1), default=1, show_default=True, help="Web worker processes.")
@@ -86,13 +93,15 @@ def main() -> None:
 @click.option("--web-threads", type=click.IntRange(1), default=256, show_default=True, help="Per gthread worker.")
 @_setting_flags(Settings.__struct_fields__)
 def serve(
-    model_argument: str | None, host: str, port: int, workers: int, worker_class: str, web_threads: int, **flags: Any
+    models: tuple[str, ...], host: str, port: int, workers: int, worker_class: str, web_threads: int, **flags: Any
 ) -> None:
-    """Serve MODEL through the OpenAI API."""
+    """Serve each MODEL through the OpenAI API.
+
+    With several, a request's `model` chooses one, and each has its own GPUs.
+    """
     from headrace.gateway import server
 
-    settings = _load_settings(model_argument, flags)
-    server.serve(settings, server.WebOptions(host, port, workers, worker_class, web_threads))
+    server.serve(load_lineup(models, flags), server.WebOptions(host, port, workers, worker_class, web_threads))
 
 
 @main.command()
@@ -137,8 +146,10 @@ def status(as_json: bool, **flags: Any) -> None:
         return
     if not engines:
         click.echo("No engine is running.")
+    replicated_pids = {engine.pid for engine in engines if engine.replica}
     for engine in engines:
-        click.echo(f"{engine.model}: {engine.state}, pid {engine.pid}")
+        replica = f", replica {engine.replica}" if engine.pid in replicated_pids else ""
+        click.echo(f"{engine.model}{replica}: {engine.state}, pid {engine.pid}")
         lines = [
             cause_of(engine),
             f"{engine.running} running, {engine.waiting} waiting, {engine.restarts} restarts",
