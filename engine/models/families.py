@@ -1,7 +1,9 @@
 """Which checkpoints the decoder can run, and how their configs describe it. Workers never import this."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +11,8 @@ from transformers import AutoConfig
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.models.folder import CONFIG
+from headrace.engine.models.overrides import overridden
+from headrace.engine.models.quantization import parse_quantization
 from headrace.engine.models.spec import DecoderSpec
 from headrace.engine.models.stored_dtype import stored_dtype
 
@@ -16,13 +20,15 @@ FAMILIES = ("llama",)
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
-def decoder_spec(folder: Path) -> DecoderSpec:
+def decoder_spec(folder: Path, overrides: Mapping[str, Any] = MappingProxyType({})) -> DecoderSpec:
     """Raises ModelError for a checkpoint that the decoder would run wrongly or not at all."""
     path = folder / CONFIG
-    # Checked as plain JSON first: transformers would answer an unknown type with an offer to run its code.
-    _check_format(path)
+    values = overridden(_read_config(path), overrides)
+    if (model_type := values.get("model_type")) not in FAMILIES:
+        raise ModelError(f"The model type {model_type!r} in {path} is not supported. Supported: {', '.join(FAMILIES)}.")
+    quantization = parse_quantization(values)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        config = AutoConfig.for_model(**values)
         spec = _llama_spec(config)
     except Exception as error:  # transformers' validators share no base class
         raise ModelError(f"{path} is not a valid config: {error}") from error
@@ -30,23 +36,17 @@ def decoder_spec(folder: Path) -> DecoderSpec:
         raise ModelError(f"The activation {config.hidden_act!r} in {path} is not supported. Supported: silu.")
     _check_sizes(spec, path)
     _check_rope(spec.rope, path)
-    return replace(spec, stored_dtype=stored_dtype(folder))
+    return replace(spec, quantization=quantization, stored_dtype=stored_dtype(folder))
 
 
-def _check_format(path: Path) -> None:
+def _read_config(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot read {path}: {error}. Use a model folder in the Hugging Face layout.") from error
-    model_type = stored.get("model_type") if isinstance(stored, dict) else None
-    if model_type not in FAMILIES:
-        raise ModelError(f"The model type {model_type!r} in {path} is not supported. Supported: {', '.join(FAMILIES)}.")
-    if quantization := stored.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
-        raise ModelError(
-            f"{path.parent} is quantised ({method or 'method not named'}), which is not supported. "
-            "Use the model's bfloat16, float16 or float32 release."
-        )
+    if not isinstance(stored, dict):
+        raise ModelError(f"{path} does not hold a JSON object. Use a model folder in the Hugging Face layout.")
+    return stored
 
 
 def _llama_spec(config: Any) -> DecoderSpec:

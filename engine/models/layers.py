@@ -37,6 +37,10 @@ class Model(Generic[Matrix]):
     head: Matrix
 
 
+def shard_of(spec: DecoderSpec, rank: int = 0, size: int = 1) -> Shard:
+    return plan_shard(spec, rank, size, spec.quantization.group_size if spec.quantization else None)
+
+
 def table_rows(shard: Shard) -> int:
     """The row after a rank's own tokens stands for all the tokens that other ranks hold."""
     return shard.vocabulary_stride if shard.size == 1 else (shard.vocabulary_stride // 16 + 1) * 16
@@ -50,9 +54,9 @@ def load_model(
     rank: int = 0,
     size: int = 1,
 ) -> Model[Matrix]:
-    shard = plan_shard(spec, rank, size)
+    shard = shard_of(spec, rank, size)
     checkpoint.expect_share(1 / size)
-    loader = _Loader(kernels, spec, shard, checkpoint, LinearReader(checkpoint))
+    loader = _Loader(kernels, spec, shard, checkpoint, LinearReader(checkpoint, spec.quantization))
     # The largest tensors come first, while their passing copies add least to the peak.
     embedding, head = loader.embedding_and_head()
     cos, sin = (table.to(kernels.device) for table in rotary_tables(spec.rope, spec.head_dim, max_model_len))

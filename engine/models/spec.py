@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from headrace.bridge.messages import Sampling
+from headrace.engine.models.quantization import Quantization
 
 # Takes a short line for people, such as "loading weights: 40%".
 Report = Callable[[str], None]
@@ -30,6 +31,7 @@ class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     stored_dtype: StoredDtype = "bfloat16"
+    quantization: Quantization | None = None
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +40,8 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     definition: str  # JSON for `tokenizers.Tokenizer.from_str`
     chat_template: str | None
     special_tokens: dict[str, str]  # template variables, such as bos_token
+    required_bos_id: int | None = None  # every text prompt begins with exactly one
+    chatglm_model: bytes | None = None  # ChatGLM3's sentencepiece file; `definition` then only decodes
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -62,7 +62,7 @@ def test_an_early_config_gets_llamas_defaults(tmp_path):
     [
         ({"model_type": "mamba"}, r"'mamba'.*Supported: llama"),
         ({"model_type": None}, r"type None.*Supported: llama"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, r"quantised \(awq\).*bfloat16"),
+        ({"quantization_config": {"quant_method": "fp8"}}, r"'fp8'.*bfloat16"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, r"'dynamic'.*Supported: default, linear, llama3"),
         ({"rope_scaling": {"rope_type": "banana"}}, "banana"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),

@@ -1,0 +1,35 @@
+"""Lay the settings' overrides over config.json. Free of torch and transformers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
+
+
+def overridden(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Top-level keys replace stored ones, however either side spells rope. A new scaling keeps the stored theta."""
+    return _in_published_spelling(stored) | _in_published_spelling(overrides)
+
+
+def _in_published_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
+    """`rope_parameters` holds in one key what published configs spread over several."""
+    spread = dict(config)
+    if "rope_parameters" not in config and "rope_scaling" not in config:
+        return spread
+    parameters = spread.pop("rope_parameters", None)
+    scaling = config.get("rope_scaling")
+    if isinstance(parameters, Mapping) and parameters.keys() & {"full_attention", "sliding_attention"}:
+        if local := dict(parameters.get("sliding_attention") or {}):
+            if "rope_theta" in local:
+                spread["rope_local_base_freq"] = local.pop("rope_theta")
+            spread["rope_parameters"] = {"full_attention": {}, "sliding_attention": local}
+        if "full_attention" not in parameters:
+            return spread
+        parameters = parameters["full_attention"]
+    scaling = scaling or parameters
+    if isinstance(scaling, Mapping):
+        scaling = dict(scaling)
+        spread |= {key: scaling.pop(key) for key in _BESIDE_SCALING if key in scaling}
+        if "type" in scaling:
+            scaling.setdefault("rope_type", scaling.pop("type"))
+    return spread | {"rope_scaling": scaling or None}
