@@ -17,6 +17,7 @@ class Quantization(msgspec.Struct, frozen=True):
     method: Literal["awq", "gptq"]
     group_size: int  # inputs that share a scale and a zero, or -1 for all of a layer's
     zero_offset: int = 0  # to add to a stored zero: GPTQ's first format stores one less
+    desc_act: bool = False  # the inputs of a group are scattered, and g_idx must say where
 
 
 def parse_quantization(config: dict[str, Any]) -> Quantization | None:
@@ -43,7 +44,7 @@ def parse_quantization(config: dict[str, Any]) -> Quantization | None:
     if method == "awq":
         _check_awq(stored)
         return Quantization("awq", group_size)
-    return Quantization("gptq", group_size, _gptq_zero_offset(stored))
+    return Quantization("gptq", group_size, _gptq_zero_offset(stored), bool(stored.get("desc_act")))
 
 
 def _check_awq(stored: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ The files are read, not mapped: mapped pages would stay resident beside the back
 
 import math
 import mmap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -17,7 +18,8 @@ from headrace.bridge.errors import ModelError
 from headrace.engine.models.folder import WEIGHT_INDEX, WEIGHTS
 from headrace.engine.models.spec import Report
 
-_DTYPES = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
+_FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
+_INT32 = MappingProxyType({"I32": torch.int32})
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DOWNLOAD_AGAIN = "Download the model again."
 
@@ -61,8 +63,22 @@ class Checkpoint:
 
     def read(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
         """The tensor in its stored type, in memory of its own. Of a part, only that part's bytes are read."""
-        stored = self._find(name, shape)
-        dtype, width = _DTYPES[stored.dtype], math.prod(shape[1:])
+        return self._read(name, shape, rows, columns, _FLOATS)
+
+    def read_int32(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
+        """Like `read`, for the packed codes and the indices of a quantised layer."""
+        return self._read(name, shape, rows, columns, _INT32)
+
+    def _read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: range | None,
+        columns: range | None,
+        dtypes: Mapping[str, torch.dtype],
+    ) -> Tensor:
+        stored = self._find(name, shape, dtypes)
+        dtype, width = dtypes[stored.dtype], math.prod(shape[1:])
         rows = range(shape[0]) if rows is None else rows
         columns = range(width) if columns is None else columns
         tensor = transient_tensor((len(rows), len(columns)), dtype)
@@ -78,20 +94,20 @@ class Checkpoint:
         self._advance(tensor.nbytes)
         return tensor.view(-1) if len(shape) == 1 else tensor
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> _Stored:
+    def _find(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, torch.dtype]) -> _Stored:
         way_out = "Check that config.json and the weights come from the same model."
         if (stored := self._tensors.get(name)) is None:
             raise ModelError(f"The weights in {self._folder} lack the tensor {name}. {way_out}")
-        if stored.dtype not in _DTYPES:
+        if stored.dtype not in dtypes:
             raise ModelError(
-                f"{name} in {stored.path} has the type {stored.dtype}, which is not supported. "
-                "Use the model's bfloat16, float16 or float32 release."
+                f"{name} in {stored.path} has the type {stored.dtype}, not {' or '.join(dtypes)}. "
+                "Use the model's bfloat16, float16 or float32 release, or a 4-bit AWQ or GPTQ one."
             )
         if stored.shape != shape:
             raise ModelError(
                 f"{name} in {stored.path} has the shape {list(stored.shape)}, not {list(shape)}. {way_out}"
             )
-        if stored.num_bytes != math.prod(shape) * _DTYPES[stored.dtype].itemsize:
+        if stored.num_bytes != math.prod(shape) * dtypes[stored.dtype].itemsize:
             raise ModelError(f"{stored.path} is damaged: the size of {name} does not fit its shape. {_DOWNLOAD_AGAIN}")
         return stored
 
