@@ -54,7 +54,7 @@ class Fleet:
     async def find_model(self, report: Report) -> tuple[ModelSpec, int]:
         """The model and its context length. One replica finds it for all."""
         async with self._finding:
-            model = self._model or await describe_model(self._settings.model, report)
+            model = self._model or await describe_model(self._settings.model, report, self._settings.config_overrides)
             context = _context(self._settings, model)
             check_parallel_size(model.decoder, self._settings.tensor_parallel)
             self._intake = self._intake or await asyncio.to_thread(Intake, model, context)

@@ -40,7 +40,13 @@ class Intake:
             priority=request.priority,
         )
         is_completion = request.messages is None
-        detokenizer = Detokenizer(self._encoder.tokenizer, prompt, sampling.stop, continues_prompt=is_completion)
+        detokenizer = Detokenizer(
+            self._encoder.tokenizer,
+            prompt,
+            sampling.stop,
+            continues_prompt=is_completion,
+            trims_start=self._encoder.replies_open_with_metadata and not is_completion,
+        )
         generation = Generation(request.id, sequence, detokenizer, end_ids, end_ids | self._eos_ids)
         if any(generation.push(token_id).finish_reason for token_id in request.generated or ()):
             raise InvalidRequest("generated: the answer to resume has already ended", param="generated")

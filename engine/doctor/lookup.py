@@ -1,13 +1,14 @@
 """Read a model's description without fetching or reading its weights."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.models.download import fetch_snapshot
 from headrace.engine.models.families import decoder_spec
-from headrace.engine.models.folder import check_folder
+from headrace.engine.models.folder import NO_OVERRIDES, check_folder
 from headrace.engine.models.spec import DecoderSpec
 from headrace.engine.models.weights import Checkpoint
 
@@ -20,7 +21,7 @@ class _WeightsAreNext(ModelError):
         self.folder = folder
 
 
-def look_up(model: str) -> tuple[DecoderSpec, bool]:
+def look_up(model: str, overrides: Mapping[str, Any] = NO_OVERRIDES) -> tuple[DecoderSpec, bool]:
     """The description, and whether the weights are on disk. Raises ModelError."""
     try:
         folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, lambda line: None, _stop)
@@ -28,7 +29,7 @@ def look_up(model: str) -> tuple[DecoderSpec, bool]:
     except _WeightsAreNext as stop:
         folder, has_weights = stop.folder, False
     check_folder(folder)
-    spec = decoder_spec(folder)
+    spec = decoder_spec(folder, overrides)
     if has_weights:
         Checkpoint(folder, lambda line: None)  # reads the headers, which shows a missing or truncated shard
     return spec, has_weights

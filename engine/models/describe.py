@@ -4,12 +4,15 @@ import asyncio
 import os
 import sys
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
 from headrace.bridge.errors import ErrorRecord, ModelError
 from headrace.engine.models import spec_cache
+from headrace.engine.models.folder import NO_OVERRIDES
 from headrace.engine.models.spec import ModelSpec, Report
 
 # The longest silent stretch of a healthy child is importing transformers from a slow disk.
@@ -26,13 +29,15 @@ class ChildMessage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
     error: ErrorRecord | None = None
 
 
-async def describe_model(model: str, report: Report, *, stall_timeout_s: float = STALL_TIMEOUT_S) -> ModelSpec:
+async def describe_model(
+    model: str, report: Report, overrides: Mapping[str, Any] = NO_OVERRIDES, *, stall_timeout_s: float = STALL_TIMEOUT_S
+) -> ModelSpec:
     """Find or download `model`, a folder or a hub name, and read it. Every failure is a `ModelError`."""
     if model.startswith(("/", ".", "~")) or os.path.isdir(model):
         model = os.path.abspath(os.path.expanduser(model))
-    if spec := await asyncio.to_thread(spec_cache.load, model):
+    if spec := await asyncio.to_thread(spec_cache.load, model, overrides):
         return spec
-    child = await _start_child(model)
+    child = await _start_child(model, overrides)
     try:
         return await _follow_child(child, model, report, stall_timeout_s)
     finally:
@@ -42,10 +47,11 @@ async def describe_model(model: str, report: Report, *, stall_timeout_s: float =
         await child.communicate(b"")  # closes both pipes and reaps it
 
 
-async def _start_child(model: str) -> asyncio.subprocess.Process:
+async def _start_child(model: str, overrides: Mapping[str, Any]) -> asyncio.subprocess.Process:
     try:
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "headrace.engine.models.describe_child", model),
+            msgspec.json.encode(dict(overrides)).decode(),
             stdin=asyncio.subprocess.PIPE,  # never written: the child exits when it closes
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,

@@ -5,7 +5,9 @@ import select
 import sys
 import threading
 import traceback
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -17,10 +19,10 @@ from headrace.engine.models.folder import check_folder
 from headrace.engine.models.spec import ModelSpec
 
 
-def main(model: str) -> None:
+def main(model: str, overrides: dict[str, Any]) -> None:
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     try:
-        _send(ChildMessage(spec=_describe(model)))
+        _send(ChildMessage(spec=_describe(model, overrides)))
     except ModelError as error:
         _send(ChildMessage(error=ErrorRecord.of(error)))
     except Exception as error:
@@ -29,8 +31,9 @@ def main(model: str) -> None:
         _send(ChildMessage(error=ErrorRecord.of(failure)))
 
 
-def _describe(model: str) -> ModelSpec:
-    folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, _report, _check_config)
+def _describe(model: str, overrides: dict[str, Any]) -> ModelSpec:
+    check_config = partial(_check_config, overrides=overrides)
+    folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, _report, check_config)
     check_folder(folder)
     # Taken first, so that a file which changes while it is read makes the record stale.
     fingerprint = spec_cache.fingerprint(folder)
@@ -38,17 +41,17 @@ def _describe(model: str) -> ModelSpec:
     # Takes seconds, which the failures above should not wait for.
     from headrace.engine.models.inspection import inspect_folder
 
-    spec = inspect_folder(folder)
-    spec_cache.store(model, fingerprint, spec)
+    spec = inspect_folder(folder, overrides)
+    spec_cache.store(model, fingerprint, spec, overrides)
     return spec
 
 
-def _check_config(folder: Path) -> None:
+def _check_config(folder: Path, overrides: dict[str, Any]) -> None:
     check_folder(folder)
     _report("checking the configuration")
     from headrace.engine.models.families import decoder_spec
 
-    decoder_spec(folder)
+    decoder_spec(folder, overrides)
 
 
 def _report(line: str) -> None:
@@ -69,4 +72,4 @@ def _exit_with_parent(parent_pid: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], msgspec.json.decode(sys.argv[2]))

@@ -20,6 +20,7 @@ from headrace.engine.models.folder import (
     WEIGHT_INDEX,
     WEIGHTS,
     has_tokenizer,
+    is_chatglm,
     weight_names,
 )
 from headrace.engine.models.spec import Report
@@ -64,11 +65,16 @@ def _download(name: str, report: Report, check_config: Callable[[Path], None]) -
 
     # Fetching by branch records the commit for later runs; the other files are pinned to that commit.
     folder = Path(hf_hub_download(name, CONFIG)).parent
-    wanted = SMALL_FILES if TOKENIZER in sizes else (*SMALL_FILES, *VOCABULARIES, "merges.txt")
+    wanted = (
+        SMALL_FILES if TOKENIZER in sizes and not is_chatglm(folder) else (*SMALL_FILES, *VOCABULARIES, "merges.txt")
+    )
     _download_missing(name, folder, [file for file in wanted if file in sizes], sizes, report)
     check_config(folder)
+    shards = [WEIGHTS] if WEIGHTS in sizes else weight_names(folder)
+    if others := [file for file in shards if not file.endswith(".safetensors")]:
+        raise ModelError(f"{WEIGHT_INDEX} of {name} lists {others[0]}; choose a repository with safetensors weights")
     # The weights come last, so a snapshot that has them all is complete.
-    _download_missing(name, folder, [WEIGHTS] if WEIGHTS in sizes else weight_names(folder), sizes, report)
+    _download_missing(name, folder, shards, sizes, report)
     return folder
 
 

@@ -1,7 +1,9 @@
 """The files of a model folder, and the checks that need no more than JSON."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from headrace.bridge.errors import ModelError
@@ -10,10 +12,12 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 TOKENIZER = "tokenizer.json"
+SENTENCEPIECE = "tokenizer.model"
 # What transformers can build a tokenizer from when there is no tokenizer.json.
-VOCABULARIES = ("tokenizer.model", "vocab.json")
+VOCABULARIES = (SENTENCEPIECE, "vocab.json")
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+NO_OVERRIDES: Mapping[str, Any] = MappingProxyType({})  # of the keys in config.json
 
 
 def check_folder(folder: Path) -> None:
@@ -29,6 +33,10 @@ def check_folder(folder: Path) -> None:
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (TOKENIZER, *VOCABULARIES))
+
+
+def is_chatglm(folder: Path) -> bool:
+    return read_json(folder / CONFIG).get("model_type") == "chatglm"
 
 
 def weight_names(folder: Path) -> list[str]:

@@ -3,12 +3,15 @@
 import hashlib
 import os
 import secrets
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from headrace.engine.models.folder import NO_OVERRIDES
 from headrace.engine.models.spec import ModelSpec
 
 RECORD_VERSION = 1
@@ -22,16 +25,16 @@ class _Record(msgspec.Struct, frozen=True):
     spec: ModelSpec
 
 
-def load(model: str) -> ModelSpec | None:
+def load(model: str, overrides: Mapping[str, Any] = NO_OVERRIDES) -> ModelSpec | None:
     with suppress(OSError, ValueError, msgspec.DecodeError):
-        record = msgspec.msgpack.decode(_record_path(model).read_bytes(), type=_Record)
+        record = msgspec.msgpack.decode(_record_path(model, overrides).read_bytes(), type=_Record)
         if record.version == RECORD_VERSION and record.fingerprint == fingerprint(Path(record.spec.folder)):
             return record.spec
     return None
 
 
-def store(model: str, fingerprint: str, spec: ModelSpec) -> None:
-    path = _record_path(model)
+def store(model: str, fingerprint: str, spec: ModelSpec, overrides: Mapping[str, Any] = NO_OVERRIDES) -> None:
+    path = _record_path(model, overrides)
     draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -60,10 +63,10 @@ def _stamp(path: Path) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _record_path(model: str) -> Path:
+def _record_path(model: str, overrides: Mapping[str, Any]) -> Path:
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     hub_cache = [] if os.path.isabs(model) else [os.environ.get(name) for name in HUB_CACHE_VARIABLES]
-    return cache_home / "headrace" / "models" / f"{_digest([model, hub_cache])}.msgpack"
+    return cache_home / "headrace" / "models" / f"{_digest([model, dict(overrides), hub_cache])}.msgpack"
 
 
 def _digest(value: object) -> str:

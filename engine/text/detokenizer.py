@@ -26,14 +26,22 @@ class Detokenizer:
     Each token becomes bytes for an incremental UTF-8 decoder, so no token is decoded more than twice
     and invalid bytes come out as U+FFFD as soon as they are known to be invalid.
     With `continues_prompt` the text reads on from the prompt, leading space included; without, it starts afresh.
+    With `trims_start`, whitespace before the first word is dropped, and no stop string sees it.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt_ids: list[int], stop: tuple[str, ...], *, continues_prompt: bool = True
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: list[int],
+        stop: tuple[str, ...],
+        *,
+        continues_prompt: bool = True,
+        trims_start: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._stop_filter = StopFilter(stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._is_trimming = trims_start
         self._has_begun = False
         self._previous: tuple[int, int] | None = None  # the last token of whole characters, and its length alone
         if continues_prompt:
@@ -47,7 +55,11 @@ class Detokenizer:
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Return the text that is newly safe to send. Without `may_stop`, a match that ends here is passed over."""
-        return self._stop_filter.push(self._utf8.decode(self._next_bytes(token_id)), may_stop=may_stop)
+        text = self._utf8.decode(self._next_bytes(token_id))
+        if self._is_trimming:
+            text = text.lstrip()
+            self._is_trimming = not text
+        return self._stop_filter.push(text, may_stop=may_stop)
 
     def flush(self) -> str:
         """Return what was held back, once the answer has ended."""

@@ -40,7 +40,8 @@ def repository(hub, tmp_path):
     """The hub's files: a model in two shards, and some that it does not need."""
     folder = write_tiny_llama(tmp_path / "source", shards=2)
     needed = {path.name: path.read_bytes() for path in folder.iterdir()}
-    hub.files = needed | dict.fromkeys(["pytorch_model.bin", "consolidated.safetensors", "modeling.py"], b"unused")
+    pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-00001-of-00002.bin"]
+    hub.files = needed | dict.fromkeys([*pickles, "consolidated.safetensors", "modeling.py"], b"unused")
     return needed
 
 
@@ -108,6 +109,12 @@ def test_a_repository_without_safetensors_is_refused(hub):
     hub.files = {"config.json": b"{}", "pytorch_model.bin": b"unused"}
     with pytest.raises(ModelError, match="safetensors"):
         describe(NAME)
+
+
+def test_an_index_that_lists_pickles_downloads_none(hub, repository):
+    hub.files["model.safetensors.index.json"] = b'{"weight_map": {"lm_head.weight": "pytorch_model.bin"}}'
+    assert "lists pytorch_model.bin" in fetch().stderr
+    assert "pytorch_model.bin" not in hub.downloads
 
 
 def test_no_network_is_told_apart_from_offline_mode_and_a_bad_name(hub, monkeypatch):

@@ -42,6 +42,7 @@ def test_end_of_sequence_ids_come_from_all_three_files(folder):
     edit(folder / "generation_config.json", eos_token_id=[7, 8, 900_000])
     edit(folder / "config.json", eos_token_id=9)
     assert inspect_folder(folder).eos_token_ids == (2, 7, 8, 9)
+    assert inspect_folder(folder, {"eos_token_id": [5]}).eos_token_ids == (2, 5, 7, 8)
     (folder / "generation_config.json").unlink()
     spec = inspect_folder(folder)
     assert (spec.eos_token_ids, spec.defaults) == ((2, 9), Sampling())

@@ -46,6 +46,12 @@ def test_another_transformers_makes_a_miss(spec, monkeypatch):
     assert spec_cache.load(NAME) is None
 
 
+def test_other_overrides_have_a_record_of_their_own(spec):
+    assert spec_cache.load(NAME, {"rope_theta": 5}) is None
+    spec_cache.store(NAME, spec_cache.fingerprint(Path(spec.folder)), spec, {"rope_theta": 5})
+    assert spec_cache.load(NAME, {"rope_theta": 5}) == spec_cache.load(NAME) == spec
+
+
 def test_another_hub_cache_makes_a_miss(spec, monkeypatch):
     monkeypatch.setenv("HF_HOME", "/elsewhere")
     assert spec_cache.load(NAME) is None
