@@ -25,7 +25,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     ] = "auto"
     devices: Annotated[
         tuple[Annotated[int, Meta(ge=0, lt=128)], ...],
-        Meta(description="Indices among the visible GPUs, comma-separated. The engine takes the first. Default: 0."),
+        Meta(description="Indices among the visible GPUs, comma-separated, one for each worker. Default: 0, 1, ..."),
     ] = ()
     first_device: Annotated[
         int, Meta(ge=0, lt=128, description="Without `devices`, the GPUs to use count up from this one, if any exist.")
@@ -34,6 +34,11 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         int, Meta(ge=1, le=128, description="Workers, each on its own GPU, that split one copy of the model.")
     ] = 1
     replicas: Annotated[int, Meta(ge=1, le=128, description="Copies of the model, each with its own workers.")] = 1
+    ray_address: Annotated[
+        Annotated[str, Meta(pattern="^[^/]+$")] | None,
+        Meta(description="A Ray cluster's `HOST:PORT`, or `auto`, to place the workers on. Default: this host."),
+    ] = None
+    ray_timeout: Annotated[Seconds, Meta(description="Seconds to wait for the Ray cluster and for room on it.")] = 60.0
     dtype: Annotated[
         Literal["auto", "float16", "bfloat16"],
         Meta(description="A GPU's number type. `auto` is bfloat16 for weights stored so, and otherwise float16."),
@@ -47,7 +52,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     kernels: Annotated[
         Literal["auto", "reference"], Meta(description="`auto` is the device's tuned back end; `reference` is torch.")
     ] = "auto"
-    threads: Annotated[Positive | None, Meta(description="CPU kernel threads. Default: every usable core.")] = None
+    threads: Annotated[
+        Positive | None, Meta(description="A worker's CPU kernel threads. Default: its share of the usable cores.")
+    ] = None
     max_model_len: Annotated[
         Positive | None, Meta(description="Most tokens in a prompt and its answer. Default: the model's context.")
     ] = None
@@ -56,7 +63,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     ] = {}
     kv_cache_bytes: Annotated[
         Positive | None,
-        Meta(description="Size of the KV pool. Default on CPU: the smaller of 4 GiB and a quarter of free memory."),
+        Meta(description="A worker's KV pool. Default on CPU: its share of 4 GiB, or of a quarter of free memory."),
     ] = None
     prefix_cache: Annotated[bool, Meta(description="Compute a prefix that requests share only once.")] = True
     max_running: Annotated[Positive, Meta(description="Most requests in one batch.")] = 256
@@ -80,10 +87,22 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             raise InvalidSettings("devices: a GPU is named twice")
         if self.devices and self.device == "cpu":
             raise InvalidSettings("devices: it names GPUs, but device is cpu")
+        if self.devices and self.ray_address:
+            raise InvalidSettings("devices: Ray chooses the GPUs when ray_address is set")
+        if 0 < len(self.devices) < self.num_workers:
+            raise InvalidSettings(
+                f"devices: it names {len(self.devices)}, but replicas={self.replicas} with "
+                f"tensor_parallel={self.tensor_parallel} needs {self.num_workers} GPUs"
+            )
 
     @property
-    def gpu_index(self) -> int:
-        return self.devices[0] if self.devices else self.first_device
+    def num_workers(self) -> int:
+        return self.replicas * self.tensor_parallel
+
+    @property
+    def gpu_indices(self) -> tuple[int, ...]:
+        """For each worker on this host: the first replica's ranks, then the next one's."""
+        return self.devices[: self.num_workers] or tuple(range(self.first_device, self.first_device + self.num_workers))
 
 
 class Settings(EngineSettings, frozen=True, kw_only=True):

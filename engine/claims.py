@@ -19,7 +19,7 @@ POLL_S = 0.1
 
 
 class Claim:
-    """A GPU has one engine. On the CPU only engines of one model compete, and a claim is only waited for so long."""
+    """A GPU has one engine. On the CPU or a cluster only engines of one model compete, and only for so long."""
 
     def __init__(self, runtime_root: Path, settings: EngineSettings) -> None:
         self._root = runtime_root
@@ -43,7 +43,7 @@ class Claim:
             self._places.append(_Place(self._root, "cpu-" + hashlib.sha256(settings.model.encode()).hexdigest()[:16]))
             reason = "runs this model with other settings or code"
             if owner := await self._places[0].wait(self._began + settings.drain_timeout, reason, report):
-                logger.warning("the engine with pid %s is still in use, so both run this model on the CPU", owner)
+                logger.warning("the engine with pid %s is still in use, so both run this model", owner)
                 self._places[0].stop_wishing()  # or the other would leave at every reload of its app
 
     def try_take(self) -> None:

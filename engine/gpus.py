@@ -1,4 +1,4 @@
-"""Which GPU a worker will take, found without torch or CUDA in the engine's process.
+"""Which GPUs the workers will take, found without torch or CUDA in the engine's process.
 
 A short-lived child asks the driver, which alone knows what CUDA_VISIBLE_DEVICES, the device order and MIG make of
 an index. Run as a module, this is that child.
@@ -19,17 +19,18 @@ DRIVER_TIMEOUT_S = 60
 
 
 def find_gpus(settings: EngineSettings) -> dict[int, str]:
-    """The UUID of each GPU to be used, by index. Empty if the worker will use the CPU, or find that it cannot run."""
-    if settings.device == "cpu" or not torch_has_cuda():
+    """The UUID of each GPU to be used, by index. Empty if they will use the CPU or a cluster, or cannot run."""
+    if settings.device == "cpu" or settings.ray_address or not torch_has_cuda():
         return {}
-    command = module_command("headrace.engine.gpus", settings.gpu_index)
+    command = module_command("headrace.engine.gpus", *settings.gpu_indices)
     try:
         child = subprocess.run(command, capture_output=True, text=True, timeout=DRIVER_TIMEOUT_S, check=True)
     except (OSError, subprocess.SubprocessError) as error:
         raise ModelError(
             f"Cannot ask the NVIDIA driver for its GPUs: {error}. Check it with nvidia-smi, or set device to cpu."
         ) from error
-    return {settings.gpu_index: uuid} if (uuid := child.stdout.strip()) else {}
+    uuids = child.stdout.split()
+    return dict(zip(settings.gpu_indices, uuids, strict=True)) if len(uuids) == settings.num_workers else {}
 
 
 def torch_has_cuda() -> bool:
@@ -58,4 +59,4 @@ def uuid_of(index: int) -> str:
 
 
 if __name__ == "__main__":
-    print(uuid_of(int(sys.argv[1])))
+    print(*(uuid_of(int(index)) for index in sys.argv[1:]))

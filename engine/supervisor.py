@@ -18,6 +18,7 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.stepper import Stepper, with_traceback
 from headrace.engine.worker.launch import RankProcess, launch_locally
 from headrace.engine.worker.protocol import Choice, Fault, Load, Ready, Row, Step
+from headrace.engine.worker.ray_launch import RayLauncher
 from headrace.engine.worker.team import Team, WorkerLost
 
 logger = logging.getLogger("headrace")
@@ -67,6 +68,7 @@ class Supervisor:
         self._label = f"replica {index}: " if settings.replicas > 1 else ""
         self._show = report
         self._shown_stage, self._shown_at = "", 0.0
+        self._launch = RayLauncher(settings, self.report).launch if settings.ray_address else launch_locally
         self._pace = Pace(settings.stall_timeout)
         self._num_strikes = 0  # since the last token: losses that no request explains, and requests given up on
         self._failing_since: float | None = None  # a worker that loads but yields no token does not reset it
@@ -84,7 +86,7 @@ class Supervisor:
         while True:
             try:
                 await self._owner.claim_devices(self.report)
-                async with launch_locally(self._settings.tensor_parallel) as processes:
+                async with self._launch(self._settings.tensor_parallel) as processes:
                     await self._drive(processes)
             except WorkerLost as loss:
                 self._recover(loss)

@@ -8,16 +8,18 @@ from importlib import metadata
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from headrace import __version__
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
-from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu, size_text
+from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
 from headrace.engine.models.shapes import shapes_of
+from headrace.engine.models.sharding import check_parallel_size
 from headrace.engine.models.spec import DecoderSpec
 from headrace.engine.worker.cuda_memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, ignored_settings, open_back_end
-from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes
+from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes, size_text
 from headrace.engine.worker.protocol import Load
 from headrace.kernels.interface import BLOCK_SIZE, Kernels
 from headrace.kernels.selftest import SelfTest, checked
@@ -56,37 +58,43 @@ class Examination:
     def _look_up_model(self) -> DecoderSpec:
         from headrace.engine.doctor.lookup import look_up  # transformers takes seconds to import
 
-        spec, has_weights = look_up(self._settings.model)
+        spec, has_weights = look_up(self._settings.model, self._settings.config_overrides)
         _show("model", f"{self._settings.model}: {spec.family}, {spec.num_layers} layers")
+        check_parallel_size(spec, self._settings.tensor_parallel)
         if not has_weights:
             _show("", "its weights are not downloaded yet")
         return spec
 
     def _try_back_end(self, spec: DecoderSpec | None) -> None:
-        settings, device = self._settings, choose_device(self._settings)
+        settings = self._settings
+        load = _first_rank(settings, spec or _typical_spec())
+        device = choose_device(load)
         memory = GpuMemory(device) if device.type == "cuda" else None
-        tried_spec = spec or _typical_spec()
-        kernels = open_back_end(settings, tried_spec, device)
+        kernels = open_back_end(load, device)
         _show("back end", f"{kernels.name} on {device}, in {str(kernels.dtype).removeprefix('torch.')}")
         self._report(*ignored_settings(settings, device))
+        shapes = shapes_of(load.decoder, size=settings.tensor_parallel if spec else 1)
         with memory.needed_for("the self-test") if memory else contextlib.nullcontext():
-            kernels, found = checked(kernels, shapes_of(tried_spec), lambda line: None)
+            kernels, found = checked(kernels, shapes, lambda line: None)
         _show("self-test", _summary(found, "the model's" if spec else "typical"))
         self._report(*found.warnings)
         if spec:
-            self._show_fit(spec, kernels, memory, found)
+            self._show_fit(load, kernels, memory, found)
 
-    def _show_fit(
-        self, spec: DecoderSpec, kernels: Kernels[Any, Any], memory: GpuMemory | None, found: SelfTest
-    ) -> None:
-        context = self._settings.max_model_len or spec.max_positions
+    def _show_fit(self, load: Load, kernels: Kernels[Any, Any], memory: GpuMemory | None, found: SelfTest) -> None:
+        spec, context, size = load.decoder, load.max_model_len, load.settings.tensor_parallel
         if context > spec.max_positions:
             raise ModelError(f"max_model_len is {context}, but the model's context is {spec.max_positions} tokens.")
-        load = Load(self._settings, "", spec, context, num_blocks=None)
         fit = fit_on_gpu(load, kernels, memory, found.can_capture) if memory else fit_on_cpu(load, kernels)
-        pool_bytes = fit.num_blocks * bytes_per_block(spec, kernels.dtype.itemsize)
+        pool_bytes = fit.num_blocks * bytes_per_block(spec, kernels.dtype.itemsize, size)
         pool_tokens = fit.num_blocks * BLOCK_SIZE
         _show("memory", f"it fits: {size_text(fit.weight_bytes)} of weights, a KV pool of {size_text(pool_bytes)}")
+        if (num_workers := load.settings.num_workers) > 1:
+            _show(
+                "",
+                f"that is for each of {num_workers} workers"
+                + (", before NCCL's buffers" if memory and size > 1 else ""),
+            )
         longest = f"{min(context, pool_tokens):,} tokens in one request, of the model's {spec.max_positions:,}"
         _show("context", f"{longest}; {pool_tokens:,} in all requests together")
         self._report(*fit.warnings)
@@ -104,6 +112,14 @@ class Examination:
         for problem in problems:
             self.num_problems += 1
             _show("PROBLEM", problem)
+
+
+def _first_rank(settings: EngineSettings, spec: DecoderSpec) -> Load:
+    """In a cluster, this host stands for one that holds a single rank."""
+    load = Load(settings, "", spec, settings.max_model_len or spec.max_positions, num_blocks=None)
+    if not settings.ray_address:
+        return replace(load, host_ranks=settings.tensor_parallel)
+    return replace(load, gpu_index=0 if settings.device != "cpu" and torch.cuda.is_available() else None)
 
 
 def _show(topic: str, text: str) -> None:

@@ -11,6 +11,7 @@ from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes
 from headrace.engine.worker.protocol import Choice, Load, Row, Sampled, Step
+from headrace.engine.worker.ranks import Group
 from headrace.kernels.interface import Kernels
 
 DEFAULT_BATCH_TOKENS = 256
@@ -19,18 +20,21 @@ DEFAULT_BATCH_TOKENS = 256
 class CpuExecutor:
     steps_in_flight = 1
 
-    def __init__(self, load: Load, kernels: Kernels[Any, Any], model: Model[Any], report: Report) -> None:
+    def __init__(self, load: Load, kernels: Kernels[Any, Any], model: Model[Any], group: Group, report: Report) -> None:
         settings = load.settings
-        free_bytes = free_memory_bytes()  # with the weights in place
-        block_bytes = bytes_per_block(model.spec, kernels.dtype.itemsize)
-        self.num_blocks = load.num_blocks or count_blocks(block_bytes, settings.kv_cache_bytes, free_bytes)
+        group.wait_for_all()
+        free_bytes = free_memory_bytes()  # with every rank's weights in place
+        block_bytes = bytes_per_block(model.spec, kernels.dtype.itemsize, settings.tensor_parallel)
+        self.num_blocks = load.num_blocks or group.least(
+            count_blocks(block_bytes, settings.kv_cache_bytes, free_bytes, load.host_workers)
+        )
         self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
         pool_bytes = self.num_blocks * block_bytes
-        self.warnings = _pool_warnings(pool_bytes, free_bytes)
+        self.warnings = _pool_warnings(pool_bytes * load.host_workers, free_bytes)
         limits = Limits.of(load, self.max_batch_tokens, self.num_blocks)
         try:
             self._writer = InputWriter(limits.tokens, limits.rows, limits.context, limits.vocab_size)
-            self.decoder = Decoder(kernels, model, self._writer.inputs, self.num_blocks)
+            self.decoder = Decoder(kernels, model, self._writer.inputs, self.num_blocks, group.ranks)
         except (MemoryError, OSError, RuntimeError) as error:  # from numpy, mmap and torch
             raise ModelError(
                 f"Cannot reserve a KV pool of {pool_bytes} bytes and buffers for {limits.tokens} tokens: {error}. "
@@ -39,7 +43,7 @@ class CpuExecutor:
 
         report("warming up")
         self._kernels = kernels
-        self._forward = kernels.record(self.decoder.forward)
+        self._forward = self.decoder.record()
         self._sampled = self.decoder.sampled.numpy()
         self._previous_samples: list[int] = []
         # Whatever a back end leaves to its first call is paid for here, where a pause is not taken for a stall.

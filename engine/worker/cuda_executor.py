@@ -14,6 +14,7 @@ from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import Limits
 from headrace.engine.worker.memory import MAX_BLOCKS, bytes_per_block, count_given_blocks
 from headrace.engine.worker.protocol import Load, Step
+from headrace.engine.worker.ranks import Group
 from headrace.kernels.interface import Kernels
 
 DEFAULT_BATCH_TOKENS = 4096
@@ -21,6 +22,8 @@ SMALLER_BUFFERS = "max_batch_tokens, max_running or max_model_len"
 
 
 class CudaExecutor:
+    """Ranks must make the same collectives, captured or not alike, so they agree on all that shapes a step."""
+
     steps_in_flight = STEPS_IN_FLIGHT
 
     def __init__(
@@ -29,22 +32,25 @@ class CudaExecutor:
         kernels: Kernels[Any, Any],
         model: Model[Any],
         memory: GpuMemory,
+        group: Group,
         report: Report,
         *,
         can_capture: bool,
     ) -> None:
         settings = load.settings
-        self._kernels, self._model, self._report, self._can_capture = kernels, model, report, can_capture
+        self._kernels, self._model, self._group, self._report = kernels, model, group, report
+        self._can_capture = group.all(can_capture)
+        self._row_thresholds = group.union(getattr(kernels, "row_thresholds", ()))
         self.warnings: tuple[str, ...] = ()
         self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        block_bytes = bytes_per_block(model.spec, kernels.dtype.itemsize)
+        block_bytes = bytes_per_block(model.spec, kernels.dtype.itemsize, settings.tensor_parallel)
         torch.cuda.empty_cache()  # of the weights' passing copies
         if load.num_blocks:
             self.num_blocks = load.num_blocks
         elif settings.kv_cache_bytes:
             self.num_blocks = count_given_blocks(block_bytes, settings.kv_cache_bytes)
         else:
-            self.num_blocks = self._profile(load, memory, block_bytes)
+            self.num_blocks = group.least(self._profile(load, memory, block_bytes))
         pool = f"a KV pool of {self.num_blocks * block_bytes} bytes and the buffers"
         with memory.needed_for(pool, f"lower kv_cache_bytes, gpu_memory_utilization, {SMALLER_BUFFERS}"):
             limits = Limits.of(load, self.max_batch_tokens, self.num_blocks)
@@ -60,7 +66,7 @@ class CudaExecutor:
     def _profile(self, load: Load, memory: GpuMemory, block_bytes: int) -> int:
         """Build and run all of it around a pool of one block, and see what is left.
 
-        The allocator keeps what a step has freed, so the reading includes the peak.
+        The allocator keeps what a step has freed, so the reading includes the peak, and NCCL's buffers too.
         """
         with memory.needed_for("a step's buffers", f"lower {SMALLER_BUFFERS}"):
             trial = self._warm_pipeline(Limits.of(load, self.max_batch_tokens, MAX_BLOCKS), 1, "profiling memory")
@@ -70,8 +76,8 @@ class CudaExecutor:
         return num_blocks
 
     def _warm_pipeline(self, limits: Limits, num_blocks: int, stage: str) -> Pipeline:
-        pipeline = Pipeline(self._kernels, self._model, limits, num_blocks)
-        steps = warm_up_steps(limits, getattr(self._kernels, "row_thresholds", ()))
+        pipeline = Pipeline(self._kernels, self._model, limits, num_blocks, self._group.ranks)
+        steps = warm_up_steps(limits, self._row_thresholds)
         for number, step in enumerate(steps, 1):
             self._report(f"{stage}: step {number} of {len(steps)}")
             pipeline.launch(step)()
@@ -85,4 +91,7 @@ class CudaExecutor:
                 cause = str(first_error).strip().partition("\n")[0]
                 self._can_capture = False
                 self.warnings = (f"Capturing CUDA graphs failed ({cause}), so steps run eagerly, which is slower.",)
+            if not self._group.all(self._can_capture):
+                self._can_capture = False
+                pipeline.drop_graphs()
         return pipeline

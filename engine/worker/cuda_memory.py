@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import torch
 
 from headrace.bridge.errors import ModelError
+from headrace.bridge.settings import EngineSettings
 from headrace.engine.worker.memory import MAX_BLOCKS
 from headrace.kernels.interface import BLOCK_SIZE
 
 MOST_CONTEXT_BYTES = 768 << 20
 SPARE_BYTES = 64 << 20
 ROUNDING_BYTES_PER_LAYER = 4 << 20  # the allocator rounds a layer's keys and values up to 2 MiB each
+WAYS_TO_FIT = "raise tensor_parallel, or use a quantised (AWQ or GPTQ) release or a smaller model"
 
 
 class GpuMemory:
@@ -23,6 +25,17 @@ class GpuMemory:
         self._first_free_bytes, self._total_bytes = torch.cuda.mem_get_info(device)
         # Asking opens the context, whose size cannot be told from what other processes hold.
         self._context_bytes = min(self._total_bytes - self._first_free_bytes, MOST_CONTEXT_BYTES)
+
+    def check_room(self, weight_bytes: int, settings: EngineSettings) -> None:
+        """Before one rank's weights are read."""
+        utilization, size = settings.gpu_memory_utilization, settings.tensor_parallel
+        share_bytes = self._total_bytes if settings.kv_cache_bytes else int(utilization * self._total_bytes)
+        if weight_bytes >= min(share_bytes, self._first_free_bytes):
+            raise ModelError(
+                f"{self._device} has too little memory for the weights: at tensor_parallel={size} they take "
+                f"{_size(weight_bytes)} of each GPU, {self._describe_start()}, and gpu_memory_utilization is "
+                f"{utilization:g}. End other processes on the GPU, or {WAYS_TO_FIT}."
+            )
 
     def count_blocks(self, utilization: float, block_bytes: int, num_layers: int) -> int:
         """Call it while everything but the pool is in place."""
@@ -40,12 +53,12 @@ class GpuMemory:
                 f"buffers and graphs need {_size(needed_bytes + margin_bytes)}, gpu_memory_utilization={utilization:g} "
                 f"allows {_size(share_bytes)}, and {self._describe_start()}. "
                 f"{'End other processes on the GPU' if is_crowded else 'Raise gpu_memory_utilization'}, lower "
-                "max_batch_tokens, max_running or max_model_len, or use a smaller model."
+                f"max_batch_tokens, max_running or max_model_len, {WAYS_TO_FIT}."
             )
         return min(pool_bytes // block_bytes, MAX_BLOCKS)
 
     @contextlib.contextmanager
-    def needed_for(self, purpose: str, way_out: str = "use a smaller model or a larger GPU") -> Iterator[None]:
+    def needed_for(self, purpose: str, way_out: str = WAYS_TO_FIT) -> Iterator[None]:
         held_bytes = torch.cuda.memory_allocated(self._device)
         try:
             yield

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 
 from headrace.engine.models.decoder import Decoder
+from headrace.engine.models.exchange import Ranks
 from headrace.engine.models.layers import Model
 from headrace.engine.worker import cuda_graphs
 from headrace.engine.worker.cuda_inputs import DeviceInputs
@@ -33,11 +34,13 @@ class _Stage:
 
 
 class Pipeline:
-    def __init__(self, kernels: Kernels[Any, Any], model: Model[Any], limits: Limits, num_blocks: int) -> None:
+    def __init__(
+        self, kernels: Kernels[Any, Any], model: Model[Any], limits: Limits, num_blocks: int, ranks: Ranks | None = None
+    ) -> None:
         self._device = kernels.device
         self._kernels = MarkedKernels(kernels, STEPS_IN_FLIGHT * len(model.layers))
         self._inputs = DeviceInputs(limits, kernels.device)
-        self.decoder = Decoder(cast(Kernels[Any, Any], self._kernels), model, self._inputs.inputs, num_blocks)
+        self.decoder = Decoder(cast(Kernels[Any, Any], self._kernels), model, self._inputs.inputs, num_blocks, ranks)
         self.decoder.sampled.zero_()  # the first step, and one after a failure, may carry whatever is here
         self._stages = [_Stage(limits) for _ in range(STEPS_IN_FLIGHT)]
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
@@ -53,6 +56,9 @@ class Pipeline:
 
         self._graphs = cuda_graphs.capture(sizes, forward)
         self._graph_sizes = sorted(self._graphs)
+
+    def drop_graphs(self) -> None:
+        self._graphs, self._graph_sizes = {}, []
 
     def launch(self, step: Step) -> Pending:
         stage = self._stages[self._num_launched % STEPS_IN_FLIGHT]

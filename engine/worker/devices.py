@@ -7,18 +7,20 @@ import torch
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.models.spec import DecoderSpec
+from headrace.engine.worker.protocol import Load
 from headrace.kernels.interface import Kernels
 from headrace.kernels.select import open_cuda_kernels, open_kernels
 
 OLDEST_CAPABILITY = (8, 0)
 
 
-def choose_device(settings: EngineSettings) -> torch.device:
+def choose_device(load: Load) -> torch.device:
     """A GPU becomes this thread's current one, which is where Triton launches."""
+    settings = load.settings
     if settings.device == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        if settings.device == "auto" and not settings.devices:
+        if settings.device == "auto" and not settings.devices and load.gpu_index is None:
             return torch.device("cpu")
         cause, way_out = (
             ("sees none", "Check the driver with nvidia-smi, and CUDA_VISIBLE_DEVICES")
@@ -28,12 +30,7 @@ def choose_device(settings: EngineSettings) -> torch.device:
         raise ModelError(
             f"The settings ask for a GPU, but torch {torch.__version__} {cause}. {way_out}, or use the CPU."
         )
-    if (last := max(settings.devices, default=0)) >= (count := torch.cuda.device_count()):
-        raise ModelError(
-            f"devices names GPU {last}, but the last that torch sees is {count - 1}. "
-            "Indices count from 0 among those in CUDA_VISIBLE_DEVICES."
-        )
-    device = torch.device("cuda", settings.gpu_index)
+    device = torch.device("cuda", _gpu_from_settings(load) if load.gpu_index is None else load.gpu_index)
     if (capability := torch.cuda.get_device_capability(device)) < OLDEST_CAPABILITY:
         raise ModelError(
             f"{device} ({torch.cuda.get_device_name(device)}) is sm_{capability[0]}{capability[1]}, but the kernels "
@@ -43,6 +40,22 @@ def choose_device(settings: EngineSettings) -> torch.device:
     return device
 
 
+def _gpu_from_settings(load: Load) -> int:
+    settings, count = load.settings, torch.cuda.device_count()
+    if (last := max(settings.devices, default=0)) >= count:
+        raise ModelError(
+            f"devices names GPU {last}, but the last that torch sees is {count - 1}. "
+            "Indices count from 0 among those in CUDA_VISIBLE_DEVICES."
+        )
+    if settings.gpu_indices[-1] >= count:
+        raise ModelError(
+            f"replicas={settings.replicas} with tensor_parallel={settings.tensor_parallel} needs "
+            f"{settings.num_workers} GPUs from GPU {settings.first_device} on, but torch sees {count} in all. "
+            "Use fewer workers or models, or add hosts with ray_address."
+        )
+    return settings.gpu_indices[load.replica * settings.tensor_parallel + load.rank]
+
+
 def choose_dtype(settings: EngineSettings, spec: DecoderSpec, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
@@ -50,10 +63,21 @@ def choose_dtype(settings: EngineSettings, spec: DecoderSpec, device: torch.devi
     return torch.bfloat16 if name == "bfloat16" else torch.float16
 
 
-def open_back_end(settings: EngineSettings, spec: DecoderSpec, device: torch.device) -> Kernels[Any, Any]:
+def choose_threads(load: Load) -> int | None:
+    """None leaves it to the back end, which takes every usable core."""
+    if load.settings.threads or load.host_workers == 1:
+        return load.settings.threads
+
+    from headrace.kernels.cpu.cores import usable_cores  # its package imports Numba, which is slow
+
+    return max(1, usable_cores() // load.host_workers)
+
+
+def open_back_end(load: Load, device: torch.device) -> Kernels[Any, Any]:
+    settings = load.settings
     if device.type == "cpu":
-        return open_kernels(settings.kernels, settings.threads)
-    dtype = choose_dtype(settings, spec, device)
+        return open_kernels(settings.kernels, choose_threads(load))
+    dtype = choose_dtype(settings, load.decoder, device)
     try:
         return open_cuda_kernels(settings.kernels, device, dtype, deterministic=settings.deterministic)
     except ImportError as error:
@@ -67,6 +91,7 @@ def ignored_settings(settings: EngineSettings, device: torch.device) -> tuple[st
     """A warning for each setting that has no effect on this device."""
     if device.type == "cpu" and settings.dtype != "auto":
         return (f"dtype is {settings.dtype}, but the CPU computes in float32.",)
-    if len(settings.devices) > 1:
-        return (f"devices names {len(settings.devices)} GPUs, but the engine uses only {device}.",)
+    if len(settings.devices) > settings.num_workers:
+        used = ", ".join(f"cuda:{index}" for index in settings.gpu_indices)
+        return (f"devices names {len(settings.devices)} GPUs, but the engine uses only {used}.",)
     return ()

@@ -13,10 +13,13 @@ import psutil
 
 from headrace.bridge.children import module_command
 from headrace.bridge.wire import READ_BYTES
+from headrace.engine.worker.system import activity_of
 
 logger = logging.getLogger("headrace")
 
 EXIT_TIMEOUT_S = 5
+NUM_LINES_KEPT = 60
+WORKER_MODULE = "headrace.engine.worker.main"
 
 
 class RankProcess(Protocol):
@@ -24,6 +27,7 @@ class RankProcess(Protocol):
 
     pid: int
     host: str  # the address at which the other ranks reach it
+    gpu_index: int | None  # if the launcher chose its GPU
     connection: socket.socket
 
     def activity(self) -> object:
@@ -37,17 +41,14 @@ class LocalProcess:
     def __init__(self, process: asyncio.subprocess.Process, connection: socket.socket) -> None:
         self.pid = process.pid
         self.host = "127.0.0.1"
+        self.gpu_index: int | None = None
         self.connection = connection
         self._process = process
-        self._last_output: deque[str] = deque(maxlen=60)
+        self._last_output: deque[str] = deque(maxlen=NUM_LINES_KEPT)
         self._relay = asyncio.create_task(self._relay_output())
 
     def activity(self) -> object:
-        try:
-            process = psutil.Process(self.pid)
-            return object() if process.status() == psutil.STATUS_DISK_SLEEP else process.cpu_times()
-        except psutil.Error:
-            return None
+        return activity_of(self.pid)
 
     async def end(self) -> tuple[int | None, str]:
         if self._process.returncode is None:
@@ -68,14 +69,15 @@ class LocalProcess:
 
 
 @contextlib.asynccontextmanager
-async def launch_locally(num_ranks: int) -> AsyncIterator[list[RankProcess]]:
+async def launch_locally(count: int, module: str = WORKER_MODULE) -> AsyncIterator[list[RankProcess]]:
+    """Each process gets its end of the connection as its only argument."""
     processes: list[RankProcess] = []
     with contextlib.ExitStack() as sockets:
         try:
-            for _ in range(num_ranks):
+            for _ in range(count):
                 ours, theirs = map(sockets.enter_context, socket.socketpair())
                 process = await asyncio.create_subprocess_exec(
-                    *module_command("headrace.engine.worker.main", theirs.fileno()),
+                    *module_command(module, theirs.fileno()),
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=asyncio.subprocess.STDOUT,

@@ -1,13 +1,11 @@
 """The worker process: load, then run steps until the engine goes away."""
 
 import contextlib
-import ctypes
 import faulthandler
 import gc
 import os
 import queue
 import select
-import signal
 import socket
 import sys
 import threading
@@ -18,12 +16,13 @@ from typing import TYPE_CHECKING, NoReturn
 from headrace.bridge.errors import ModelError
 from headrace.bridge.wire import Unframer, frame
 from headrace.engine.worker.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
+from headrace.engine.worker.system import die_with_parent
 
 if TYPE_CHECKING:
     from headrace.engine.worker.runner import Runner
 
 PULSE_S = 0.25
-PR_SET_PDEATHSIG = 1
+HANG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)  # a closed TCP connection shows only as the second
 
 
 class Channel:
@@ -44,7 +43,7 @@ class Channel:
     def pulse(self) -> NoReturn:
         """Tell the engine that all is well, which during a step means that the kernels advance."""
         hang_up = select.poll()
-        hang_up.register(self._connection, select.POLLHUP)
+        hang_up.register(self._connection, HANG_UP)
         last_seen = None
         with contextlib.suppress(OSError):
             while not hang_up.poll(1000 * PULSE_S):
@@ -101,7 +100,7 @@ def serve(channel: Channel) -> None:
 
     for command in channel.commands():
         if isinstance(command, Load):
-            runner = Runner(command, lambda line: channel.send(Progress(line)))
+            runner = Runner(command, lambda line: channel.send(Progress(line)), channel.send)
             steps = StepServer(channel, runner)
             channel.work_done = steps.work_done
             gc.freeze()
@@ -133,8 +132,7 @@ def describe(error: BaseException) -> Fault:
 
 
 def main() -> None:
-    if sys.platform == "linux":  # unlike the pulse, this also ends a stopped process
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     faulthandler.enable()
     gc.disable()  # collections take a quarter of the time that torch's import does
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))

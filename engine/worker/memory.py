@@ -6,25 +6,28 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.models.sharding import plan_shard
 from headrace.engine.models.spec import DecoderSpec
 from headrace.kernels.interface import BLOCK_SIZE
 
 DEFAULT_POOL_BYTES = 4 << 30
 MAX_BLOCKS = 2**31 // BLOCK_SIZE  # slots are int32
+LIMIT_FILES = ("memory.max", "memory.limit_in_bytes")
 
 
-def bytes_per_block(spec: DecoderSpec, item_bytes: int) -> int:
-    """One block's keys and values in every layer."""
-    return 2 * spec.num_layers * BLOCK_SIZE * spec.num_kv_heads * spec.head_dim * item_bytes
+def bytes_per_block(spec: DecoderSpec, item_bytes: int, num_ranks: int = 1) -> int:
+    """One block's keys and values in every layer, on one rank."""
+    return 2 * spec.num_layers * BLOCK_SIZE * len(plan_shard(spec, 0, num_ranks).kv_heads) * spec.head_dim * item_bytes
 
 
-def count_blocks(block_bytes: int, kv_cache_bytes: int | None, free_bytes: int) -> int:
-    """The size of a pool in host memory."""
+def count_blocks(block_bytes: int, kv_cache_bytes: int | None, free_bytes: int, host_workers: int = 1) -> int:
+    """The size of one worker's pool in host memory."""
     if kv_cache_bytes is not None:
         return count_given_blocks(block_bytes, kv_cache_bytes)
-    pool_bytes = min(DEFAULT_POOL_BYTES, free_bytes // 4)
+    pool_bytes = min(DEFAULT_POOL_BYTES, free_bytes // 4) // host_workers
     way_out = "Free some memory, use a smaller model or set kv_cache_bytes."
-    return _whole_blocks(block_bytes, pool_bytes, f"A quarter of the free memory is {pool_bytes} bytes", way_out)
+    cause = f"A worker's share of a quarter of the free memory is {pool_bytes} bytes"
+    return _whole_blocks(block_bytes, pool_bytes, cause, way_out)
 
 
 def count_given_blocks(block_bytes: int, kv_cache_bytes: int) -> int:
@@ -41,6 +44,16 @@ def free_memory_bytes(process: Path = Path("/proc/self")) -> int:
     """What can still be taken under the host's limit and every cgroup's. Page cache counts as free."""
     rooms = [room for cgroup in _memory_cgroups(process) if (room := _room_bytes(cgroup)) is not None]
     return max(0, min([psutil.virtual_memory().available, *rooms]))
+
+
+def memory_limit_bytes(process: Path = Path("/proc/self")) -> int:
+    """The most that could be free."""
+    limits = [limit for cgroup in _memory_cgroups(process) for limit in _numbers(cgroup, *LIMIT_FILES)]
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def size_text(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
 
 
 def _memory_cgroups(process: Path) -> Iterator[Path]:
@@ -64,7 +77,7 @@ def _memory_cgroups(process: Path) -> Iterator[Path]:
 def _room_bytes(cgroup: Path) -> int | None:
     """None if the cgroup sets no limit. Of each pair of files, version 2 has the first and version 1 the second."""
     stat = {name: int(value) for name, value in map(str.split, _lines(cgroup / "memory.stat"))}
-    limits = _numbers(cgroup, "memory.max", "memory.limit_in_bytes")
+    limits = _numbers(cgroup, *LIMIT_FILES)
     if "hierarchical_memory_limit" in stat:  # version 1 tells of limits above the mount too
         limits.append(stat["hierarchical_memory_limit"])
     if not limits:

@@ -25,6 +25,13 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     rank: int = 0
     host: str = "127.0.0.1"  # the address at which the other ranks reach this one
     rendezvous: Rendezvous | None = None  # rank 0 gets none, and replies with it
+    host_ranks: int = 1  # how many of this replica's ranks are on this one's host
+    gpu_index: int | None = None  # a cluster's choice; otherwise the settings say
+
+    @property
+    def host_workers(self) -> int:
+        """How many workers share this host's cores and memory. In a cluster there may be fewer."""
+        return self.host_ranks * self.settings.replicas
 
 
 class Choice(msgspec.Struct, frozen=True, array_like=True):

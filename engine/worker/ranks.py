@@ -1,39 +1,85 @@
 """The collectives between the ranks of one replica, on torch.distributed: NCCL on GPUs and gloo on CPUs."""
 
 import os
-import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
+import msgspec
 import psutil
 import torch
 from torch import Tensor, distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from headrace.engine.models.exchange import Ranks
 from headrace.engine.worker.protocol import Load, Rendezvous
+from headrace.engine.worker.system import listen_on
 
 # The engine's watchdog ends a stuck group. Torch's own limit must not end one that waits for a slow load.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)
 MOST_ROWS_TO_GATHER = 16
 
+Announce = Callable[[Rendezvous], None]
 
-def join_group(load: Load, announce: Callable[[Rendezvous], None], backend: str) -> None:
-    """Rank 0 opens the store on a free port of its own address, and the engine passes that on to the others."""
+
+class Group:
+    """A replica's ranks as one of them sees them. Without arguments, a worker on its own."""
+
+    def __init__(self, ranks: Ranks | None = None, store: TCPStore | None = None) -> None:
+        self.ranks = ranks
+        self._store = store
+        self._num_rounds = 0
+
+    def union(self, values: Sequence[int]) -> list[int]:
+        """Every rank's values, sorted. It goes through the store, so it works whatever state the device is in."""
+        if self._store is None:
+            return sorted(set(values))
+        self._num_rounds += 1
+        keys = [f"headrace/{self._num_rounds}/{rank}" for rank in range(distributed.get_world_size())]
+        self._store.set(keys[distributed.get_rank()], msgspec.json.encode(list(values)).decode())
+        return sorted({value for key in keys for value in msgspec.json.decode(self._store.get(key), type=list[int])})
+
+    def least(self, value: int) -> int:
+        return self.union([value])[0]
+
+    def all(self, holds: bool) -> bool:
+        return bool(self.least(int(holds)))
+
+    def wait_for_all(self) -> None:
+        self.union([])
+
+
+def join_group(load: Load, device: torch.device, announce: Announce) -> Group:
+    size = load.settings.tensor_parallel
+    if size == 1:
+        return Group()
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == load.host for address in addresses):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+    store, is_gpu = _open_store(load, announce), device.type == "cuda"
+    distributed.init_process_group(
+        "nccl" if is_gpu else "gloo",
+        store=store,
+        rank=load.rank,
+        world_size=size,
+        timeout=COLLECTIVE_TIMEOUT,
+        device_id=device if is_gpu else None,  # NCCL then connects at once, and fails before a long load
+    )
+    return Group(DistributedRanks(size, deterministic=load.settings.deterministic or not is_gpu), store)
+
+
+def _open_store(load: Load, announce: Announce) -> TCPStore:
+    """Rank 0 opens it on a free port of its own address, and the engine passes that on to the others."""
     size = load.settings.tensor_parallel
     if meeting := load.rendezvous:
-        store = TCPStore(meeting.host, meeting.port, size, timeout=COLLECTIVE_TIMEOUT)
-    else:
-        listener = socket.create_server((load.host, 0))  # torch itself would listen on every interface
-        port = listener.getsockname()[1]
-        store = TCPStore(
-            load.host, port, size, True, COLLECTIVE_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        announce(Rendezvous(load.host, port))
-    distributed.init_process_group(backend, store=store, rank=load.rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+        return TCPStore(meeting.host, meeting.port, size, timeout=COLLECTIVE_TIMEOUT)
+    listener = listen_on(load.host)  # torch itself would listen on every interface
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        load.host, port, size, True, COLLECTIVE_TIMEOUT, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    announce(Rendezvous(load.host, port))
+    return store
 
 
 class DistributedRanks:
@@ -42,6 +88,8 @@ class DistributedRanks:
     def __init__(self, size: int, *, deterministic: bool = True) -> None:
         self._size = size
         self._deterministic = deterministic
+        # Newer releases of torch warn about the older name.
+        self._all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
 
     def sum(self, x: Tensor) -> None:
         """all_reduce adds in an order that depends on an element's place, which matters from three ranks on."""
@@ -53,11 +101,11 @@ class DistributedRanks:
         else:  # the same sums for less traffic: each rank adds up its own stretch
             parts = torch.empty_like(x).view(size, -1)
             distributed.all_to_all_single(parts, x.view(size, -1))
-            distributed.all_gather_into_tensor(x.view(-1), _sum_in_order(parts))
+            self._all_gather(x.view(-1), _sum_in_order(parts))
 
     def gather(self, x: Tensor) -> Tensor:
         parts = x.new_empty((self._size, *x.shape))
-        distributed.all_gather_into_tensor(parts.view(-1), x.view(-1))
+        self._all_gather(parts.view(-1), x.view(-1))
         return parts
 
 

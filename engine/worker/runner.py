@@ -1,6 +1,6 @@
 """Load a model on a back end and run steps on it."""
 
-from pathlib import Path
+from contextlib import nullcontext
 
 from headrace.engine.models.layers import load_model
 from headrace.engine.models.shapes import shapes_of
@@ -11,7 +11,10 @@ from headrace.engine.worker.cuda_executor import CudaExecutor
 from headrace.engine.worker.cuda_memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, ignored_settings, open_back_end
 from headrace.engine.worker.executor import Executor, Pending
+from headrace.engine.worker.local_copy import find_local_copy
 from headrace.engine.worker.protocol import Load, Ready, Sampled, Step
+from headrace.engine.worker.ranks import Announce, join_group
+from headrace.engine.worker.room import check_host_room, rank_weight_bytes
 from headrace.kernels.interface import BLOCK_SIZE
 from headrace.kernels.selftest import checked
 
@@ -22,23 +25,31 @@ class Runner:
     A step holds at most `ready.max_batch_tokens` tokens, and no more rows or samples than that or `max_running`.
     """
 
-    def __init__(self, load: Load, report: Report) -> None:
+    def __init__(self, load: Load, report: Report, announce: Announce = lambda meeting: None) -> None:
+        """Among several ranks, rank 0 must `announce` where it waits for the others."""
         settings, spec = load.settings, load.decoder
-        checkpoint = Checkpoint(Path(load.folder), report)
-        report("preparing kernels")
-        device = choose_device(settings)
-        self._executor: Executor
-        if device.type == "cpu":
-            kernels, self.self_test = checked(open_back_end(settings, spec, device), shapes_of(spec), report)
-            model = load_model(kernels, spec, checkpoint, load.max_model_len)
-            self._executor = CpuExecutor(load, kernels, model, report)
+        device = choose_device(load)
+        memory = GpuMemory(device) if device.type == "cuda" else None  # first, so that NCCL's memory counts
+        group = join_group(load, device, announce)
+        folder = find_local_copy(load, report)
+        checkpoint = Checkpoint(folder, report)
+        if memory:
+            memory.check_room(rank_weight_bytes(load, folder, device), settings)
         else:
-            memory = GpuMemory(device)
-            with memory.needed_for("the self-test"):
-                kernels, self.self_test = checked(open_back_end(settings, spec, device), shapes_of(spec), report)
-            with memory.needed_for("the weights"):
-                model = load_model(kernels, spec, checkpoint, load.max_model_len)
-            self._executor = CudaExecutor(load, kernels, model, memory, report, can_capture=self.self_test.can_capture)
+            check_host_room(load, rank_weight_bytes(load, folder, device))
+        group.wait_for_all()  # or one rank's weights would count against another's check
+
+        report("preparing kernels")
+        shapes = shapes_of(spec, rank=load.rank, size=settings.tensor_parallel)
+        with memory.needed_for("the self-test") if memory else nullcontext():
+            kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
+        with memory.needed_for("the weights") if memory else nullcontext():
+            model = load_model(kernels, spec, checkpoint, load.max_model_len, load.rank, settings.tensor_parallel)
+        self._executor: Executor = (
+            CudaExecutor(load, kernels, model, memory, group, report, can_capture=self.self_test.can_capture)
+            if memory
+            else CpuExecutor(load, kernels, model, group, report)
+        )
 
         executor = self._executor
         self.decoder = executor.decoder

@@ -102,7 +102,10 @@ class Team:
 
     def _send_load(self, load: Load, rank: int) -> None:
         member = self._members[rank]
-        member.send(frame(msgspec.structs.replace(load, rank=rank, host=member.process.host)))
+        host, gpu_index = member.process.host, member.process.gpu_index
+        host_ranks = sum(other.process.host == host for other in self._members)
+        load = msgspec.structs.replace(load, rank=rank, host=host, host_ranks=host_ranks, gpu_index=gpu_index)
+        member.send(frame(load))
 
     async def _collect(self, members: list[Member], kind: Any) -> list[Any]:
         while not all(member.replies for member in members):
@@ -125,7 +128,8 @@ class Team:
         if isinstance(reply, Progress):
             if reply.detail:
                 self._stage_s = 0.0
-                if member is self._members[0]:
+                # Other ranks would repeat the first, except for what only their host has to fetch.
+                if member is self._members[0] or reply.detail.startswith("downloading"):
                     self._report(reply.detail)
             return
         can_go_on = len(self._members) == 1 and not self._is_loading
@@ -155,6 +159,6 @@ class Team:
                 if member.activity != before:  # importing and compiling hold the GIL, which silences the pulse
                     member.silence_s = 0.0
             if member.silence_s > self.limit_s:
-                return f"the worker made no progress for {self.limit_s:.1f} s"
+                return f"{self._name(member)} made no progress for {self.limit_s:.1f} s"
             member.silence_s += TICK_S
         return None

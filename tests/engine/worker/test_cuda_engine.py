@@ -23,11 +23,11 @@ PATIENT = {"stall_timeout": 60, "recovery_timeout": 600}
 
 
 @contextlib.contextmanager
-def engine_on_gpu(folder, num_layers, **settings):
+def engine_on_gpu(folder, num_layers, devices=(1,), **settings):
     model = str(write_tiny_llama(folder, dtype=torch.float16, num_hidden_layers=num_layers, **SIZES))
     with (
         mock.patch.dict(os.environ, environment(count=2)),
-        rig(model, devices=[1], max_batch_tokens=16, max_model_len=32, **PATIENT, **settings) as engine,
+        rig(model, devices=devices, max_batch_tokens=16, max_model_len=32, **PATIENT, **settings) as engine,
     ):
         yield engine
 
@@ -37,15 +37,30 @@ def answers(engine, prompts, **sampling):
     return [list(future.result().token_ids) for future in futures]
 
 
+def check_greedy(folder, prompts, greedy):
+    oracle = load_oracle(folder)
+    for prompt, answer in zip(prompts, greedy, strict=True):
+        logits = oracle_logits(oracle, prompt, answer)
+        assert (logits.max(-1).values - logits[range(4), answer]).max() < NEAR_TIE
+
+
 def test_it_gives_the_references_tokens_without_a_warning(tmp_path):
     with engine_on_gpu(tmp_path, num_layers=2, max_running=4, kv_cache_bytes=1 << 16) as engine:
         greedy, status = answers(engine, PROMPTS, temperature=0), engine.status()
         assert (status.workers[0].device, status.warnings, status.restarts) == ("cuda:1", (), 0)
         assert not any("torch" in region.path for region in psutil.Process(status.pid).memory_maps())
-    oracle = load_oracle(tmp_path)
-    for prompt, answer in zip(PROMPTS, greedy, strict=True):
-        logits = oracle_logits(oracle, prompt, answer)
-        assert (logits.max(-1).values - logits[range(4), answer]).max() < NEAR_TIE
+    check_greedy(tmp_path, PROMPTS, greedy)
+
+
+def test_two_ranks_agree_on_a_pool_and_replay_their_collectives(tmp_path):
+    with engine_on_gpu(tmp_path, num_layers=1, devices=(1, 0), tensor_parallel=2, max_running=1) as engine:
+        greedy, status = answers(engine, PROMPTS[:1], temperature=0), engine.status()
+    assert ([worker.device for worker in status.workers], status.warnings, status.restarts) == (
+        ["cuda:1", "cuda:0"],
+        (),
+        0,
+    )
+    check_greedy(tmp_path, PROMPTS[:1], greedy)
 
 
 def test_a_lack_of_memory_keeps_the_worker_and_a_cuda_error_replaces_it(tmp_path):

@@ -5,6 +5,7 @@ import os
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from headrace.bridge.errors import InvalidSettings, ModelError
 from headrace.bridge.settings import EngineSettings, Settings
@@ -12,10 +13,11 @@ from headrace.bridge.shared.home import Home
 from headrace.engine import gpus
 from headrace.engine.claims import Claim
 from headrace.engine.models.families import decoder_spec
-from headrace.engine.worker.devices import choose_dtype
+from headrace.engine.worker.devices import choose_device, choose_dtype, choose_threads
+from headrace.kernels.cpu import cores
 from support.checkpoints import write_tiny_llama
-from support.cuda_stand_in import environment
-from support.steps import open_runner
+from support.cuda_stand_in import environment, stand_in
+from support.steps import make_load, open_runner
 
 IMPATIENT = {"linger": 0.01, "drain_timeout": 0.01}
 
@@ -32,6 +34,9 @@ def test_devices_are_a_list_or_comma_separated(value, expected):
         {"devices": "-1"},
         {"devices": "first"},
         {"devices": [0], "device": "cpu"},
+        {"devices": "0,1,2", "tensor_parallel": 2, "replicas": 2},
+        {"devices": "0", "ray_address": "auto"},
+        {"ray_address": "ray://head:10001"},
         {"dtype": "int8"},
         {"gpu_memory_utilization": 1.5},
     ],
@@ -54,6 +59,31 @@ def test_a_bad_setting_is_named(keywords):
 def test_the_type_follows_the_weights_whatever_the_config_says(tmp_path, stored, setting, expected):
     spec = decoder_spec(write_tiny_llama(tmp_path, dtype=stored, shards=2, torch_dtype="bfloat16"))
     assert choose_dtype(EngineSettings(dtype=setting), spec, torch.device("cuda")) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({}, [0, 1, 2, 3]), ({"first_device": 1}, [1, 2, 3, 4]), ({"devices": (4, 2, 0, 1)}, [4, 2, 0, 1])],
+)
+def test_each_worker_has_a_gpu_of_its_own(tiny_model, settings, expected):
+    load = make_load(tiny_model, device="auto", tensor_parallel=2, replicas=2, **settings)
+    with stand_in(count=5):
+        assert [choose_device(replace(load, replica=n // 2, rank=n % 2)).index for n in range(4)] == expected
+
+
+def test_too_few_gpus_are_refused_unless_a_cluster_chose_one(tiny_model):
+    load = make_load(tiny_model, device="auto", tensor_parallel=2, replicas=2)
+    with stand_in(count=3):
+        assert choose_device(replace(load, gpu_index=2)).index == 2
+        with pytest.raises(ModelError, match=r"needs 4 GPUs.*torch sees 3"):
+            choose_device(load)
+
+
+@pytest.mark.parametrize(("cores_here", "threads", "expected"), [(16, None, 4), (2, None, 1), (16, 7, 7)])
+def test_a_hosts_workers_share_its_cores(tiny_model, monkeypatch, cores_here, threads, expected):
+    monkeypatch.setattr(cores, "usable_cores", lambda: cores_here)
+    load = make_load(tiny_model, tensor_parallel=2, replicas=2, threads=threads)
+    assert choose_threads(replace(load, host_ranks=2)) == expected
 
 
 def test_the_cpu_says_that_it_ignores_dtype(tiny_model):
@@ -93,6 +123,13 @@ def test_a_gpu_is_not_shared_under_any_index_or_model(claim):
     first = claim(model="a", devices=(1,))
     with pytest.raises(ModelError, match=f"GPU 0 is held by the engine with pid {os.getpid()}.* after 0.02 s"):
         claim(visible="1", model="b", **IMPATIENT)
+    assert first.is_wanted
+
+
+def test_a_claim_covers_the_gpu_of_every_rank(claim):
+    first = claim(model="a", tensor_parallel=2)
+    with pytest.raises(ModelError, match="GPU 1 is held"):
+        claim(model="b", devices=(1,), **IMPATIENT)
     assert first.is_wanted
 
 

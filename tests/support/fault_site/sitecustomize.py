@@ -40,6 +40,9 @@ def patch_runner(runner_class):
     extra_progress = [0]
 
     def faulty_load(self, *args):
+        if free_bytes := read_faults().get("free_bytes"):
+            sys.modules["headrace.engine.worker.room"].free_memory_bytes = lambda: free_bytes
+        self.rank = args[0].rank
         load(self, *args)
         time.sleep(read_faults().get("load_s", 0))
         if steps := read_faults().get("steps_in_flight"):
@@ -55,7 +58,7 @@ def patch_runner(runner_class):
             if faults["how"] == "memory":
                 raise MemoryError("injected shortage")
             misbehave(faults["how"])
-        if "once" in faults and is_first_time():
+        if "once" in faults and faults.get("rank", self.rank) == self.rank and is_first_time():
             misbehave(faults["once"])
         if len(tokens) > faults.get("memory_for_tokens", len(tokens)):
             raise MemoryError("injected shortage")
@@ -64,7 +67,12 @@ def patch_runner(runner_class):
             for _ in range(round(faults["slow_s"] * 10)):
                 extra_progress[0] += faults["shows_progress"]
                 time.sleep(0.1)
-        return launch(self, step)
+        pending = launch(self, step)
+        if "logits_file" in faults and self.rank == 0:
+            with open(faults["logits_file"], "a") as file:
+                for logits in self.decoder.logits[: sum(row.num_samples for row in step.rows)]:
+                    print(logits.numpy().tobytes().hex(), file=file)
+        return pending
 
     runner_class.__init__, runner_class.launch = faulty_load, faulty_launch
     runner_class.progress = lambda self: progress(self) + extra_progress[0]
@@ -79,8 +87,11 @@ def patch_worker(module):
 sys.path.append(str(Path(__file__).parents[2]))
 if "TEST_CUDA" in os.environ:
     from support.cuda_stand_in import serve_process
+    from support.import_hooks import after_import
+    from support.nccl_stand_in import queue_collectives
 
     serve_process()
+    after_import("headrace.engine.worker.ranks", queue_collectives)
 if "TEST_FAULTS" in os.environ:
     if "headrace.engine.worker.main" in sys.orig_argv:
         from support.import_hooks import after_import
