@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu import attention, matmul, rowwise
 from headrace.kernels.cpu.cores import usable_cores
+from headrace.kernels.cpu.int4_packing import plan_int4_packing
 from headrace.kernels.cpu.kv_cache import KvCache, RotaryStore
 from headrace.kernels.cpu.packing import PackedMatrix, plan_packing
 from headrace.kernels.cpu.pages import Arena
@@ -17,7 +18,7 @@ from headrace.kernels.cpu.pool import Pool
 from headrace.kernels.cpu.program import Program
 from headrace.kernels.cpu.sampling import Sample
 from headrace.kernels.cpu.sampling import scratch_bytes as sampling_scratch_bytes
-from headrace.kernels.interface import Activation, Attention, Batch, Count, SamplingBatch, Weight
+from headrace.kernels.interface import Activation, AnyWeight, Attention, Batch, Count, Int4Weight, SamplingBatch, Weight
 
 _NO_WINDOW = 1 << 40
 
@@ -39,22 +40,25 @@ class CpuKernels:
         self.threads = threads or usable_cores()
         self._pool = Pool(self.threads)
         self._arena = Arena()
+        self._picked = torch.empty(0, dtype=torch.float32)
         self._recording: Program | None = None
 
     def close(self) -> None:
         """Stop the threads. No kernel runs after this."""
         self._pool.close()
 
-    def pack(self, weight: Weight) -> PackedMatrix:
+    def pack(self, weight: AnyWeight) -> PackedMatrix:
         return self._pack(weight)
 
-    def pack_gated(self, gate: Weight, up: Weight) -> PackedMatrix:
+    def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> PackedMatrix:
         return self._pack(gate, up)
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
         return KvCache.allocate(num_blocks, num_kv_heads, head_dim)
 
     def embed(self, rows: Count, token_ids: Tensor, table: PackedMatrix, scale: float, out: Tensor) -> None:
+        if table.group_size:
+            raise TypeError("an embedding table cannot be quantised")
         _check_width(table.inputs, out=out)
         with self._program() as program:
             op = rowwise.Embed(
@@ -186,8 +190,12 @@ class CpuKernels:
             yield program
             self._pool.run(program)
 
-    def _pack(self, *parts: Weight) -> PackedMatrix:
-        matrix, ops = plan_packing(parts, self._arena)
+    def _pack(self, *parts: AnyWeight) -> PackedMatrix:
+        dense = [part for part in parts if isinstance(part, Weight)]
+        quantised = [part for part in parts if isinstance(part, Int4Weight)]
+        if dense and quantised:
+            raise ValueError("the halves of a gated layer must both be quantised, or neither")
+        matrix, ops = plan_packing(dense, self._arena) if dense else plan_int4_packing(quantised, self._arena)
         program = Program()
         for op in ops:
             program.add(op)
@@ -197,9 +205,11 @@ class CpuKernels:
     def _linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, gate: int, out: Tensor) -> None:
         if matrix.gated != (gate != matmul.UNGATED):
             raise ValueError("`linear` takes a matrix from `pack`, and `gated_linear` one from `pack_gated`")
-        _check_width(matrix.inputs, x=x)
         _check_width(matrix.outputs, out=out)
         with self._program() as program:
+            if matrix.order is not None:
+                x = self._pick_columns(program, rows, x, matrix.order)
+            _check_width(matrix.inputs, x=x)
             op = matmul.Linear(
                 rows=_live(program, rows, x, out),
                 x=Floats(x),
@@ -208,12 +218,25 @@ class CpuKernels:
                 bias=Floats(matrix.bias),
                 format=matrix.format,
                 step_bytes=matrix.step_bytes,
+                group_size=matrix.group_size,
+                panel_bytes=len(matrix.weights) // matrix.panels,
                 panels=matrix.panels,
                 inputs=matrix.inputs,
                 outputs=matrix.outputs,
                 gate=gate,
             )
             program.add(op, matmul.SCRATCH_BYTES)
+
+    def _pick_columns(self, program: Program, rows: Count, x: Tensor, order: Tensor) -> Tensor:
+        """Into one buffer for all layers, since the next op is the only one to read it."""
+        if x.dim() != 2 or x.shape[1] <= int(order.max()):
+            raise ValueError(f"x is {list(x.shape)}, but the layer reads its column {int(order.max())}")
+        if len(self._picked) < (size := len(x) * len(order)):
+            self._picked = torch.empty(size, dtype=torch.float32)
+        picked = self._picked[:size].view(len(x), len(order))
+        live = _live(program, rows, x)
+        program.add(rowwise.PickColumns(live, Ints(order), Floats(x), Floats(picked), x.shape[1], len(order)))
+        return picked
 
 
 def _live(program: Program, count: Count, *buffers: Tensor | None) -> Longs:

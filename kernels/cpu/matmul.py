@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
+from headrace.kernels.cpu import int4
 from headrace.kernels.cpu.formats import FORMATS
 from headrace.kernels.cpu.jit import ceil_div, inline, native
-from headrace.kernels.cpu.pointers import Bytes, Floats, Longs, is_set
+from headrace.kernels.cpu.pointers import Bytes, Floats, Longs, as_bytes, is_set
 from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 from headrace.kernels.cpu.tile import define_tile
 from headrace.kernels.cpu.vector import Vector, fma, load, sigmoid, store_up_to
@@ -22,12 +23,14 @@ _LONE_PREFETCH_BYTES = 4096
 # Many rows are bound by arithmetic: a block of x stays in L2 while a piece of a panel stays in L1.
 _BLOCK_ROWS = 96
 _BLOCK_DEPTH = 768
+_WIDENED_DEPTH = _BLOCK_DEPTH // 2  # a piece of an int4 panel lies there as float32
 _MOST_PANELS = 4  # in a task
 # Rows of x that are a multiple of 4 KiB apart share one set of L1, which may have only 8 ways.
 _ALIASING_INPUTS = 1024
 _ALIASING_TILE_ROWS = min(TILE_ROWS, 7)
 
-SCRATCH_BYTES = 4 * _BLOCK_ROWS * _MOST_PANELS * PANEL
+_MOST_SUMS = _BLOCK_ROWS * _MOST_PANELS * PANEL
+SCRATCH_BYTES = 4 * (_MOST_SUMS + _WIDENED_DEPTH * PANEL)
 
 _tall_tile = define_tile(TILE_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
 _wide_tile = define_tile(_FEW_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
@@ -41,6 +44,8 @@ class Linear(NamedTuple):
     bias: Floats  # in the panels' order
     format: int
     step_bytes: int
+    group_size: int  # of int4 panels, which are widened to `format`; 0 for dense ones
+    panel_bytes: int
     panels: int
     inputs: int
     outputs: int
@@ -54,21 +59,28 @@ def _panels_per_task(op: Linear) -> int:
 
 
 @inline
+def _few_rows(op: Linear) -> int:
+    return int4.FEW_ROWS if op.group_size else _FEW_ROWS
+
+
+@inline
 def _streams(op: Linear) -> int:
     rows: int = op.rows[0]
+    if op.group_size:
+        return 2 if rows == 1 else 1
     return min(TILE_ROWS // rows, _MOST_STREAMS)
 
 
 @inline
 def _panel(op: Linear, index: int) -> Bytes:
     """Past the end, the last panel again."""
-    return op.weights + min(index, op.panels - 1) * op.inputs * op.step_bytes
+    return op.weights + min(index, op.panels - 1) * op.panel_bytes
 
 
 @native
 def count_linear(op: Linear) -> int:
     rows: int = op.rows[0]
-    if 0 < rows <= _FEW_ROWS:
+    if 0 < rows <= _few_rows(op):
         return ceil_div(op.panels, _streams(op))
     return ceil_div(rows, _BLOCK_ROWS) * ceil_div(op.panels, _panels_per_task(op))
 
@@ -105,13 +117,18 @@ def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
     a, b, c = _panel(op, task), _panel(op, task + apart), _panel(op, task + 2 * apart)
     d, e, f = _panel(op, task + 3 * apart), _panel(op, task + 4 * apart), _panel(op, task + 5 * apart)
     lead = _STREAM_PREFETCH_BYTES
-    _wide_tile(
-        (op.format, rows, op.inputs),
-        (op.x, op.inputs, 1),
-        (op.step_bytes, a, b, c, d, e, f)[:_STREAM_ARGUMENTS],
-        (op.step_bytes, a + lead, b + lead, c + lead, d + lead, e + lead, f + lead),
-        (sums, streams * PANEL, False),
-    )
+    if not op.group_size:
+        _wide_tile(
+            (op.format, rows, op.inputs),
+            (op.x, op.inputs, 1),
+            (op.step_bytes, a, b, c, d, e, f)[:_STREAM_ARGUMENTS],
+            (op.step_bytes, a + lead, b + lead, c + lead, d + lead, e + lead, f + lead),
+            (sums, streams * PANEL, False),
+        )
+    elif rows == 1:
+        int4.sum_one_row(op.x, op.inputs, op.group_size, a, b, sums)
+    else:
+        int4.sum_few_rows(op.x, rows, op.inputs, op.group_size, a, sums)
     for stream in range(streams):
         if task + stream * apart < op.panels:
             _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, streams * PANEL)
@@ -141,7 +158,7 @@ def _multiply_piece(
 @native
 def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
     """A block of rows by a few neighbouring panels."""
-    group, panel_bytes = _panels_per_task(op), op.inputs * op.step_bytes
+    group, panel_bytes = _panels_per_task(op), op.panel_bytes
     block, first_panel = divmod(task, ceil_div(op.panels, group))
     first_panel *= group
     panels = min(group, op.panels - first_panel)
@@ -150,21 +167,28 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
     first_row = block * block_rows
     rows = min(block_rows, op.rows[0] - first_row)
     weights = op.weights + first_panel * panel_bytes
-    piece_depth = op.inputs if rows <= TILE_ROWS else ceil_div(op.inputs, ceil_div(op.inputs, _BLOCK_DEPTH))
+    in_one_pass = rows <= TILE_ROWS and not op.group_size
+    pieces = 1 if in_one_pass else ceil_div(op.inputs, _WIDENED_DEPTH if op.group_size else _BLOCK_DEPTH)
+    piece_depth = ceil_div(op.inputs, pieces)
 
     for k in range(0, op.inputs, piece_depth):
         depth = min(piece_depth, op.inputs - k)
         x = op.x + first_row * op.inputs + k
+        # Only roughly where an int4 piece lies, which is enough to prefetch it.
+        start, end = k * panel_bytes // op.inputs, (k + depth) * panel_bytes // op.inputs
         for panel in range(panels):
-            piece = weights + panel * panel_bytes + k * op.step_bytes
-            if rows <= TILE_ROWS:
+            piece = weights + panel * panel_bytes + start
+            if in_one_pass:
                 next_piece = piece + _LONE_PREFETCH_BYTES
             elif panel + 1 < panels:
                 next_piece = piece + panel_bytes
             elif k + depth < op.inputs:
-                next_piece = weights + (k + depth) * op.step_bytes
+                next_piece = weights + end
             else:
                 next_piece = weights + panels * panel_bytes
+            if op.group_size:
+                int4.widen_piece(weights + panel * panel_bytes, op.group_size, k, depth, next_piece, sums + _MOST_SUMS)
+                piece = next_piece = as_bytes(sums + _MOST_SUMS)
             _multiply_piece(op, x, rows, depth, piece, next_piece, sums + panel * rows * PANEL, k > 0)
     for panel in range(panels):
         _write_panel(op, first_panel + panel, first_row, rows, sums + panel * rows * PANEL, PANEL)
@@ -172,7 +196,7 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
 
 @inline
 def run_linear(op: Linear, task: int, scratch: Floats) -> None:
-    if op.rows[0] <= _FEW_ROWS:
+    if op.rows[0] <= _few_rows(op):
         _multiply_few(op, task, scratch)
     else:
         _multiply_many(op, task, scratch)

@@ -23,11 +23,13 @@ _BLOCK_DEPTH = 256  # steps written together, which stay in L1
 class PackedMatrix:
     weights: Tensor  # bytes; the last panel is padded with zeros
     bias: Tensor | None  # [panels, PANEL]
-    format: int  # an index into FORMATS
+    format: int  # an index into FORMATS; for int4 panels, the one that they are widened to
     panels: int
     outputs: int
     inputs: int
     gated: bool
+    group_size: int = 0  # of int4 panels; 0 for dense ones
+    order: Tensor | None = None  # as in `Int4Weight`, whose columns are `inputs` here
 
     @property
     def step_bytes(self) -> int:
@@ -63,17 +65,18 @@ def plan_packing(parts: Sequence[Weight], arena: Arena) -> tuple[PackedMatrix, l
         ops.append(
             Pack(source, Bytes(weights), format.dtype.itemsize, format.paired, outputs, inputs, side * width, width)
         )
-    return PackedMatrix(weights, _pack_bias(parts, panels), index, panels, outputs, inputs, len(parts) == 2), ops
+    bias = pack_biases([part.bias for part in parts], panels)
+    return PackedMatrix(weights, bias, index, panels, outputs, inputs, len(parts) == 2), ops
 
 
-def _pack_bias(parts: Sequence[Weight], panels: int) -> Tensor | None:
-    if all(part.bias is None for part in parts):
+def pack_biases(biases: Sequence[Tensor | None], panels: int) -> Tensor | None:
+    if all(bias is None for bias in biases):
         return None
-    padded = torch.zeros(len(parts), panels * PANEL // len(parts), dtype=torch.float32)
-    for row, part in zip(padded, parts, strict=True):
-        if part.bias is not None:
-            row[: len(part.matrix)] = part.bias.detach()
-    return padded.view(len(parts), panels, -1).transpose(0, 1).reshape(panels, PANEL).contiguous()
+    padded = torch.zeros(len(biases), panels * PANEL // len(biases), dtype=torch.float32)
+    for row, bias in zip(padded, biases, strict=True):
+        if bias is not None:
+            row[: len(bias)] = bias.detach()
+    return padded.view(len(biases), panels, -1).transpose(0, 1).reshape(panels, PANEL).contiguous()
 
 
 @inline

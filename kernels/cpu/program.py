@@ -5,19 +5,30 @@ from typing import TypeAlias
 import numpy as np
 
 from headrace.kernels.cpu.attention import Attend, count_attend, run_attend
+from headrace.kernels.cpu.int4_packing import PackInt4, count_pack_int4, run_pack_int4
 from headrace.kernels.cpu.jit import inline
 from headrace.kernels.cpu.kv_cache import RotaryStore, run_rotary_store
 from headrace.kernels.cpu.matmul import Linear, count_linear, run_linear
 from headrace.kernels.cpu.packing import Pack, count_pack, run_pack
 from headrace.kernels.cpu.pointers import Floats, Longs, as_longs, decode_op, encode_op
-from headrace.kernels.cpu.rowwise import Embed, Gather, Norm, count_row_tasks, run_embed, run_gather, run_norm
+from headrace.kernels.cpu.rowwise import (
+    Embed,
+    Gather,
+    Norm,
+    PickColumns,
+    count_row_tasks,
+    run_embed,
+    run_gather,
+    run_norm,
+    run_pick_columns,
+)
 from headrace.kernels.cpu.sampling import Sample, count_sample, run_sample
 from headrace.kernels.interface import Count
 
-Op: TypeAlias = Linear | Attend | Sample | Pack | Embed | Norm | Gather | RotaryStore
+Op: TypeAlias = Linear | Attend | Sample | Pack | PackInt4 | PickColumns | Embed | Norm | Gather | RotaryStore
 
-_KINDS = (Linear, Attend, Sample, Pack, Embed, Norm, Gather, RotaryStore)
-_LINEAR, _ATTEND, _SAMPLE, _PACK, _EMBED, _NORM, _GATHER, _ROTARY_STORE = range(len(_KINDS))
+_KINDS = (Linear, Attend, Sample, Pack, PackInt4, PickColumns, Embed, Norm, Gather, RotaryStore)
+_LINEAR, _ATTEND, _SAMPLE, _PACK, _PACK_INT4, _PICK_COLUMNS, _EMBED, _NORM, _GATHER, _ROTARY_STORE = range(len(_KINDS))
 _ROW_WORDS = 1 + max(len(kind._fields) for kind in _KINDS)
 ROW_BYTES = 8 * _ROW_WORDS
 
@@ -59,6 +70,8 @@ def count_tasks(row: Longs) -> int:
         return count_sample(decode_op(Sample, fields))
     if kind == _PACK:
         return count_pack(decode_op(Pack, fields))
+    if kind == _PACK_INT4:
+        return count_pack_int4(decode_op(PackInt4, fields))
     return count_row_tasks(as_longs(fields[0]))  # the other ops begin with `rows`
 
 
@@ -73,6 +86,10 @@ def run_task(row: Longs, task: int, scratch: Floats) -> None:
         run_sample(decode_op(Sample, fields), task, scratch)
     elif kind == _PACK:
         run_pack(decode_op(Pack, fields), task)
+    elif kind == _PACK_INT4:
+        run_pack_int4(decode_op(PackInt4, fields), task)
+    elif kind == _PICK_COLUMNS:
+        run_pick_columns(decode_op(PickColumns, fields), task)
     elif kind == _EMBED:
         run_embed(decode_op(Embed, fields), task, scratch)
     elif kind == _NORM:

@@ -1,4 +1,4 @@
-"""The kernels that treat each row alone: embedding, RMS norm and gather."""
+"""The kernels that treat each row alone: embedding, RMS norm, and picking rows or columns."""
 
 import math
 from typing import NamedTuple
@@ -42,6 +42,15 @@ class Gather(NamedTuple):
     x: Floats
     out: Floats
     width: int
+
+
+class PickColumns(NamedTuple):
+    rows: Longs
+    order: Ints  # [columns]: of x, or -1 for a zero
+    x: Floats
+    out: Floats
+    width: int
+    columns: int
 
 
 @inline
@@ -97,3 +106,11 @@ def run_gather(op: Gather, task: int) -> None:
         source, out = op.x + op.indices[row] * op.width, op.out + row * op.width
         for i in range(0, op.width, LANES):
             store_up_to(out + i, op.width - i, load_up_to(source + i, op.width - i, 0.0))
+
+
+@native
+def run_pick_columns(op: PickColumns, task: int) -> None:
+    for row in task_rows(op.rows, task):
+        source, out = op.x + row * op.width, op.out + row * op.columns
+        for column in range(op.columns):
+            out[column] = source[op.order[column]] if op.order[column] >= 0 else 0.0

@@ -23,13 +23,13 @@ Vector: TypeAlias = Any  # exists in native code only
 LOG2_E = math.log2(math.e)
 
 VectorType: Type = type("VectorType", (types.Type,), {})
-_VECTOR = VectorType(f"float32x{LANES}")
+VECTOR = VectorType(f"float32x{LANES}")
 register_model(VectorType)(lambda manager, vector: models.PrimitiveModel(manager, vector, FLOATS))
 
 
 def _as_vectors(context: Context, builder: Builder, kinds: list[Type], args: list[Value]) -> list[Value]:
     return [
-        arg if kind == _VECTOR else emit.splat(builder, context.cast(builder, arg, kind, types.float32))
+        arg if kind == VECTOR else emit.splat(builder, context.cast(builder, arg, kind, types.float32))
         for kind, arg in zip(kinds, args, strict=True)
     ]
 
@@ -47,7 +47,7 @@ def _define_operator(function: Callable[[Any, Any], Any], instruction: str) -> N
     def lower(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
         return getattr(builder, instruction)(*_as_vectors(context, builder, signature.args, args))
 
-    type_callable(function)(lambda _: lambda left, right: _VECTOR if _VECTOR in (left, right) else None)
+    type_callable(function)(lambda _: lambda left, right: VECTOR if VECTOR in (left, right) else None)
     for kinds in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)):
         lower_builtin(function, *kinds)(lower)
 
@@ -61,17 +61,17 @@ _define_operator(operator.truediv, "fdiv")
 
 @primitive
 def broadcast(_: Context, scalar: Type) -> Definition:
-    return _lanewise(_VECTOR, [scalar], lambda builder, vector: vector)
+    return _lanewise(VECTOR, [scalar], lambda builder, vector: vector)
 
 
 @primitive
 def load(_: Context, pointer: Type) -> Definition:
-    return _direct(_VECTOR(pointer), emit.load)
+    return _direct(VECTOR(pointer), emit.load)
 
 
 @primitive
 def store(_: Context, pointer: Type, vector: Type) -> Definition:
-    return _direct(types.void(pointer, _VECTOR), emit.store)
+    return _direct(types.void(pointer, VECTOR), emit.store)
 
 
 def _copy_lanes(builder: Builder, source: Value, target: Value, count: Value) -> None:
@@ -97,7 +97,7 @@ def load_up_to(_: Context, pointer: Type, count: Type, filler: Type) -> Definiti
                 builder.store(builder.load(partial), result)
         return builder.load(result)
 
-    return _direct(_VECTOR(pointer, types.int64, types.float32), body)
+    return _direct(VECTOR(pointer, types.int64, types.float32), body)
 
 
 @primitive
@@ -111,18 +111,18 @@ def store_up_to(_: Context, pointer: Type, count: Type, vector: Type) -> Definit
             with part:
                 _copy_lanes(builder, cgutils.alloca_once_value(builder, vector), pointer, count)
 
-    return _direct(types.void(pointer, types.int64, _VECTOR), body)
+    return _direct(types.void(pointer, types.int64, VECTOR), body)
 
 
 @primitive
 def fma(_: Context, left: Type, right: Type, addend: Type) -> Definition:
-    return _lanewise(_VECTOR, [left, right, addend], emit.fma)
+    return _lanewise(VECTOR, [left, right, addend], emit.fma)
 
 
 @primitive
 def maximum(_: Context, left: Type, right: Type) -> Definition:
     """Where either is NaN, `right`."""
-    return _lanewise(_VECTOR, [left, right], emit.larger)
+    return _lanewise(VECTOR, [left, right], emit.larger)
 
 
 @primitive
@@ -130,7 +130,7 @@ def zero_below(_: Context, vector: Type, least: Type) -> Definition:
     def body(builder: Builder, vector: Value, least: Value) -> Value:
         return builder.select(builder.fcmp_ordered("<", vector, least), FLOATS(None), vector)
 
-    return _lanewise(_VECTOR, [vector, least], body)
+    return _lanewise(VECTOR, [vector, least], body)
 
 
 @primitive
@@ -141,7 +141,7 @@ def keep_lanes(_: Context, vector: Type, bits: Type, filler: Type) -> Definition
         chosen = builder.and_(emit.splat(builder, builder.trunc(bits, I32)), WORDS([1 << i for i in range(LANES)]))
         return builder.select(builder.icmp_signed("!=", chosen, WORDS(None)), vector, emit.splat(builder, filler))
 
-    return _direct(_VECTOR(_VECTOR, types.int64, types.float32), body)
+    return _direct(VECTOR(VECTOR, types.int64, types.float32), body)
 
 
 def _any(builder: Builder, flags: Value) -> Value:
@@ -186,7 +186,7 @@ def _low_bits_as_exponent(_: Context, vector: Type) -> Definition:
     def body(builder: Builder, vector: Value) -> Value:
         return builder.bitcast(builder.shl(builder.bitcast(vector, WORDS), emit.words(23)), FLOATS)
 
-    return _lanewise(_VECTOR, [vector], body)
+    return _lanewise(VECTOR, [vector], body)
 
 
 # Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
