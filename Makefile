@@ -6,7 +6,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install serve test test-full lint bench chaos soak streams gpu-check gpu-check-wheels
+.PHONY: install serve test test-full test-ray lint bench chaos soak streams gpu-check gpu-check-wheels
 
 install: .venv/installed
 
@@ -24,6 +24,11 @@ test: install
 
 test-full: install
 	$(PYTEST) $(ARGS)
+
+# Needs root and iproute2: it builds a cluster in two network namespaces.
+test-ray: install
+	$(BIN)/pip install "headrace[ray]"
+	$(BIN)/pytest tests/cluster/two_nodes.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -67,7 +67,9 @@ def fill_posts(group: Any, on_gpus: bool) -> list[Post]:
     try:
         versions, gpus = zip(*ray.get([keeper.introduce.remote() for keeper in keepers]), strict=True)
     except ray.exceptions.RayError as error:
-        raise ModelError(f"Ray cannot start a rank: {_reason(error)}. Install headrace on every node.") from error
+        raise ModelError(
+            f"Ray cannot start a rank: {_reason(error)}. Check that every node is up and has headrace installed."
+        ) from error
 
     posts = []
     for bundle, keeper, version, gpu in zip(bundles, keepers, versions, gpus, strict=True):

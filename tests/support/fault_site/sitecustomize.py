@@ -84,6 +84,11 @@ def patch_worker(module):
     patch_runner(module.Runner)
 
 
+def tell_ray_its_address(services):
+    """Even when given one, Ray looks for its address by asking for a route to a public one."""
+    services.node_ip_address_from_perspective = lambda address=None: os.environ["TEST_HOST_ADDRESS"]
+
+
 sys.path.append(str(Path(__file__).parents[2]))
 if "TEST_CUDA" in os.environ:
     from support.cuda_stand_in import serve_process
@@ -92,6 +97,10 @@ if "TEST_CUDA" in os.environ:
 
     serve_process()
     after_import("headrace.engine.worker.ranks", queue_collectives)
+if "TEST_HOST_ADDRESS" in os.environ:
+    from support.import_hooks import after_import
+
+    after_import("ray._private.services", tell_ray_its_address)
 if "TEST_FAULTS" in os.environ:
     if "headrace.engine.worker.main" in sys.orig_argv:
         from support.import_hooks import after_import
