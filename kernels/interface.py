@@ -150,6 +150,17 @@ class Kernels(Protocol[Matrix, Cache]):
     ) -> None:
         """residual += delta, if there is one; then out = rms_norm(residual) * weight. `out` may be either input."""
 
+    def add_layer_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """Like `add_rms_norm`, but a row first loses its mean, and `bias` is added at the end."""
+
+    def gelu(self, rows: Count, x: Tensor) -> None:
+        """x = gelu_tanh(x), for an MLP without a gate."""
+
+    def soft_cap(self, rows: Count, logits: Tensor, cap: float) -> None:
+        """logits = cap * tanh(logits / cap)."""
+
     def linear(self, rows: Count, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = x @ matrix.T + bias."""
 

@@ -69,6 +69,22 @@ class ReferenceKernels:
             residual[: rows.value] += delta[: rows.value]
         out[: rows.value] = _rms_norm(residual[: rows.value].float(), weight, eps)
 
+    def add_layer_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        self._calls += 1
+        if delta is not None:
+            residual[: rows.value] += delta[: rows.value]
+        out[: rows.value] = functional.layer_norm(residual[: rows.value].float(), weight.shape, weight, bias, eps)
+
+    def gelu(self, rows: Count, x: Tensor) -> None:
+        self._calls += 1
+        x[: rows.value] = functional.gelu(x[: rows.value].float(), approximate="tanh")
+
+    def soft_cap(self, rows: Count, logits: Tensor, cap: float) -> None:
+        self._calls += 1
+        logits[: rows.value].div_(cap).tanh_().mul_(cap)
+
     def linear(self, rows: Count, x: Tensor, matrix: AnyWeight, out: Tensor) -> None:
         self._calls += 1
         out[: rows.value] = _project(x[: rows.value], matrix)

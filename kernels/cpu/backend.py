@@ -77,11 +77,18 @@ class CpuKernels:
     def add_rms_norm(
         self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
     ) -> None:
-        width = len(weight)
-        _check_width(width, delta=delta, residual=residual, out=out)
-        with self._program() as program:
-            live = _live(program, rows, delta, residual, out)
-            program.add(rowwise.Norm(live, Floats(delta), Floats(residual), Floats(weight), Floats(out), width, eps))
+        self._add_norm(rows, delta, residual, weight, None, eps, out)
+
+    def add_layer_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        self._add_norm(rows, delta, residual, weight, bias, eps, out)
+
+    def gelu(self, rows: Count, x: Tensor) -> None:
+        self._curve(rows, x, rowwise.GELU)
+
+    def soft_cap(self, rows: Count, logits: Tensor, cap: float) -> None:
+        self._curve(rows, logits, cap)
 
     def linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         self._linear(rows, x, matrix, matmul.UNGATED, out)
@@ -201,6 +208,27 @@ class CpuKernels:
             program.add(op)
         self._pool.run(program)
         return matrix
+
+    def _add_norm(
+        self,
+        rows: Count,
+        delta: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        out: Tensor,
+    ) -> None:
+        width = len(weight)
+        _check_width(width, delta=delta, residual=residual, out=out, bias=None if bias is None else bias[None])
+        with self._program() as program:
+            live = _live(program, rows, delta, residual, out)
+            buffers = Floats(delta), Floats(residual), Floats(weight), Floats(bias), Floats(out)
+            program.add(rowwise.Norm(live, *buffers, width, eps))
+
+    def _curve(self, rows: Count, x: Tensor, cap: float) -> None:
+        with self._program() as program:
+            program.add(rowwise.Curve(_live(program, rows, x), Floats(x), x.shape[1], cap))
 
     def _linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, gate: int, out: Tensor) -> None:
         if matrix.gated != (gate != matmul.UNGATED):

@@ -12,11 +12,13 @@ from headrace.kernels.cpu.matmul import Linear, count_linear, run_linear
 from headrace.kernels.cpu.packing import Pack, count_pack, run_pack
 from headrace.kernels.cpu.pointers import Floats, Longs, as_longs, decode_op, encode_op
 from headrace.kernels.cpu.rowwise import (
+    Curve,
     Embed,
     Gather,
     Norm,
     PickColumns,
     count_row_tasks,
+    run_curve,
     run_embed,
     run_gather,
     run_norm,
@@ -25,10 +27,12 @@ from headrace.kernels.cpu.rowwise import (
 from headrace.kernels.cpu.sampling import Sample, count_sample, run_sample
 from headrace.kernels.interface import Count
 
-Op: TypeAlias = Linear | Attend | Sample | Pack | PackInt4 | PickColumns | Embed | Norm | Gather | RotaryStore
+Op: TypeAlias = Linear | Attend | Sample | Pack | PackInt4 | PickColumns | Embed | Norm | Curve | Gather | RotaryStore
 
-_KINDS = (Linear, Attend, Sample, Pack, PackInt4, PickColumns, Embed, Norm, Gather, RotaryStore)
-_LINEAR, _ATTEND, _SAMPLE, _PACK, _PACK_INT4, _PICK_COLUMNS, _EMBED, _NORM, _GATHER, _ROTARY_STORE = range(len(_KINDS))
+_KINDS = (Linear, Attend, Sample, Pack, PackInt4, PickColumns, Embed, Norm, Curve, Gather, RotaryStore)
+_LINEAR, _ATTEND, _SAMPLE, _PACK, _PACK_INT4, _PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE = range(
+    len(_KINDS)
+)
 _ROW_WORDS = 1 + max(len(kind._fields) for kind in _KINDS)
 ROW_BYTES = 8 * _ROW_WORDS
 
@@ -94,6 +98,8 @@ def run_task(row: Longs, task: int, scratch: Floats) -> None:
         run_embed(decode_op(Embed, fields), task, scratch)
     elif kind == _NORM:
         run_norm(decode_op(Norm, fields), task)
+    elif kind == _CURVE:
+        run_curve(decode_op(Curve, fields), task)
     elif kind == _GATHER:
         run_gather(decode_op(Gather, fields), task)
     elif kind == _ROTARY_STORE:

@@ -1,4 +1,4 @@
-"""The kernels that treat each row alone: embedding, RMS norm, and picking rows or columns."""
+"""The kernels that treat each row alone: embedding, norms, curves, and picking rows or columns."""
 
 import math
 from typing import NamedTuple
@@ -7,11 +7,15 @@ from headrace.kernels.cpu.formats import widen_step
 from headrace.kernels.cpu.jit import ceil_div, inline, native
 from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, Longs, is_set
 from headrace.kernels.cpu.target import LANES, PANEL
-from headrace.kernels.cpu.vector import broadcast, fma, lane_sum, load_up_to, store_up_to
+from headrace.kernels.cpu.vector import broadcast, fma, lane_sum, load_up_to, sigmoid, store_up_to
 
 _TASK_ROWS = 8  # fewer are not worth another thread's cache misses
 
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
 SCRATCH_BYTES = 4 * PANEL
+GELU = 0.0  # in place of a cap
 
 
 class Embed(NamedTuple):
@@ -31,9 +35,17 @@ class Norm(NamedTuple):
     delta: Floats
     residual: Floats
     weight: Floats
+    bias: Floats  # set for a layer norm, and not for an RMS norm
     out: Floats
     width: int
     eps: float
+
+
+class Curve(NamedTuple):
+    rows: Longs
+    x: Floats
+    width: int
+    cap: float
 
 
 class Gather(NamedTuple):
@@ -90,6 +102,20 @@ def rms_norm(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> 
 
 
 @native
+def _layer_norm(x: Floats, op: Norm, out: Floats) -> None:
+    total = broadcast(0.0)
+    for i in range(0, op.width, LANES):
+        total = total + load_up_to(x + i, op.width - i, 0.0)
+    mean = broadcast(lane_sum(total) / op.width)
+    for i in range(0, op.width, LANES):
+        store_up_to(out + i, op.width - i, load_up_to(x + i, op.width - i, 0.0) - mean)
+    rms_norm(out, op.weight, op.width, op.eps, out)
+    for i in range(0, op.width, LANES):
+        left = op.width - i
+        store_up_to(out + i, left, load_up_to(out + i, left, 0.0) + load_up_to(op.bias + i, left, 0.0))
+
+
+@native
 def run_norm(op: Norm, task: int) -> None:
     for row in task_rows(op.rows, task):
         residual, delta = op.residual + row * op.width, op.delta + row * op.width
@@ -97,7 +123,24 @@ def run_norm(op: Norm, task: int) -> None:
             for i in range(0, op.width, LANES):
                 left = op.width - i
                 store_up_to(residual + i, left, load_up_to(residual + i, left, 0.0) + load_up_to(delta + i, left, 0.0))
-        rms_norm(residual, op.weight, op.width, op.eps, op.out + row * op.width)
+        if is_set(op.bias):
+            _layer_norm(residual, op, op.out + row * op.width)
+        else:
+            rms_norm(residual, op.weight, op.width, op.eps, op.out + row * op.width)
+
+
+@native
+def run_curve(op: Curve, task: int) -> None:
+    """Both curves go through the sigmoid, since 1 + tanh(y) = 2 * sigmoid(2y)."""
+    for row in task_rows(op.rows, task):
+        x = op.x + row * op.width
+        for i in range(0, op.width, LANES):
+            values = load_up_to(x + i, op.width - i, 0.0)
+            if op.cap == GELU:
+                values = values * sigmoid(values * fma(values * values, _GELU_CUBIC, _GELU_LINEAR))
+            else:
+                values = fma(sigmoid(values * (2 / op.cap)), 2.0, -1.0) * op.cap
+            store_up_to(x + i, op.width - i, values)
 
 
 @native

@@ -65,6 +65,20 @@ class TritonKernels:
         self._launches += 1
         rowwise.add_rms_norm(rows.value, delta, residual, weight, eps, out)
 
+    def add_layer_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        self._launches += 1
+        rowwise.add_layer_norm(rows.value, delta, residual, weight, bias, eps, out)
+
+    def gelu(self, rows: Count, x: Tensor) -> None:
+        self._launches += 1
+        rowwise.gelu(rows.value, x)
+
+    def soft_cap(self, rows: Count, logits: Tensor, cap: float) -> None:
+        self._launches += 1
+        rowwise.soft_cap(rows.value, logits, cap)
+
     def linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, out: Tensor) -> None:
         self._launches += 1
         if isinstance(matrix, Int4Matrix):

@@ -1,10 +1,13 @@
 """Kernels that treat each row on its own. The row count is only their grid, so it never causes a compilation."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 _COPY_BLOCK = 1024
+_GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 
 
 def pick_rows(rows: int, indices: Tensor, table: Tensor, scale: float, out: Tensor) -> None:
@@ -23,10 +26,26 @@ def pick_columns(rows: int, x: Tensor, order: Tensor) -> Tensor:
 
 
 def add_rms_norm(rows: int, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-    width = residual.shape[1]
-    block = triton.next_power_of_2(width)
-    warps = min(max(block // 512, 1), 16)
-    add_and_norm[(rows,)](delta, residual, weight, out, float(eps), WIDTH=width, BLOCK=block, num_warps=warps)
+    add_and_norm[(rows,)](delta, residual, weight, out, float(eps), **_whole_row(residual))
+
+
+def add_layer_norm(
+    rows: int, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+) -> None:
+    add_and_layer_norm[(rows,)](delta, residual, weight, bias, out, float(eps), **_whole_row(residual))
+
+
+def gelu(rows: int, x: Tensor) -> None:
+    curve[(rows, triton.cdiv(x.shape[1], _COPY_BLOCK))](x, CAP=None, WIDTH=x.shape[1], BLOCK=_COPY_BLOCK)
+
+
+def soft_cap(rows: int, x: Tensor, cap: float) -> None:
+    curve[(rows, triton.cdiv(x.shape[1], _COPY_BLOCK))](x, CAP=float(cap), WIDTH=x.shape[1], BLOCK=_COPY_BLOCK)
+
+
+def _whole_row(x: Tensor) -> dict[str, int]:
+    block = triton.next_power_of_2(x.shape[1])
+    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 @triton.jit
@@ -54,6 +73,30 @@ def copy_columns(
 
 
 @triton.jit
+def curve(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """The soft cap, or without one GELU. Both go through the sigmoid, since 1 + tanh(y) = 2 * sigmoid(2y)."""
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(places, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    if CAP is None:
+        values /= 1.0 + tl.exp(tl.minimum(-values * _GELU_LINEAR * (1.0 + 0.044715 * values * values), 80.0))
+    else:
+        values = (2.0 / (1.0 + tl.exp(values * (-2.0 / CAP))) - 1.0) * CAP
+    tl.store(places, values.to(x.dtype.element_ty), mask=columns < WIDTH)
+
+
+@triton.jit
+def _add(delta: tl.tensor, residual: tl.tensor, offsets: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The new residual as it is stored, in float32."""
+    stored = tl.load(residual + offsets, mask=inside, other=0.0)
+    if delta is not None:
+        added = tl.load(delta + offsets, mask=inside, other=0.0)
+        stored = (stored.to(tl.float32) + added.to(tl.float32)).to(residual.dtype.element_ty)
+        tl.store(residual + offsets, stored, mask=inside)
+    return stored.to(tl.float32)
+
+
+@triton.jit
 def add_and_norm(
     delta: tl.tensor,
     residual: tl.tensor,
@@ -67,12 +110,28 @@ def add_and_norm(
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(weight + columns, mask=inside, other=0.0)
-    stored = tl.load(residual + offsets, mask=inside, other=0.0)
-    if delta is not None:
-        added = tl.load(delta + offsets, mask=inside, other=0.0)
-        stored = (stored.to(tl.float32) + added.to(tl.float32)).to(residual.dtype.element_ty)
-        tl.store(residual + offsets, stored, mask=inside)
-    values = stored.to(tl.float32)
+    values = _add(delta, residual, offsets, inside)
     # `out` may be either input: no warp gets past this sum before every warp has read both and stored the residual.
     mean_square = tl.sum(values * values, axis=0) / WIDTH
     tl.store(out + offsets, (values * tl.rsqrt(mean_square + eps) * gains).to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def add_and_layer_norm(
+    delta: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains, shifts = tl.load(weight + columns, mask=inside, other=0.0), tl.load(bias + columns, mask=inside, other=0.0)
+    values = _add(delta, residual, offsets, inside)
+    centred = tl.where(inside, values - tl.sum(values, axis=0) / WIDTH, 0.0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred, axis=0) / WIDTH + eps)
+    tl.store(out + offsets, (normed * gains + shifts).to(out.dtype.element_ty), mask=inside)

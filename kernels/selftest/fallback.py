@@ -29,6 +29,9 @@ class PatchedKernels:
         self.pack, self.pack_gated, self.allocate_cache = tuned.pack, tuned.pack_gated, tuned.allocate_cache
         self.embed = self._embed if "embed" in replaced else tuned.embed
         self.add_rms_norm = reference.add_rms_norm if "add_rms_norm" in replaced else tuned.add_rms_norm
+        self.add_layer_norm = reference.add_layer_norm if "add_layer_norm" in replaced else tuned.add_layer_norm
+        self.gelu = reference.gelu if "gelu" in replaced else tuned.gelu
+        self.soft_cap = reference.soft_cap if "soft_cap" in replaced else tuned.soft_cap
         self.linear = self._linear if "linear" in replaced else tuned.linear
         self.gated_linear = self._gated_linear if "gated_linear" in replaced else tuned.gated_linear
         self.rotary_store = reference.rotary_store if "rotary_store" in replaced else tuned.rotary_store

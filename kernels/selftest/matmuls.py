@@ -17,7 +17,7 @@ NARROW_ROWS = 20
 
 
 def check_embed(trial: Trial, shapes: Shapes) -> None:
-    shape = _sized(trial, LinearShape(shapes.vocab_size, shapes.hidden_size))
+    shape = _sized(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
     table = _dense_weight(trial, shape, shapes.weight_dtype)
     packed = trial.kernels.pack(table)
     for ids in ([shape.outputs - 1], [shape.outputs // 2, 0, shape.outputs - 1, shape.outputs // 3, 0]):
@@ -31,7 +31,7 @@ def check_embed(trial: Trial, shapes: Shapes) -> None:
 def check_linear(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is None):
         _check_layer(trial, shape, _row_counts(trial), shapes.weight_dtype, trial.kernels.dtype)
-    head = _sized(trial, LinearShape(shapes.vocab_size, shapes.hidden_size))
+    head = _sized(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
     counts = [count for count in _row_counts(trial) if count <= shapes.max_sequences]
     _check_layer(trial, head, counts, shapes.weight_dtype, torch.float32)
 

@@ -1,5 +1,6 @@
 """Checks of the kernels that treat each row by itself."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,40 @@ NUM_ROWS = 5
 
 
 def check_add_rms_norm(trial: Trial, shapes: Shapes) -> None:
+    _check_norm(trial, shapes, None)
+
+
+def check_add_layer_norm(trial: Trial, shapes: Shapes) -> None:
+    _check_norm(trial, shapes, trial.noise(shapes.hidden_size, dtype=torch.float32) / 4)
+
+
+def check_gelu(trial: Trial, shapes: Shapes) -> None:
+    x = 3 * trial.noise(NUM_ROWS, shapes.gelu_width or shapes.hidden_size)
+    _check_in_place(trial, x, lambda kernels, rows, buffer: kernels.gelu(rows, buffer))
+
+
+def check_soft_cap(trial: Trial, shapes: Shapes) -> None:
+    cap = shapes.logit_cap or 1.0
+    logits = cap * trial.noise(NUM_ROWS, shapes.vocab_size, dtype=torch.float32)
+    _check_in_place(trial, logits, lambda kernels, rows, buffer: kernels.soft_cap(rows, buffer, cap))
+
+
+def _check_in_place(trial: Trial, x: Tensor, change: Callable[[Kernels[Any, Any], Count, Tensor], None]) -> None:
+    case = f"rows of {x.shape[1]}"
+
+    def run(kernels: Kernels[Any, Any], count: int) -> Tensor:
+        buffer = trial.buffer_of(x[-count:])
+        buffer[count] = 1  # a NaN would come out as it went in
+        change(kernels, Count(count), buffer)
+        buffer[count].masked_fill_(buffer[count] == 1, torch.nan)
+        return trial.live_rows(buffer, case)
+
+    together = run(trial.kernels, NUM_ROWS)
+    trial.expect_close(together, run(trial.reference, NUM_ROWS), case)
+    trial.expect_same(run(trial.kernels, 1), together[-1:], case)
+
+
+def _check_norm(trial: Trial, shapes: Shapes, bias: Tensor | None) -> None:
     weight = 1 + trial.noise(shapes.hidden_size, dtype=torch.float32) / 4
     # The first row is small enough for eps to count, and the second's squares would overflow float16.
     sizes = torch.tensor([shapes.norm_eps**0.5, 300, *[1] * (NUM_ROWS - 2)], device=weight.device)[:, None]
@@ -21,7 +56,10 @@ def check_add_rms_norm(trial: Trial, shapes: Shapes) -> None:
     def run(kernels: Kernels[Any, Any], count: int, adds: bool, case: str) -> Tensor:
         residual, out = trial.buffer_of(residuals[-count:]), trial.blank(count, shapes.hidden_size)
         delta = trial.buffer_of(deltas[-count:]) if adds else None
-        kernels.add_rms_norm(Count(count), delta, residual, weight, shapes.norm_eps, out)
+        if bias is None:
+            kernels.add_rms_norm(Count(count), delta, residual, weight, shapes.norm_eps, out)
+        else:
+            kernels.add_layer_norm(Count(count), delta, residual, weight, bias, shapes.norm_eps, out)
         return torch.stack([trial.live_rows(residual, case), trial.live_rows(out, case)], dim=1)
 
     for adds in (True, False):

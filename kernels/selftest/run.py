@@ -19,6 +19,9 @@ CHECKS = MappingProxyType(
     {
         "embed": matmuls.check_embed,
         "add_rms_norm": rowwise.check_add_rms_norm,
+        "add_layer_norm": rowwise.check_add_layer_norm,
+        "gelu": rowwise.check_gelu,
+        "soft_cap": rowwise.check_soft_cap,
         "linear": matmuls.check_linear,
         "gated_linear": matmuls.check_gated_linear,
         "rotary_store": attention.check_rotary_store,
@@ -39,7 +42,7 @@ def checked(
     if isinstance(kernels, ReferenceKernels):
         return kernels, SelfTest((), (), is_deterministic=False, can_capture=False)
     results = []
-    for name in CHECKS:
+    for name in _kernels_in_use(shapes):
         report(f"testing the {name} kernel")
         results.append(_try_kernel(name, kernels, kernels, shapes))
 
@@ -64,6 +67,15 @@ def checked(
         torch.cuda.empty_cache()  # or the trials' memory would count as taken when the pool is sized
     is_deterministic = is_promised and not warnings
     return usable, SelfTest(tuple(results), tuple(warnings), is_deterministic, can_capture=not failed)
+
+
+def _kernels_in_use(shapes: Shapes) -> list[str]:
+    is_used = {
+        "add_layer_norm": shapes.layer_norms,
+        "gelu": shapes.gelu_width is not None,
+        "soft_cap": shapes.logit_cap is not None,
+    }
+    return [name for name in CHECKS if is_used.get(name, True)]
 
 
 def _without(failed: list[str], kernels: Kernels[Any, Any], shapes: Shapes) -> Kernels[Any, Any]:

@@ -32,7 +32,7 @@ class AttentionShape:
 
 @dataclass(frozen=True)
 class Shapes:
-    """The embedding and the head are dense, [vocab_size, hidden_size], and not listed in `linears`."""
+    """The embedding and the head are dense, [table_rows or vocab_size, hidden_size], and not listed in `linears`."""
 
     hidden_size: int
     vocab_size: int
@@ -42,3 +42,7 @@ class Shapes:
     norm_eps: float = 1e-6
     embedding_scale: float = 1.0
     weight_dtype: torch.dtype = torch.bfloat16  # as stored, which matters to a back end that computes in float32
+    table_rows: int | None = None  # for a rank that holds part of the vocabulary
+    layer_norms: bool = False  # in place of RMS norms
+    gelu_width: int | None = None  # set for an MLP without a gate
+    logit_cap: float | None = None

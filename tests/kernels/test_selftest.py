@@ -25,6 +25,9 @@ DENSE = Shapes(
         AttentionShape(4, 1, 16, rotary_dims=8, scale=0.2, interleaved=True, head_norms=True, window=40, soft_cap=50),
     ),
     embedding_scale=8,
+    layer_norms=True,
+    gelu_width=75,
+    logit_cap=30,
 )
 QUANTISED = (LinearShape(48, 128, group_size=32, reordered=True), LinearShape(48, 128, False, "silu", group_size=64))
 SHAPES = replace(DENSE, linears=DENSE.linears + QUANTISED)
@@ -131,6 +134,9 @@ DEFECTS = {
     "no scale": ("embed", given(3, lambda scale: 1.0)),
     "no eps": ("add_rms_norm", given(4, lambda eps: 0.0)),
     "residual not kept": ("add_rms_norm", given(2, torch.clone)),
+    "no shift": ("add_layer_norm", given(4, torch.zeros_like)),
+    "one row too many": ("gelu", given(0, lambda rows: Count(rows.value + 1))),
+    "other cap": ("soft_cap", given(2, lambda cap: cap + 1)),
     "no bias": ("linear", given(2, lambda matrix: replace(matrix, bias=None))),
     "int4 order ignored": ("linear", given(2, lambda m: m if isinstance(m, Weight) else replace(m, order=None))),
     "one input dropped": ("linear", given(1, lambda x: x.index_fill(1, torch.tensor(x.shape[1] - 1), 0))),
