@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.models.exchange import Exchange, Ranks
-from headrace.engine.models.layers import Layer, Model, table_rows
+from headrace.engine.models.layers import Layer, Model, Norm, table_rows
 from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, SamplingBatch
 
 Call = Callable[[], None]
@@ -95,10 +95,14 @@ class Decoder(Generic[Matrix, Cache]):
         tokens, samples = inputs.batch.tokens, inputs.sampling.rows
         if exchange:
             yield _TorchCall(partial(exchange.localise, tokens, inputs.token_ids, self._table_ids))
-        yield partial(kernels.embed, tokens, self._table_ids, model.embedding, 1.0, self._residual)
+        # Rounded like an activation, as in the models' training: in bfloat16, Gemma-7B's 55.43 is 55.5.
+        scale = torch.tensor(model.spec.embedding_scale, dtype=kernels.dtype).item()
+        yield partial(kernels.embed, tokens, self._table_ids, model.embedding, scale, self._residual)
         yield from self._sum(tokens, self._residual)
+        if model.positions is not None:
+            yield partial(kernels.embed, tokens, inputs.batch.positions, model.positions, 1.0, self._delta)
         for index, (layer, cache) in enumerate(zip(model.layers, self._caches, strict=True)):
-            yield from self._attend(layer, cache, self._delta if index else None)
+            yield from self._attend(layer, cache, self._delta if index or model.positions is not None else None)
             if layer is not model.layers[-1]:
                 yield from self._finish_layer(layer, tokens, self._attended, self._residual)
 
@@ -110,6 +114,8 @@ class Decoder(Generic[Matrix, Cache]):
         yield partial(kernels.linear, samples, self._normed, model.head, self._own_logits)
         if exchange:
             yield _TorchCall(partial(exchange.join_logits, samples, self._own_logits, self.logits))
+        if model.spec.logit_cap:
+            yield partial(kernels.soft_cap, samples, self.logits, model.spec.logit_cap)
 
     def _attend(self, layer: Layer[Matrix], cache: Cache, delta: Tensor | None) -> Iterator[Call]:
         kernels, batch = self._kernels, self._inputs.batch
@@ -119,17 +125,29 @@ class Decoder(Generic[Matrix, Cache]):
         yield partial(kernels.attend, batch, layer.attention, self._qkv, cache, self._attended)
 
     def _finish_layer(self, layer: Layer[Matrix], rows: Count, attended: Tensor, residual: Tensor) -> Iterator[Call]:
-        kernels = self._kernels
-        yield partial(kernels.linear, rows, attended, layer.attention_out, self._delta)
-        yield from self._sum(rows, self._delta)
+        kernels, spec = self._kernels, self._model.spec
+        yield from self._end_block(rows, attended, layer.attention_out, layer.attention_output_norm)
         yield self._add_and_norm(rows, self._delta, residual, layer.mlp_norm)
-        yield partial(kernels.gated_linear, rows, self._normed, layer.gate_up, "silu", self._gated)
-        yield partial(kernels.linear, rows, self._gated, layer.down, self._delta)
-        yield from self._sum(rows, self._delta)
+        if spec.architecture.names.gate:
+            yield partial(kernels.gated_linear, rows, self._normed, layer.gate_up, spec.activation, self._gated)
+        else:
+            yield partial(kernels.linear, rows, self._normed, layer.gate_up, self._gated)
+            yield partial(kernels.gelu, rows, self._gated)
+        yield from self._end_block(rows, self._gated, layer.down, layer.mlp_output_norm)
 
-    def _add_and_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor) -> Call:
-        eps = self._model.spec.norm_eps
-        return partial(self._kernels.add_rms_norm, rows, delta, residual, weight, eps, self._normed)
+    def _end_block(self, rows: Count, x: Tensor, matrix: Matrix, norm: Norm | None) -> Iterator[Call]:
+        yield partial(self._kernels.linear, rows, x, matrix, self._delta)
+        yield from self._sum(rows, self._delta)
+        if norm:
+            yield self._add_and_norm(rows, None, self._delta, norm, self._delta)
+
+    def _add_and_norm(
+        self, rows: Count, delta: Tensor | None, residual: Tensor, norm: Norm, out: Tensor | None = None
+    ) -> Call:
+        kernels, eps, out = self._kernels, self._model.spec.norm_eps, self._normed if out is None else out
+        if norm.bias is None:
+            return partial(kernels.add_rms_norm, rows, delta, residual, norm.weight, eps, out)
+        return partial(kernels.add_layer_norm, rows, delta, residual, norm.weight, norm.bias, eps, out)
 
     def _sum(self, rows: Count, x: Tensor) -> Iterator[Call]:
         if self._exchange:

@@ -1,4 +1,4 @@
-"""Which checkpoints the decoder can run, and how their configs describe it. Workers never import this."""
+"""Which checkpoints the decoder can run. Workers never import this."""
 
 import json
 from collections.abc import Mapping
@@ -7,35 +7,38 @@ from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
-from transformers import AutoConfig
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.models.architectures import ARCHITECTURES
+from headrace.engine.models.configs import Unsupported, spec_from_config
 from headrace.engine.models.folder import CONFIG
 from headrace.engine.models.overrides import overridden
 from headrace.engine.models.quantization import parse_quantization
+from headrace.engine.models.rope import ROPE_KEYS, ROPE_TYPES, rotary_tables
 from headrace.engine.models.spec import DecoderSpec
 from headrace.engine.models.stored_dtype import stored_dtype
 
-FAMILIES = ("llama",)
-ROPE_TYPES = ("default", "linear", "llama3")
+FAMILIES = tuple(ARCHITECTURES)
 
 
 def decoder_spec(folder: Path, overrides: Mapping[str, Any] = MappingProxyType({})) -> DecoderSpec:
     """Raises ModelError for a checkpoint that the decoder would run wrongly or not at all."""
     path = folder / CONFIG
-    values = overridden(_read_config(path), overrides)
-    if (model_type := values.get("model_type")) not in FAMILIES:
-        raise ModelError(f"The model type {model_type!r} in {path} is not supported. Supported: {', '.join(FAMILIES)}.")
+    stored, source = _read_config(path), f"{path} with config_overrides" if overrides else str(path)
+    if (family := overrides.get("model_type", stored.get("model_type"))) not in FAMILIES:
+        raise ModelError(f"The model type {family!r} in {source} is not supported. Supported: {', '.join(FAMILIES)}.")
+    values = overridden(_language_part(stored), _language_part(overrides))
     quantization = parse_quantization(values)
     try:
-        config = AutoConfig.for_model(**values)
-        spec = _llama_spec(config)
+        spec = spec_from_config(family, values)
+        _check_sizes(spec)
+        if not spec.architecture.names.positions:
+            for rope in filter(None, (spec.rope, spec.window_rope)):
+                _check_rope(spec, rope)
+    except Unsupported as error:
+        raise ModelError(f"{source} {error}.") from error
     except Exception as error:  # transformers' validators share no base class
-        raise ModelError(f"{path} is not a valid config: {error}") from error
-    if config.hidden_act not in ("silu", "swish"):
-        raise ModelError(f"The activation {config.hidden_act!r} in {path} is not supported. Supported: silu.")
-    _check_sizes(spec, path)
-    _check_rope(spec.rope, path)
+        raise ModelError(f"{source} is not a valid config: {error}") from error
     return replace(spec, quantization=quantization, stored_dtype=stored_dtype(folder))
 
 
@@ -49,39 +52,38 @@ def _read_config(path: Path) -> dict[str, Any]:
     return stored
 
 
-def _llama_spec(config: Any) -> DecoderSpec:
-    return DecoderSpec(
-        family=config.model_type,
-        num_layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        vocab_size=config.vocab_size,
-        max_positions=config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
-        rope=dict(config.rope_parameters),
-        tied_embeddings=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-    )
+def _language_part(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal config keeps its language model's keys one level down."""
+    outer = dict(config)
+    inner = outer.pop("text_config", None)
+    return outer | inner if isinstance(inner, dict) else outer
 
 
-def _check_sizes(spec: DecoderSpec, path: Path) -> None:
+def _check_sizes(spec: DecoderSpec) -> None:
     for name in spec.__struct_fields__:
         if type(size := getattr(spec, name)) is int and size < 1:
-            raise ModelError(f"{path} gives {name} {size}, but it must be positive.")
+            raise Unsupported(f"gives {name} {size}, but it must be positive")
     if spec.num_heads % spec.num_kv_heads:
-        raise ModelError(
-            f"{path} gives {spec.num_heads} heads, which {spec.num_kv_heads} KV heads cannot share evenly."
-        )
-    if spec.head_dim % 2:
-        raise ModelError(f"{path} gives head_dim {spec.head_dim}, but rotary embeddings need an even one.")
+        raise Unsupported(f"gives {spec.num_heads} heads, which {spec.num_kv_heads} KV heads cannot share evenly")
+    if spec.rotary_dims % 2 or not 0 < spec.rotary_dims <= spec.head_dim:
+        raise Unsupported(f"rotates {spec.rotary_dims} of head_dim {spec.head_dim}, but an even number of them must")
 
 
-def _check_rope(rope: dict[str, Any], path: Path) -> None:
+def _check_rope(spec: DecoderSpec, rope: dict[str, Any]) -> None:
     if (rope_type := rope.get("rope_type")) not in ROPE_TYPES:
-        raise ModelError(f"The rope type {rope_type!r} in {path} is not supported. Supported: {', '.join(ROPE_TYPES)}.")
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise ModelError(f"{path} sets partial_rotary_factor, but a llama model rotates whole heads.")
+        raise Unsupported(f"has the rope type {rope_type!r}. Supported: {', '.join(ROPE_TYPES)}")
+    if unknown := rope.keys() - ROPE_KEYS:
+        raise Unsupported(
+            f"has the rope option {min(unknown)!r}, which is not supported. "
+            "To run without it, give rope_scaling anew in config_overrides"
+        )
+    if rope.get("partial_rotary_factor", 1) != 1 and not spec.architecture.partial_rotary:
+        raise Unsupported(f"sets partial_rotary_factor, but a {spec.family} model rotates whole heads")
+    for key in ("rope_theta", "factor"):
+        if key in rope and not (isinstance(rope[key], int | float) and rope[key] > 0):
+            raise ValueError(f"the rope's {key} is {rope[key]!r}, but it must be a positive number")
+    for key in ("short_factor", "long_factor"):
+        if rope_type == "longrope" and len(rope[key]) != spec.rotary_dims // 2:
+            raise ValueError(f"the rope's {key} has {len(rope[key])} numbers, not {spec.rotary_dims // 2}")
+    if not all(table.isfinite().all() for table in rotary_tables(rope, spec.rotary_dims, 2)):
+        raise ValueError(f"the rope {rope} gives angles that are not finite")

@@ -1,28 +1,37 @@
-"""Turn a checkpoint's tensors into a back end's packed layers. Only this module knows their names."""
+"""Turn a checkpoint's tensors into a back end's packed layers."""
 
-from dataclasses import dataclass
-from typing import Any, Generic
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from headrace.engine.models.linear import LinearReader, stacked
+from headrace.engine.models.linear import LinearReader, check_fusable, stacked
 from headrace.engine.models.rope import rotary_tables
 from headrace.engine.models.sharding import Shard, plan_shard
 from headrace.engine.models.spec import DecoderSpec
 from headrace.engine.models.weights import Checkpoint
-from headrace.kernels.interface import Attention, Kernels, Matrix, Weight
+from headrace.kernels.interface import AnyWeight, Attention, Kernels, Matrix, Weight
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None = None  # set for a layer norm, and not for an RMS norm
 
 
 @dataclass(frozen=True)
 class Layer(Generic[Matrix]):
-    attention_norm: Tensor
+    attention_norm: Norm
     qkv: Matrix
     attention: Attention
     attention_out: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
+    attention_output_norm: Norm | None
+    mlp_norm: Norm
+    gate_up: Matrix  # `up` alone in a family without a gate
     down: Matrix
+    mlp_output_norm: Norm | None
 
 
 @dataclass(frozen=True)
@@ -32,8 +41,9 @@ class Model(Generic[Matrix]):
     spec: DecoderSpec
     shard: Shard
     embedding: Matrix
+    positions: Matrix | None  # whole on every rank
     layers: list[Layer[Matrix]]
-    final_norm: Tensor
+    final_norm: Norm
     head: Matrix
 
 
@@ -56,70 +66,146 @@ def load_model(
 ) -> Model[Matrix]:
     shard = shard_of(spec, rank, size)
     checkpoint.expect_share(1 / size)
-    loader = _Loader(kernels, spec, shard, checkpoint, LinearReader(checkpoint, spec.quantization))
+    loader = _Loader(kernels, spec, shard, checkpoint)
     # The largest tensors come first, while their passing copies add least to the peak.
     embedding, head = loader.embedding_and_head()
-    cos, sin = (table.to(kernels.device) for table in rotary_tables(spec.rope, spec.head_dim, max_model_len))
-    attention = Attention(len(shard.heads), len(shard.kv_heads), spec.head_dim, spec.head_dim**-0.5, cos, sin)
-    layers = [loader.layer(f"model.layers.{index}", attention) for index in range(spec.num_layers)]
-    return Model(spec, shard, embedding, layers, loader.norm("model.norm"), head)
+    full, windowed = loader.attentions(max_model_len)
+    layers = [
+        loader.layer(index, windowed if index in spec.window_layers else full) for index in range(spec.num_layers)
+    ]
+    return Model(spec, shard, embedding, loader.positions(), layers, loader.final_norm(), head)
 
 
-@dataclass(frozen=True)
+class _Projection(NamedTuple):
+    name: str
+    num_outputs: int
+    own_outputs: range
+
+
 class _Loader(Generic[Matrix]):
-    kernels: Kernels[Matrix, Any]
-    spec: DecoderSpec
-    shard: Shard
-    checkpoint: Checkpoint
-    linears: LinearReader
+    def __init__(self, kernels: Kernels[Matrix, Any], spec: DecoderSpec, shard: Shard, checkpoint: Checkpoint) -> None:
+        self._kernels = kernels
+        self._spec = spec
+        self._shard = shard
+        self._checkpoint = checkpoint
+        self._linears = LinearReader(checkpoint, spec.quantization)
+        self._names = names = spec.architecture.names
+        self._root = self._first_stored(names.roots, f"{names.embedding}.weight")
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        table = self.table("model.embed_tokens")
-        embedding = self.kernels.pack(Weight(table))
-        if self.spec.tied_embeddings and "lm_head.weight" not in self.checkpoint:
+        table = self._table(self._root + self._names.embedding)
+        embedding = self._kernels.pack(Weight(table))
+        name = self._first_stored(self._names.heads, ".weight")
+        if self._spec.tied_embeddings and f"{name}.weight" not in self._checkpoint:
             return embedding, embedding
-        head = self.table("lm_head")
+        head = self._table(name)
         # A fine-tune may have trained its head apart and left the config tied. transformers then uses the head.
-        if self.spec.tied_embeddings and torch.equal(head, table):
+        if self._spec.tied_embeddings and torch.equal(head, table):
             return embedding, embedding
-        return embedding, self.kernels.pack(Weight(head))
+        return embedding, self._kernels.pack(Weight(head))
 
-    def table(self, name: str) -> Tensor:
-        spec, shard = self.spec, self.shard
-        rows = self.checkpoint.read(f"{name}.weight", spec.vocab_size, spec.hidden_size, rows=shard.vocabulary)
-        return rows if shard.size == 1 else torch.nn.functional.pad(rows, (0, 0, 0, table_rows(shard) - len(rows)))
+    def positions(self) -> Matrix | None:
+        if self._names.positions is None:
+            return None
+        name, spec = f"{self._root}{self._names.positions}.weight", self._spec
+        return self._kernels.pack(Weight(self._checkpoint.read(name, spec.max_positions, spec.hidden_size)))
 
-    def layer(self, name: str, attention: Attention) -> Layer[Matrix]:
-        spec, shard, pack, read = self.spec, self.shard, self.kernels.pack, self.linears.read
-        hidden, intermediate = spec.hidden_size, spec.intermediate_size
+    def final_norm(self) -> Norm:
+        return self._norm(self._root + self._names.final_norm, self._spec.hidden_size)
+
+    def attentions(self, max_model_len: int) -> tuple[Attention, Attention]:
+        """For layers without a window and with one. All the layers of a kind share its rotary tables."""
+        spec, shard = self._spec, self._shard
+
+        def tables(rope: dict[str, Any]) -> Iterator[Tensor]:
+            return (table.to(self._kernels.device) for table in rotary_tables(rope, spec.rotary_dims, max_model_len))
+
+        cos, sin = tables(spec.rope)
+        full = Attention(
+            num_heads=len(shard.heads),
+            num_kv_heads=len(shard.kv_heads),
+            head_dim=spec.head_dim,
+            scale=spec.score_scale or spec.head_dim**-0.5,
+            cos=cos,
+            sin=sin,
+            interleaved=spec.architecture.interleaved_rotary,
+            norm_eps=spec.norm_eps,
+            soft_cap=spec.score_cap,
+        )
+        if spec.window_rope:
+            cos, sin = tables(spec.window_rope)
+        return full, replace(full, cos=cos, sin=sin, window=spec.window)
+
+    def layer(self, index: int, attention: Attention) -> Layer[Matrix]:
+        spec, shard, names, pack = self._spec, self._shard, self._names, self._kernels.pack
+        layer, hidden = f"{self._root}{names.layers}.{index}.", spec.hidden_size
         query_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         queries, keys = (
             range(part.start * spec.head_dim, part.stop * spec.head_dim) for part in (shard.heads, shard.kv_heads)
         )
-        projections = [
-            read(f"{name}.self_attn.{part}_proj", (size, hidden), outputs=outputs, bias=spec.attention_bias)
-            for part, size, outputs in (("q", query_size, queries), ("k", kv_size, keys), ("v", kv_size, keys))
-        ]
-        gate, up = (
-            read(f"{name}.mlp.{part}_proj", (intermediate, hidden), outputs=shard.channels, bias=spec.mlp_bias)
-            for part in ("gate", "up")
-        )
-        adds_bias = shard.rank == 0  # to a sum over the ranks, and so only once
-        out = read(
-            f"{name}.self_attn.o_proj", (hidden, query_size), inputs=queries, bias=spec.attention_bias and adds_bias
-        )
-        down = read(
-            f"{name}.mlp.down_proj", (hidden, intermediate), inputs=shard.channels, bias=spec.mlp_bias and adds_bias
-        )
+        q, k, v = (layer + name for name in names.qkv)
+        qkv = [_Projection(q, query_size, queries), _Projection(k, kv_size, keys), _Projection(v, kv_size, keys)]
+        if names.head_norms:
+            q_norm, k_norm = (self._norm(layer + name, spec.head_dim).weight for name in names.head_norms)
+            attention = replace(attention, q_norm=q_norm, k_norm=k_norm)
+        output_norms = [self._norm(layer + name, hidden) for name in names.output_norms or ()]
         return Layer(
-            attention_norm=self.norm(f"{name}.input_layernorm"),
-            qkv=pack(stacked(projections)),
+            attention_norm=self._norm(layer + names.attention_norm, hidden),
+            qkv=pack(stacked(self._projections(qkv, spec.attention_bias))),
             attention=attention,
-            attention_out=pack(out),
-            mlp_norm=self.norm(f"{name}.post_attention_layernorm"),
-            gate_up=self.kernels.pack_gated(gate, up),
-            down=pack(down),
+            attention_out=pack(self._summed(layer + names.attention_out, query_size, queries, spec.attention_out_bias)),
+            attention_output_norm=output_norms[0] if output_norms else None,
+            mlp_norm=self._norm(layer + names.mlp_norm, hidden),
+            gate_up=self._gate_up(layer),
+            down=pack(self._summed(layer + names.down, spec.intermediate_size, shard.channels, spec.mlp_bias)),
+            mlp_output_norm=output_norms[1] if output_norms else None,
         )
 
-    def norm(self, name: str) -> Tensor:
-        return self.checkpoint.read(f"{name}.weight", self.spec.hidden_size).to(self.kernels.device, torch.float32)
+    def _gate_up(self, layer: str) -> Matrix:
+        spec, names = self._spec, filter(None, (self._names.gate, self._names.up))
+        parts = [_Projection(layer + name, spec.intermediate_size, self._shard.channels) for name in names]
+        weights = self._projections(parts, spec.mlp_bias)
+        check_fusable(weights)
+        return self._kernels.pack_gated(*weights) if self._names.gate else self._kernels.pack(*weights)
+
+    def _projections(self, parts: Sequence[_Projection], bias: bool) -> list[AnyWeight]:
+        """Layers that are cut by outputs. Each part of a fused tensor is cut by itself."""
+        weights, hidden = [], self._spec.hidden_size
+        for index, (name, _, own) in enumerate(parts):
+            sizes = [part.num_outputs if part.name == name else 0 for part in parts]
+            outputs = range(sum(sizes[:index]) + own.start, sum(sizes[:index]) + own.stop)
+            weights.append(self._linear(name, (sum(sizes), hidden), outputs, range(hidden), bias))
+        return weights
+
+    def _summed(self, name: str, num_inputs: int, own_inputs: range, bias: bool) -> AnyWeight:
+        """A layer that is cut by inputs. The ranks add up their results, so only one of them has the bias."""
+        hidden = self._spec.hidden_size
+        return self._linear(name, (hidden, num_inputs), range(hidden), own_inputs, bias and self._shard.rank == 0)
+
+    def _linear(self, name: str, shape: tuple[int, int], outputs: range, inputs: range, bias: bool) -> AnyWeight:
+        if not self._spec.architecture.transposed:
+            return self._linears.read(name, shape, outputs=outputs, inputs=inputs, bias=bias)
+        stored = self._linears.read(name, (shape[1], shape[0]), outputs=inputs, inputs=outputs)
+        matrix = cast(Weight, stored).matrix.T.contiguous()  # such a family is refused when it is quantised
+        return Weight(matrix, self._checkpoint.read(f"{name}.bias", shape[0], rows=outputs) if bias else None)
+
+    def _table(self, name: str) -> Tensor:
+        spec, shard = self._spec, self._shard
+        rows = self._checkpoint.read(f"{name}.weight", spec.vocab_size, spec.hidden_size, rows=shard.vocabulary)
+        return rows if shard.size == 1 else torch.nn.functional.pad(rows, (0, 0, 0, table_rows(shard) - len(rows)))
+
+    def _norm(self, name: str, width: int) -> Norm:
+        def read(part: str) -> Tensor:
+            return self._checkpoint.read(f"{name}.{part}", width).to(self._kernels.device, torch.float32)
+
+        match self._spec.architecture.norm:
+            case "rms":
+                return Norm(read("weight"))
+            case "rms_plus_one":
+                return Norm(read("weight") + 1)
+            case "layer":
+                return Norm(read("weight"), read("bias"))
+
+    def _first_stored(self, beginnings: Sequence[str], ending: str) -> str:
+        """If none is stored, the usual one, for an error to name."""
+        return next((name for name in beginnings if name + ending in self._checkpoint), beginnings[0])

@@ -22,6 +22,7 @@ def _in_published_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
         if local := dict(parameters.get("sliding_attention") or {}):
             if "rope_theta" in local:
                 spread["rope_local_base_freq"] = local.pop("rope_theta")
+            local.setdefault("rope_type", local.pop("type", "default"))
             spread["rope_parameters"] = {"full_attention": {}, "sliding_attention": local}
         if "full_attention" not in parameters:
             return spread

@@ -1,15 +1,18 @@
 """A checkpoint as plain data, free of torch and transformers."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
 
 from headrace.bridge.messages import Sampling
+from headrace.engine.models.architectures import ARCHITECTURES, Architecture
 from headrace.engine.models.quantization import Quantization
 
 # Takes a short line for people, such as "loading weights: 40%".
 Report = Callable[[str], None]
+Activation = Literal["silu", "gelu_tanh"]
 StoredDtype = Literal["bfloat16", "float16", "float32"]
 
 
@@ -30,8 +33,31 @@ class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     attention_bias: bool = False
     mlp_bias: bool = False
+    activation: Activation = "silu"
+    score_scale: float | None = None  # None: head_dim ** -0.5
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    window: int | None = None
+    window_layers: tuple[int, ...] = ()
+    window_rope: dict[str, Any] | None = None  # for those layers, if it is not `rope`
     stored_dtype: StoredDtype = "bfloat16"
     quantization: Quantization | None = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.family]
+
+    @property
+    def rotary_dims(self) -> int:
+        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1))
+
+    @property
+    def attention_out_bias(self) -> bool:
+        return self.attention_bias and self.architecture.biases == "all"
+
+    @property
+    def embedding_scale(self) -> float:
+        return math.sqrt(self.hidden_size) if self.architecture.scales_embedding else 1.0
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):

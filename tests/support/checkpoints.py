@@ -7,6 +7,8 @@ import tokenizers
 import torch
 from safetensors.torch import save_file
 
+from support import family_layouts
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
@@ -24,8 +26,29 @@ WORDS = "Ġthe Ġand Ġof Ġto Ġin Ġis Ġit Ġyou Ġwas Ġfor Ġone Ġtwo Ġth
 
 def write_tiny_llama(folder, *, seed=0, dtype=torch.bfloat16, shards=1, tied=False, store_lm_head=None, **overrides):
     """`overrides` replace keys of config.json, and None removes one. Tied models omit lm_head by default."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
+    config = _llama_config(dtype, tied, overrides)
+    tensors = _random_tensors(config, seed, tied)
+    if not (not tied if store_lm_head is None else store_lm_head):
+        del tensors["lm_head.weight"]
+    return _write_folder(folder, config, tensors, dtype, shards, config["vocab_size"])
+
+
+def write_tiny_model(folder, family, *, seed=0, dtype=torch.bfloat16, shards=1, **overrides):
+    """`family` is a model_type. `overrides` go by Llama's keys, also where the family has others."""
+    overrides = family_layouts.CONFIGS[family] | {"model_type": family} | overrides
+    config = _llama_config(dtype, False, overrides)
+    tied = family in family_layouts.TIED or config.get("tie_word_embeddings")
+    tensors = _random_tensors(config | ({"attention_bias": True} if family == "qwen2" else {}), seed, tied)
+    if tied:
+        del tensors["lm_head.weight"]
+    return _write_folder(folder, *family_layouts.convert(config, tensors, seed), dtype, shards, config["vocab_size"])
+
+
+def write_tiny_qwen2(folder, **options):
+    return write_tiny_model(folder, "qwen2", **options)
+
+
+def _llama_config(dtype, tied, overrides):
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -44,15 +67,16 @@ def write_tiny_llama(folder, *, seed=0, dtype=torch.bfloat16, shards=1, tied=Fal
         "bos_token_id": 1,
         "eos_token_id": EOS_TOKEN_ID,
     } | overrides
-    config = {key: value for key, value in config.items() if value is not None}
-    tensors = _random_tensors(config, seed, tied)
-    if not (not tied if store_lm_head is None else store_lm_head):
-        del tensors["lm_head.weight"]
+    return {key: value for key, value in config.items() if value is not None}
 
+
+def _write_folder(folder, config, tensors, dtype, shards, vocab_size):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {key: config.get(key) for key in ("bos_token_id", "eos_token_id")})
     _write_weights(folder, {name: tensor.to(dtype) for name, tensor in tensors.items()}, shards)
-    _write_tokenizer(folder, config)
+    _write_tokenizer(folder, vocab_size)
     return folder
 
 
@@ -115,12 +139,12 @@ def _write_weights(folder, tensors, shards):
     )
 
 
-def _write_tokenizer(folder, config):
+def _write_tokenizer(folder, vocab_size):
     pieces = SPECIAL_TOKENS + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     merges = []
     for word in WORDS.split():
         for end in range(2, len(word) + 1):
-            if word[:end] not in pieces and len(pieces) < min(VOCAB_SIZE, config["vocab_size"]):
+            if word[:end] not in pieces and len(pieces) < min(VOCAB_SIZE, vocab_size):
                 pieces.append(word[:end])
                 merges.append((word[: end - 1], word[end - 1]))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, merges))

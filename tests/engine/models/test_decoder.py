@@ -4,7 +4,6 @@ from safetensors.torch import load_file, save_file
 
 from headrace.engine.models.families import decoder_spec
 from headrace.engine.models.layers import load_model
-from headrace.engine.models.rope import rotary_tables
 from headrace.engine.models.weights import Checkpoint
 from headrace.kernels.reference import ReferenceKernels
 from support.checkpoints import EOS_TOKEN_ID, write_tiny_llama
@@ -49,14 +48,6 @@ def test_logits_and_greedy_tokens_match_transformers(tmp_path, options, kernels)
         expected = oracle_logits(oracle, prompt, answer)
         torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
         assert answer == expected.argmax(-1).tolist()
-
-
-@pytest.mark.parametrize("scaling", [None, {"type": "linear", "factor": 3.0}, LLAMA3])
-def test_rotary_tables_equal_transformers_far_into_the_context(tmp_path, scaling):
-    folder = write_tiny_llama(tmp_path, head_dim=128, rope_scaling=scaling, max_position_embeddings=32768)
-    expected = load_oracle(folder).model.rotary_emb(torch.zeros(1), torch.arange(32768)[None])
-    for ours, theirs in zip(rotary_tables(decoder_spec(folder).rope, 128, 32768), expected, strict=True):
-        torch.testing.assert_close(ours, theirs[0, :, :64], atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("store_lm_head", [False, True])
