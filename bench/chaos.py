@@ -73,13 +73,13 @@ class Chaos:
         return [times[0] - injected for times in later if times]
 
 
-async def run(port: int, num_clients: int, num_faults: int, seed: int) -> bool:
+async def run(port: int, num_clients: int, faults: list[str], seed: int) -> bool:
     draw = random.Random(seed)
     chaos = Chaos(port, [" ".join(draw.choices(load.WORDS, k=PROMPT_WORDS)) for _ in range(2 * num_clients)])
     chaos.expected = await asyncio.gather(*(chaos.answer(n, n % num_clients) for n in range(len(chaos.prompts))))
     clients = [asyncio.create_task(chaos.client(number)) for number in range(num_clients)]
     injected = defaultdict(list)
-    for fault in draw.choices(list(FAULTS), k=num_faults):
+    for fault in faults:
         await asyncio.sleep(draw.uniform(0.5, 4))
         injected[fault].append(await chaos.inject(fault))
     chaos.is_over = True
@@ -104,9 +104,11 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=FAULTS, help="one kind of fault")
     args = parser.parse_args()
+    faults = random.Random(args.seed).choices([args.only] if args.only else list(FAULTS), k=args.faults)
     with model_or_tiny(args.model) as model, servers.headrace(model) as server:
-        raise SystemExit(not asyncio.run(run(server.port, args.clients, args.faults, args.seed)))
+        raise SystemExit(not asyncio.run(run(server.port, args.clients, faults, args.seed)))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ class Engine:
 
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(replica.run()) for replica in self._fleet.replicas]
+                tasks: list[asyncio.Task[None]] = [group.create_task(replica.run()) for replica in self._fleet.replicas]
                 tasks.append(group.create_task(self._take_requests()))
                 await self._stopping.wait()
                 for task in tasks:

@@ -20,6 +20,8 @@ from headrace.kernels.interface import (
     Weight,
 )
 
+MAX_SCORES = 1 << 26  # held at once, so that attention's memory does not grow with the context
+
 
 @dataclass(frozen=True)
 class Slots:
@@ -211,6 +213,10 @@ def _rotate(heads: Tensor, positions: Tensor, layer: Attention) -> Tensor:
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:
     """The queries belong to the last of the consecutive positions that `keys` and `values` hold."""
+    if len(queries) > 1 and len(queries) * len(keys) * layer.num_heads > MAX_SCORES:
+        half = len(queries) // 2
+        earlier = _attend(queries[:-half], keys[:-half], values[:-half], layer)
+        return torch.cat([earlier, _attend(queries[-half:], keys, values, layer)])
     grouped = queries.float().unflatten(1, (layer.num_kv_heads, -1))
     scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * layer.scale
     if layer.soft_cap is not None:

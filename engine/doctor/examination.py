@@ -18,7 +18,7 @@ from headrace.engine.models.shapes import shapes_of
 from headrace.engine.models.sharding import check_parallel_size
 from headrace.engine.models.spec import DecoderSpec
 from headrace.engine.worker.cuda_memory import GpuMemory
-from headrace.engine.worker.devices import choose_device, ignored_settings, open_back_end
+from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes, size_text
 from headrace.engine.worker.protocol import Load
 from headrace.kernels.interface import BLOCK_SIZE, Kernels
@@ -72,8 +72,8 @@ class Examination:
         memory = GpuMemory(device) if device.type == "cuda" else None
         kernels = open_back_end(load, device)
         _show("back end", f"{kernels.name} on {device}, in {str(kernels.dtype).removeprefix('torch.')}")
-        self._report(*ignored_settings(settings, device))
-        shapes = shapes_of(load.decoder, size=settings.tensor_parallel if spec else 1)
+        self._report(*doubtful_settings(settings, load.decoder, device))
+        shapes = shapes_of(load.decoder, settings.max_running, size=settings.tensor_parallel if spec else 1)
         with memory.needed_for("the self-test") if memory else contextlib.nullcontext():
             kernels, found = checked(kernels, shapes, lambda line: None)
         _show("self-test", _summary(found, "the model's" if spec else "typical"))

@@ -1,5 +1,6 @@
 """From the settings to a device, a number type and a back end."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from headrace.kernels.interface import Kernels
 from headrace.kernels.select import open_cuda_kernels, open_kernels
 
 OLDEST_CAPABILITY = (8, 0)
+OVERFLOWING_FAMILIES = ("gemma2", "gemma3", "glm4")
 
 
 def choose_device(load: Load) -> torch.device:
@@ -87,11 +89,12 @@ def open_back_end(load: Load, device: torch.device) -> Kernels[Any, Any]:
         ) from error
 
 
-def ignored_settings(settings: EngineSettings, device: torch.device) -> tuple[str, ...]:
-    """A warning for each setting that has no effect on this device."""
+def doubtful_settings(settings: EngineSettings, spec: DecoderSpec, device: torch.device) -> Iterator[str]:
+    """A warning for each setting that has no effect on this device, or is likely to do harm."""
     if device.type == "cpu" and settings.dtype != "auto":
-        return (f"dtype is {settings.dtype}, but the CPU computes in float32.",)
+        yield f"dtype is {settings.dtype}, but the CPU computes in float32."
+    if choose_dtype(settings, spec, device) == torch.float16 and spec.family.startswith(OVERFLOWING_FAMILIES):
+        yield f"A {spec.family} model's activations can overflow float16, which fails requests. Set dtype to bfloat16."
     if len(settings.devices) > settings.num_workers:
         used = ", ".join(f"cuda:{index}" for index in settings.gpu_indices)
-        return (f"devices names {len(settings.devices)} GPUs, but the engine uses only {used}.",)
-    return ()
+        yield f"devices names {len(settings.devices)} GPUs, but the engine uses only {used}."

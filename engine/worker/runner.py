@@ -9,7 +9,7 @@ from headrace.engine.models.weights import Checkpoint
 from headrace.engine.worker.cpu_executor import CpuExecutor
 from headrace.engine.worker.cuda_executor import CudaExecutor
 from headrace.engine.worker.cuda_memory import GpuMemory
-from headrace.engine.worker.devices import choose_device, ignored_settings, open_back_end
+from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.local_copy import find_local_copy
 from headrace.engine.worker.protocol import Load, Ready, Sampled, Step
@@ -40,7 +40,7 @@ class Runner:
         group.wait_for_all()  # or one rank's weights would count against another's check
 
         report("preparing kernels")
-        shapes = shapes_of(spec, rank=load.rank, size=settings.tensor_parallel)
+        shapes = shapes_of(spec, settings.max_running, rank=load.rank, size=settings.tensor_parallel)
         with memory.needed_for("the self-test") if memory else nullcontext():
             kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
         with memory.needed_for("the weights") if memory else nullcontext():
@@ -60,7 +60,7 @@ class Runner:
             block_size=BLOCK_SIZE,
             max_batch_tokens=executor.max_batch_tokens,
             steps_in_flight=executor.steps_in_flight,
-            warnings=(*ignored_settings(settings, device), *self.self_test.warnings, *executor.warnings),
+            warnings=(*doubtful_settings(settings, spec, device), *self.self_test.warnings, *executor.warnings),
             deterministic=self.self_test.is_deterministic,
         )
 

@@ -39,7 +39,8 @@ def check_rotary_store(trial: Trial, shapes: Shapes) -> None:
 def check_attend(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.attentions):
         context = FULL_CONTEXT if trial.is_full_size else NARROW_CONTEXT
-        length = max(context, shape.window or 0) + CHUNK // 2
+        # Some models state a window as long as their whole context, which no test could afford.
+        length = max(context, min(shape.window or 0, 2 * FULL_CONTEXT)) + CHUNK // 2
         sequences = _Sequences(trial, _layer(trial, shape, shapes.norm_eps, length))
         max_sequences = max(LEAST_SEQUENCES, shapes.max_sequences if trial.is_full_size else 0)
         _check_attend(trial, sequences, max_sequences, _describe(shape))

@@ -43,7 +43,7 @@ def checked(
         return kernels, SelfTest((), (), is_deterministic=False, can_capture=False)
     results = []
     for name in _kernels_in_use(shapes):
-        report(f"testing the {name} kernel")
+        report(f"testing the kernels: {name}")
         results.append(_try_kernel(name, kernels, kernels, shapes))
 
     failed = [result.name for result in results if result.fault]

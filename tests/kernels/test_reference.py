@@ -9,8 +9,10 @@ from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
 from headrace.engine.worker.inputs import InputWriter
+from headrace.kernels import reference
 from headrace.kernels.interface import Attention, Count, Weight
 from headrace.kernels.reference import ReferenceKernels
+from support.kernel_cases import attention_layer, noise
 from support.steps import make_row
 
 HEADS, KV_HEADS, HEAD_DIM = 4, 2, 16
@@ -134,3 +136,11 @@ def test_soft_cap_bounds_the_scores(kernels):
     kernels.rotary_store(batch, layer, qkv, cache)
     kernels.attend(batch, layer, qkv, cache, out)
     torch.testing.assert_close(out[1], torch.tensor([2 * math.tanh(3 / 2), 0]).softmax(0))
+
+
+def test_attention_in_slices_equals_attention_at_once(monkeypatch):
+    layer = attention_layer(4, 2, 16, window=9)
+    queries, keys, values = noise(21, 4, 16), noise(30, 2, 16, seed=1), noise(30, 2, 16, seed=2)
+    at_once = reference._attend(queries, keys, values, layer)
+    monkeypatch.setattr(reference, "MAX_SCORES", 300)
+    torch.testing.assert_close(reference._attend(queries, keys, values, layer), at_once)

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 from msgspec.structs import replace
@@ -13,7 +15,7 @@ from headrace.bridge.shared.home import Home
 from headrace.engine import gpus
 from headrace.engine.claims import Claim
 from headrace.engine.models.families import decoder_spec
-from headrace.engine.worker.devices import choose_device, choose_dtype, choose_threads
+from headrace.engine.worker.devices import choose_device, choose_dtype, choose_threads, doubtful_settings
 from headrace.kernels.cpu import cores
 from support.checkpoints import write_tiny_llama
 from support.cuda_stand_in import environment, stand_in
@@ -84,6 +86,14 @@ def test_a_hosts_workers_share_its_cores(tiny_model, monkeypatch, cores_here, th
     monkeypatch.setattr(cores, "usable_cores", lambda: cores_here)
     load = make_load(tiny_model, tensor_parallel=2, replicas=2, threads=threads)
     assert choose_threads(replace(load, host_ranks=2)) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "count"), [("gemma3", "float16", 1), ("gemma3", "auto", 0), ("llama", "float16", 0)]
+)
+def test_float16_draws_a_warning_for_a_family_that_overflows_it(tiny_model, family, dtype, count):
+    spec = msgspec.structs.replace(decoder_spec(Path(tiny_model)), family=family)
+    assert len(list(doubtful_settings(EngineSettings(dtype=dtype), spec, torch.device("cuda")))) == count
 
 
 def test_the_cpu_says_that_it_ignores_dtype(tiny_model):
