@@ -12,14 +12,13 @@ from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from headrace.bridge.errors import InvalidRequest, ModelError, PromptTooLong
-from headrace.bridge.messages import Request, Sampling
+from headrace.bridge.messages import Request
 from headrace.engine.intake import Intake
-from headrace.engine.models.families import decoder_spec
 from headrace.engine.models.inspection import inspect_folder
-from headrace.engine.models.spec import ModelSpec
 from headrace.engine.models.tokenizer_files import read_tokenizer
 from headrace.engine.text.prompts import PromptEncoder
-from support.checkpoints import write_tiny_llama
+from support.checkpoints import write_tiny_model
+from support.faults import rig
 
 NUM_PIECES, PADDED_VOCAB_SIZE = 330, 352
 GMASK, SOP, SYSTEM, USER, ASSISTANT, OBSERVATION = (NUM_PIECES + rank for rank in (1, 3, 5, 6, 7, 8))
@@ -32,8 +31,7 @@ GEMMA_TEMPLATE = (
 )
 
 
-def write_sentencepiece_folder(folder, model_type, tokenizer_config, **training):
-    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+def write_sentencepiece(folder, tokenizer_config, **training):
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer_config))
     with (folder / "tokenizer.model").open("wb") as file:
         sentencepiece.SentencePieceTrainer.train(
@@ -54,14 +52,13 @@ def write_sentencepiece_folder(folder, model_type, tokenizer_config, **training)
 @pytest.fixture(scope="module")
 def chatglm(tmp_path_factory):
     """A description with ChatGLM3's tokenizer, and the oracle."""
-    folder = tmp_path_factory.mktemp("chatglm")
+    folder = write_tiny_model(tmp_path_factory.mktemp("chatglm"), "chatglm", vocab_size=PADDED_VOCAB_SIZE)
+    for name in ("tokenizer.json", "generation_config.json"):
+        (folder / name).unlink()
     (folder / "tokenization_chatglm.py").write_text("raise SystemExit('the code of the model ran')")
     remote = {"auto_map": {"AutoTokenizer": ["tokenization_chatglm.ChatGLMTokenizer", None]}}
-    oracle = write_sentencepiece_folder(folder, "chatglm", remote | {"tokenizer_class": "ChatGLMTokenizer"})
-    tokenizer, end_ids = read_tokenizer(folder, "chatglm")
-    decoder = decoder_spec(write_tiny_llama(tmp_path_factory.mktemp("decoder"), vocab_size=PADDED_VOCAB_SIZE))
-    spec = ModelSpec(folder="", decoder=decoder, tokenizer=tokenizer, eos_token_ids=tuple(end_ids), defaults=Sampling())
-    return spec, oracle
+    oracle = write_sentencepiece(folder, remote | {"tokenizer_class": "ChatGLMTokenizer"})
+    return inspect_folder(folder), oracle
 
 
 def encode(tokenizer, **request):
@@ -121,6 +118,16 @@ def test_a_chatglm_completion_reads_on_from_its_prompt_as_sentencepiece_decodes_
     assert "the river" + text == oracle.decode(oracle.encode("the river") + pieces)
 
 
+@pytest.mark.full
+def test_the_engine_chats_from_chatglms_original_files(chatglm):
+    spec, oracle = chatglm
+    prompt = [GMASK, SOP, USER, *oracle.encode("\n"), *oracle.encode("你好"), ASSISTANT]
+    with rig(spec.folder) as engine:
+        reply = engine.llm.chat("你好", max_tokens=20, temperature=0)
+        assert reply.token_ids == engine.llm.generate(prompt, max_tokens=20, temperature=0).token_ids
+    assert reply.usage.prompt_tokens == len(prompt) and reply.text
+
+
 def test_a_chatglm_tokenizer_of_another_kind_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "chatglm"}')
     (tmp_path / "tokenizer.model").write_text("IQ== 0\n")
@@ -129,7 +136,8 @@ def test_a_chatglm_tokenizer_of_another_kind_is_refused(tmp_path):
 
 
 def test_llama_2_needs_only_its_sentencepiece_file(tmp_path):
-    oracle = write_sentencepiece_folder(tmp_path, "llama", {"tokenizer_class": "LlamaTokenizer"})
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    oracle = write_sentencepiece(tmp_path, {"tokenizer_class": "LlamaTokenizer"})
     tokenizer, end_ids = read_tokenizer(tmp_path, "llama")
     assert [encode(tokenizer, prompt=text) for text in TEXTS] == oracle.encode(TEXTS, add_bos=True)
     assert end_ids == [oracle.eos_id()]
@@ -140,9 +148,8 @@ def test_gemma_has_exactly_one_bos_and_ends_with_its_turn(tmp_path, add_bos_toke
     config = {"tokenizer_class": "GemmaTokenizer", "add_bos_token": add_bos_token, "chat_template": GEMMA_TEMPLATE}
     layout = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"}
     symbols = ["<mask>", "<start_of_turn>", "<end_of_turn>"]
-    oracle = write_sentencepiece_folder(
-        tmp_path, "gemma", config, add_dummy_prefix=False, user_defined_symbols=symbols, **layout
-    )
+    (tmp_path / "config.json").write_text('{"model_type": "gemma"}')
+    oracle = write_sentencepiece(tmp_path, config, add_dummy_prefix=False, user_defined_symbols=symbols, **layout)
     tokenizer, end_ids = read_tokenizer(tmp_path, "gemma")
     assert end_ids == [1, oracle.piece_to_id("<end_of_turn>")]
     for text in TEXTS:
