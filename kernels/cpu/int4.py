@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from numba.core import types
+from numba.core.types.containers import UniTuple
 
 from headrace.kernels.cpu import emit
 from headrace.kernels.cpu.emit import FLOATS, WORDS
@@ -43,7 +44,7 @@ def column_offset(column: int) -> int:
 
 
 def _vectors(count: int, source: Type, body: Callable[[Builder, Value], list[Value]]) -> Definition:
-    result = types.UniTuple(VECTOR, count)
+    result = UniTuple(VECTOR, count)
     return result(source), lambda context, builder, _, args: context.make_tuple(builder, result, body(builder, *args))
 
 

@@ -22,7 +22,7 @@ class Rounded:
 
     def dequantized(self):
         """Exact in float32."""
-        return (self.codes.float() - self.zeros[:, self.g_idx]) * self.scales[:, self.g_idx]
+        return self.codes.float().sub_(_picked(self.zeros, self.g_idx)).mul_(_picked(self.scales, self.g_idx))
 
 
 def round_to_int4(matrix, group_size, *, desc_act=False, sym=False):
@@ -33,12 +33,12 @@ def round_to_int4(matrix, group_size, *, desc_act=False, sym=False):
     if desc_act:
         g_idx = g_idx[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
     matrix = matrix.float()
-    grouped = torch.nn.functional.pad(matrix[:, g_idx.argsort()], (0, -inputs % size)).view(outputs, -1, size)
+    grouped = torch.nn.functional.pad(_picked(matrix, g_idx.argsort()), (0, -inputs % size)).view(outputs, -1, size)
     low, high = grouped.amin(-1).clamp(max=0), grouped.amax(-1).clamp(min=0)
     scales = ((2 * torch.maximum(-low, high) if sym else high - low) / 15).clamp(min=1e-6).half()
     # GPTQ's first format cannot hold a zero of 0.
     zeros = torch.full_like(low, 8) if sym else (-low / scales).round().clamp(1, 15)
-    codes = (matrix / scales[:, g_idx]).round_().add_(zeros[:, g_idx]).clamp_(0, 15)
+    codes = (matrix / _picked(scales, g_idx)).round_().add_(_picked(zeros, g_idx)).clamp_(0, 15)
     return Rounded(codes.byte(), zeros.byte(), scales, g_idx)
 
 
@@ -101,10 +101,15 @@ def quantize_checkpoint(
     return _write(source, Path(target_folder), quantised, {"quantization_config": settings})
 
 
+def _picked(matrix, columns):
+    """In float32, for which alone torch picks columns quickly."""
+    return matrix.float().index_select(1, columns)
+
+
 def _words(codes, elements=tuple(range(8))):
     """Pack along the last dimension."""
-    nibbles = codes.reshape(len(codes), -1, 8)[..., elements].flatten(1)
-    return (nibbles[:, ::2] | nibbles[:, 1::2] << 4).contiguous().view(torch.int32)
+    eights = codes.reshape(len(codes), -1, 8)
+    return sum(eights[..., element].int() << 4 * nibble for nibble, element in enumerate(elements)).contiguous()
 
 
 def _write(source, target, tensors, config_changes):
