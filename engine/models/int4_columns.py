@@ -27,7 +27,7 @@ def plan_columns(group_of_input: Tensor) -> Columns:
     stored_groups, counts = sorted_groups.unique_consecutive(return_counts=True)
 
     def pieces(size: int) -> Tensor:
-        return (counts + size - 1).floor_divide(size)
+        return torch.floor_divide(counts + size - 1, size)
 
     largest = -(-int(counts.max()) // GROUP_UNIT) * GROUP_UNIT
     sizes = (largest, 4 * GROUP_UNIT, 2 * GROUP_UNIT, GROUP_UNIT)
