@@ -76,7 +76,8 @@ config.CPU_FEATURES = usual
 assert target.LANES == 16
 sys.exit(pytest.main(sys.argv[1:]))
 """
-KERNEL_TESTS = ["-q", "-p", "no:cacheprovider", str(Path(__file__).with_name("test_cpu_kernels.py"))]
+KERNEL_FILES = [str(Path(__file__).with_name(name)) for name in ("test_cpu_kernels.py", "test_cpu_int4.py")]
+KERNEL_TESTS = ["-q", "-p", "no:cacheprovider", *KERNEL_FILES]
 
 
 @pytest.mark.full
