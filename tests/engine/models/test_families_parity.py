@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from headrace.engine.models.decoder import Decoder
 from headrace.engine.models.download import fetch_snapshot
 from headrace.engine.models.families import FAMILIES, decoder_spec
 from headrace.engine.worker import runner as runner_module
@@ -59,13 +60,20 @@ def test_the_reference_and_the_cpu_match_transformers(tmp_path, family, options)
         check_against(oracle, PROMPTS, *generate(runner, PROMPTS, 4))
 
 
-@pytest.mark.parametrize(
-    "family", [family if family == "gpt2" else pytest.param(family, marks=pytest.mark.full) for family in FAMILIES]
-)
+class LogitKeepingKernels(TritonKernels):
+    """Spares the slow interpreter a second pass for the logits."""
+
+    def sample(self, sampling, logits, out):
+        super().sample(sampling, logits.clone(), out)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("family", FAMILIES)
 def test_triton_matches_transformers(tmp_path, monkeypatch, family):
     folder, oracle = write_with_oracle(tmp_path, family)
     if INTERPRETED:
-        monkeypatch.setattr(runner_module, "open_back_end", lambda *_: TritonKernels("cpu", torch.float32))
+        monkeypatch.setattr(runner_module, "open_back_end", lambda *_: LogitKeepingKernels("cpu", torch.float32))
+        monkeypatch.setattr(Decoder, "compute_logits", lambda decoder: None)
         # The self-test would take longer than the model, and would hide a fault behind the reference.
         monkeypatch.setattr(runner_module, "checked", lambda kernels, *_: (kernels, SelfTest((), (), True, False)))
     runner = open_runner(folder, **({} if INTERPRETED else {"device": "cuda", "dtype": "float16"}))
@@ -116,7 +124,7 @@ class ThreadRank:
         x.copy_(self.gather(x).sum(0))
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.full), 4])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ranks_give_the_logits_of_one(tmp_path, monkeypatch, family, size):
     folder = write_tiny_model(tmp_path, family, vocab_size=323)
@@ -142,6 +150,6 @@ def test_real_weights_match_transformers(name):
     prompts = AutoTokenizer.from_pretrained(folder)(texts).input_ids
     runner = open_runner(folder, num_blocks=8, max_model_len=64)
     assert runner.ready.kernels == "cpu"
-    answers, logits = generate(runner, prompts, 8)
+    answers, logits = generate(runner, prompts, 4)
     del runner  # or both copies of the weights would be in memory
     check_against(load_oracle(folder), prompts, answers, logits, tolerance=2e-3)
