@@ -87,6 +87,8 @@ def _tensor_shapes(model: Model) -> dict[str, tuple[int, ...]]:
         "mlp.up_proj": (model.intermediate, hidden),
         "mlp.down_proj": (hidden, model.intermediate),
     }
+    if model.model_type == "qwen3":
+        layer |= {"self_attn.q_norm": (model.head_dim,), "self_attn.k_norm": (model.head_dim,)}
     shapes = {f"model.layers.{index}.{name}": shape for index in range(model.layers) for name, shape in layer.items()}
     shapes |= {"model.embed_tokens": (model.vocabulary, hidden), "model.norm": (hidden,)}
     if not model.is_tied:

@@ -19,8 +19,7 @@ class Model:
     model_type: str = "llama"
 
 
-# Qwen3's sizes in Llama's architecture, so without its norms of queries and keys.
-QWEN = Model("qwen3-0.6b", 28, 1024, 3072, 16, 8, 128, 151_936, 40_960, is_tied=True, model_type="llama")
+QWEN = Model("qwen3-0.6b", 28, 1024, 3072, 16, 8, 128, 151_936, 40_960, is_tied=True, model_type="qwen3")
 LLAMA = Model("llama-3.1-8b", 32, 4096, 14_336, 32, 8, 128, 128_256, 131_072)
 TINY = Model("tiny", 1, 32, 32, 2, 1, 16, 64, 256)
 
