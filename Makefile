@@ -6,7 +6,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install serve test test-full test-ray lint bench chaos soak streams gpu-check gpu-check-wheels
+.PHONY: install redis-server serve test test-full test-ray lint bench chaos soak streams gpu-check gpu-check-wheels
 
 install: .venv/installed
 
@@ -19,10 +19,13 @@ install: .venv/installed
 serve: install
 	$(BIN)/headrace serve $(ARGS)
 
-test: install
+redis-server: install
+	tests/support/get-redis.sh .venv
+
+test: redis-server
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: install
+test-full: redis-server
 	$(PYTEST) $(ARGS)
 
 # Needs root and iproute2: it builds a cluster in two network namespaces.

@@ -1,8 +1,9 @@
 """One tree of errors, split by what the caller does next.
 
 HeadraceError
-├── InvalidSettings     change the settings: ModelError
-├── InvalidRequest      change the request: PromptTooLong, RequestTooLarge, Unauthorized, UnknownModel
+├── InvalidSettings     change the settings: ModelError, NeedsRedis
+├── InvalidRequest      change the request: PromptTooLong, RequestTooLarge, Unauthorized, UnknownModel,
+│                       NotFound, Conflict
 ├── Unavailable         retry later: Overloaded, EngineUnreachable
 ├── RequestTimeout      the request's own `timeout` passed
 ├── ClientDisconnected  the HTTP client left, so the request was cancelled
@@ -48,6 +49,11 @@ class ModelError(InvalidSettings):
     code = "model_error"
 
 
+class NeedsRedis(InvalidSettings):
+    status_code = 501
+    code = "needs_redis"
+
+
 class InvalidRequest(HeadraceError, ValueError):
     status_code = 400
     code = "invalid_request"
@@ -72,6 +78,18 @@ class UnknownModel(InvalidRequest):
 
     status_code = 404
     code = "model_not_found"
+
+
+class NotFound(InvalidRequest):
+    status_code = 404
+    code = "not_found"
+
+
+class Conflict(InvalidRequest):
+    """The job is in no state for this, or its idempotency key was used for another request."""
+
+    status_code = 409
+    code = "conflict"
 
 
 class Unavailable(HeadraceError):

@@ -15,11 +15,18 @@ class Ticket:
 
     request: Request
     deliver: Deliver
+    is_limited: bool = True  # false where Redis holds the line, and applies the limits on waiting
+    only_check: bool = False  # `Accepted` is then its last event
     cancelled: bool = False  # set from any thread; it also reaches a ticket that is still in the inbox
 
     @property
     def is_resumed(self) -> bool:
         return self.request.generated is not None
+
+    @property
+    def may_be_refused(self) -> bool:
+        """A resumed request was promised an answer by an earlier engine."""
+        return self.is_limited and not self.is_resumed
 
     def fail(self, error: HeadraceError) -> None:
         if not self.cancelled:
@@ -28,6 +35,10 @@ class Ticket:
 
 def too_many_waiting(limit: int) -> Overloaded:
     return Overloaded(f"the engine is full: {limit} requests are waiting (max_waiting); retry shortly")
+
+
+def too_many_tokens(num_ahead: int, limit: int) -> Overloaded:
+    return Overloaded(f"the engine is full: {num_ahead} tokens are waiting, of at most {limit} (max_waiting_tokens)")
 
 
 def engine_stopped() -> Unavailable:

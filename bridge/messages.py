@@ -49,11 +49,12 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: Annotated[int, Meta(ge=-100, le=100)] = 0  # lower goes first
     timeout: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     created: float
+    is_background: bool = False  # it gives up its place to any request that is not
     # Set when an engine had accepted the request: what the caller has received, with the text of those tokens.
     generated: list[int] | None = None
 
     @classmethod
-    def build(cls, *, prompt: object = "", messages: object = None, **options: object) -> Self:
+    def build(cls, /, *, prompt: object = "", messages: object = None, **options: object) -> Self:
         """Check a caller's arguments, and fix the seed here so that any engine gives the same answer."""
         own = {name: options.pop(name) for name in ("priority", "timeout") if options.get(name) is not None}
         given = {name: value for name, value in options.items() if value is not None}
@@ -144,6 +145,7 @@ class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
 
     model: str
     replica: int = 0
+    consumer: str | None = None  # its name in Redis
     state: EngineState
     pid: int
     detail: str = ""  # progress while starting, the cause after a fault

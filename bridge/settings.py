@@ -109,24 +109,44 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
     """The engine's settings and the caller's own."""
 
     bridge: Annotated[
-        Literal["shared", "thread"],
-        Meta(description="`shared` is one engine for the host; `thread` is one inside this process."),
+        str,
+        Meta(
+            pattern=r"^(shared$|thread$|rediss?://|unix://)",
+            description="`shared` is one engine for the host; `thread` is one inside this process; or a Redis URL.",
+        ),
     ] = "shared"
     autostart: Annotated[bool, Meta(description="Start the shared engine if none runs; otherwise only attach.")] = True
     runtime_dir: Annotated[
         str | None, Meta(description="Folder for sockets, locks and logs. Default: `headrace-UID` in /tmp.")
     ] = None
     engine_timeout: Annotated[
-        Seconds, Meta(description="Seconds of silence after which callers replace the shared engine.")
+        Seconds, Meta(description="Seconds of silence after which an engine is taken for lost.")
     ] = 8.0
     served_model_name: Annotated[
         str | None, Meta(description="The model's name in the API; for several, comma-separated. Default: `model`.")
     ] = None
+    queue: Annotated[
+        str | None, Meta(description="The name under which apps and engines meet in Redis. Default: `model`.")
+    ] = None
+    job_ttl: Annotated[float, Meta(gt=0, le=1e9, description="Seconds that Redis keeps a job after its end.")] = 86400.0
+    max_jobs: Annotated[Positive, Meta(description="Most open jobs; more get a 429.")] = 1_000_000
     api_keys: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Keys that every route but /health asks for, comma-separated."),
     ] = ()
     max_body_bytes: Annotated[Positive, Meta(description="Largest request body; a larger one gets a 413.")] = 8 << 20
+
+    @property
+    def uses_redis(self) -> bool:
+        return "://" in self.bridge
+
+    @property
+    def queue_name(self) -> str:
+        return self.queue or self.model
+
+    def __repr__(self) -> str:
+        """Without the secrets, since error trackers record local variables."""
+        return f"Settings(model={self.model!r}, ...)"
 
     @classmethod
     def load(cls, keywords: Mapping[str, Any], config: Mapping[str, Any] = {}, prefix: str = "HEADRACE") -> Self:

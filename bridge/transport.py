@@ -37,6 +37,10 @@ def open_transport(settings: Settings) -> Transport:
         from headrace.bridge.thread import ThreadTransport
 
         return ThreadTransport(settings)
+    if settings.uses_redis:
+        from headrace.bridge.redis.transport import RedisTransport
+
+        return RedisTransport(settings)
     from headrace.bridge.shared.transport import SharedTransport
 
     return SharedTransport(settings)

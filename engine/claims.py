@@ -21,7 +21,8 @@ POLL_S = 0.1
 class Claim:
     """A GPU has one engine. On the CPU or a cluster only engines of one model compete, and only for so long."""
 
-    def __init__(self, runtime_root: Path, settings: EngineSettings) -> None:
+    def __init__(self, runtime_root: Path, settings: EngineSettings, *, shares_cpu: bool = False) -> None:
+        self._shares_cpu = shares_cpu
         self._root = runtime_root
         self._settings = settings
         self._gpus: dict[int, str] | None = None
@@ -39,7 +40,7 @@ class Claim:
                 if number == len(self._places):
                     self._places.append(_Place(self._root, f"gpu-{gpus[index]}"))
                 await self._wait_for_gpu(self._places[number], index, report)
-        elif not self._places:
+        elif not self._places and not self._shares_cpu:
             self._places.append(_Place(self._root, "cpu-" + hashlib.sha256(settings.model.encode()).hexdigest()[:16]))
             reason = "runs this model with other settings or code"
             if owner := await self._places[0].wait(self._began + settings.drain_timeout, reason, report):

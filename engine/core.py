@@ -1,14 +1,16 @@
 """The engine: requests come in through the inbox, are checked and tokenised, and join the batch."""
 
 import asyncio
+import contextlib
 import logging
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
-from headrace.bridge.inbox import Inbox, Ticket, too_many_waiting
-from headrace.bridge.messages import EngineStatus
+from headrace.bridge.inbox import Inbox, Ticket, too_many_tokens, too_many_waiting
+from headrace.bridge.messages import Accepted, EngineStatus
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.fleet import DeviceWait, Fleet
 from headrace.engine.ledger import Ledger
@@ -33,7 +35,7 @@ class Engine:
         self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
         self._num_untokenised_bytes = 0
-        self._is_draining = False
+        self._draining: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
 
     async def run(self) -> None:
@@ -53,14 +55,34 @@ class Engine:
     def stop(self) -> None:
         self._stopping.set()
 
-    async def drain(self) -> None:
+    def drain(self, reason: str) -> None:
         """Refuse new requests, give the open ones `drain_timeout` to finish, and stop."""
-        self._is_draining = True
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + self._settings.drain_timeout
-        while self._ledger and loop.time() < deadline:
-            await asyncio.sleep(DRAIN_POLL_S)
-        self.stop()
+
+        async def finish() -> None:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.drain_timeout):
+                    while self._ledger:
+                        await asyncio.sleep(DRAIN_POLL_S)
+            self.stop()
+
+        if not self._draining:
+            logger.info("the engine is stopping: %s", reason)
+            self._draining = asyncio.create_task(finish())
+
+    def stop_on_signal(self, number: signal.Signals) -> None:
+        """The first drains and the second stops. Requests that are cut off resume on the next engine."""
+        if self._draining:
+            self.stop()
+        self.drain(f"got {number.name}")
+
+    @property
+    def num_slots(self) -> int:
+        """How many requests it could run at once just now."""
+        return 0 if self._draining or self._stopping.is_set() else self._fleet.num_slots
+
+    @property
+    def has_failed(self) -> bool:
+        return self._fleet.error is not None
 
     def cancel(self, ticket: Ticket) -> None:
         ticket.cancelled = True
@@ -73,7 +95,7 @@ class Engine:
         self._ledger.fail_all(error)
 
     def status(self) -> list[EngineStatus]:
-        if self._is_draining or self._stopping.is_set():
+        if self._draining or self._stopping.is_set():
             return [msgspec.structs.replace(status, state="draining") for status in self._fleet.status()]
         return self._fleet.status()
 
@@ -84,8 +106,7 @@ class Engine:
     def _take(self, ticket: Ticket) -> None:
         if ticket.cancelled:
             return
-        # A resumed request was promised an answer by an earlier engine.
-        if not ticket.is_resumed and (refusal := self._refusal()):
+        if ticket.may_be_refused and (refusal := self._refusal()):
             ticket.fail(refusal)
             return
         num_bytes = len(msgspec.msgpack.encode(ticket.request))
@@ -98,7 +119,7 @@ class Engine:
         self._num_untokenised_bytes += num_bytes
 
     def _refusal(self) -> HeadraceError | None:
-        if self._is_draining:
+        if self._draining:
             return Unavailable("the engine is shutting down")
         if len(self._ledger) - self._fleet.num_running >= self._settings.max_waiting:
             return self._fleet.error or too_many_waiting(self._settings.max_waiting)
@@ -118,10 +139,12 @@ class Engine:
         except Exception as error:
             logger.exception("could not prepare request %s", ticket.request.id)
             return self._ledger.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
+        if ticket.only_check:
+            self._ledger.close(ticket)
+            return ticket.deliver(Accepted(ticket.request.id, generation.sequence.choice.num_prompt_tokens))
         num_ahead, limit = self._fleet.num_waiting_tokens, self._settings.max_waiting_tokens
         # With nobody ahead it is let in at any length, since no retry could fare better.
-        if num_ahead and num_ahead + generation.sequence.length > limit and not ticket.is_resumed:
-            message = f"the engine is full: {num_ahead} tokens are waiting, of at most {limit} (max_waiting_tokens)"
-            return self._ledger.fail(ticket, Overloaded(message))
+        if num_ahead and num_ahead + generation.sequence.length > limit and ticket.may_be_refused:
+            return self._ledger.fail(ticket, too_many_tokens(num_ahead, limit))
         self._ledger.accept(ticket, generation)
         return self._fleet.place(generation.sequence)

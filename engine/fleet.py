@@ -42,6 +42,11 @@ class Fleet:
         return sum(len(service.scheduler.running) for service in self._services())
 
     @property
+    def num_slots(self) -> int:
+        ready = (replica.service for replica in self.replicas if replica.state == "ready")
+        return sum(service.scheduler.max_running for service in ready if service)
+
+    @property
     def num_waiting_tokens(self) -> int:
         return sum(service.scheduler.waiting.num_tokens for service in self._services())
 

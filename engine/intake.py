@@ -38,6 +38,7 @@ class Intake:
             early_mask=self._mask_without(end_ids) if sampling.min_tokens else b"",
             arrival=request.created,
             priority=request.priority,
+            is_background=request.is_background,
         )
         is_completion = request.messages is None
         detokenizer = Detokenizer(

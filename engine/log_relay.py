@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+LOG_FORMAT = "[%(asctime)s] [%(process)d] [headrace] %(message)s"
 MAX_LOG_BYTES = 4 << 20
 MAX_QUEUED_LINES = 1000
 PRUNE_S = 0.25
@@ -20,7 +21,7 @@ class LogRelay(logging.Handler):
 
     def __init__(self, followers: socket.socket, log_path: Path | None) -> None:
         super().__init__()
-        self.setFormatter(logging.Formatter("[%(asctime)s] [%(process)d] [headrace] %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self.setFormatter(logging.Formatter(LOG_FORMAT))
         followers.setblocking(False)
         self._socket = followers
         self._log_path = log_path  # what standard error appends to; None in the foreground

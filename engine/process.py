@@ -34,7 +34,6 @@ class EngineProcess:
         self._is_foreground = is_foreground
         self._claim = Claim(home.path.parent, settings)
         self._engine = Engine(settings, lambda line: logger.info("%s", line), self._claim.wait)
-        self._draining: asyncio.Task[None] | None = None
         self._has_served = False
 
     def run(self, requests: socket.socket, followers: socket.socket) -> int:
@@ -52,7 +51,7 @@ class EngineProcess:
 
     async def _serve(self, requests: socket.socket) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+            asyncio.get_running_loop().add_signal_handler(number, self._engine.stop_on_signal, number)
         server = await asyncio.start_unix_server(
             lambda reader, writer: Connection(self._engine, reader, writer).serve(),
             sock=requests,
@@ -64,20 +63,8 @@ class EngineProcess:
             watch.cancel()
         server.close()
 
-    def _on_signal(self, number: signal.Signals) -> None:
-        """The first drains and the second stops. Requests that are cut off resume on the next engine."""
-        if self._draining:
-            self._engine.stop()
-        else:
-            self._drain(f"got {number.name}")
-
-    def _drain(self, reason: str) -> None:
-        if not self._draining:
-            logger.info("the engine is stopping: %s", reason)
-            self._draining = asyncio.create_task(self._engine.drain())
-
     def _cannot_start(self) -> bool:
-        return not self._has_served and all(status.error for status in self._engine.status())
+        return not self._has_served and self._engine.has_failed
 
     async def _watch(self) -> None:
         home, last_leased = self._home, time.monotonic()
@@ -88,15 +75,15 @@ class EngineProcess:
             if is_leased := is_held(home.path):
                 last_leased = time.monotonic()
             if not self._lock.is_on(home.engine_lock):
-                self._drain("its runtime folder was removed")
+                self._engine.drain("its runtime folder was removed")
             elif self._cannot_start() and (self._is_foreground or not is_leased):
-                self._drain("it cannot start")
+                self._engine.drain("it cannot start")
             elif self._is_foreground:
                 pass
             elif time.monotonic() - last_leased > self._settings.linger:
-                self._drain(f"no app has leased it for {self._settings.linger:g} s")
+                self._engine.drain(f"no app has leased it for {self._settings.linger:g} s")
             elif self._claim.is_wanted and not is_held(home.users_lock):
-                self._drain("nobody uses it, and another engine is waiting for its place")
+                self._engine.drain("nobody uses it, and another engine is waiting for its place")
             await asyncio.sleep(HEARTBEAT_S)
 
 

@@ -6,6 +6,7 @@ request may read blocks that another request fills earlier in the same step.
 """
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from headrace.engine.blocks import BlockPool
@@ -57,6 +58,7 @@ class Scheduler:
         if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
             self._plan_alone(plan, min(suspects))
         else:
+            self._displace_background()
             self._plan_prefills(plan, self._plan_decodes(plan))
         return plan if plan.rows else None
 
@@ -95,6 +97,18 @@ class Scheduler:
         while self.running:
             self._send_back(self.running[-1])
         self.pool.forget_prefixes()
+
+    def _displace_background(self) -> None:
+        """Before anything is planned, make room for the best waiting request at the cost of background ones."""
+        if (first := self.waiting.first()) and not first.is_background:
+            while self.running and self.running[-1].is_background and not self._has_room(first, 2):
+                self._preempt(self.running[-1])
+
+    def _has_room(self, sequence: Sequence, spare_blocks: int, cached: Iterable[int] = ()) -> bool:
+        """Each running sequence is left spare blocks to grow into, or the newcomer would be preempted at once."""
+        num_needed = self._num_blocks(sequence) - sum(map(self.pool.is_held, cached))
+        is_within_pool = num_needed + spare_blocks * len(self.running) <= self.pool.num_free
+        return is_within_pool and len(self.running) < self.max_running
 
     def _plan_decodes(self, plan: Plan) -> list[Sequence]:
         """Open streams come first. Returns the running sequences that are still in prefill."""
@@ -135,9 +149,7 @@ class Scheduler:
         if len(self.running) >= self.max_running:
             return False
         cached = self._find_cached(sequence)
-        num_needed = self._num_blocks(sequence) - sum(map(self.pool.is_held, cached))
-        # Leave each running sequence a block to grow into, or the newcomer would be preempted at once.
-        if num_needed + len(self.running) > self.pool.num_free:
+        if not self._has_room(sequence, 1, cached):
             return False
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence)

@@ -12,6 +12,10 @@ PROMPT_TOKEN_S = 0.005
 REPEAT_WEIGHT = 3
 
 
+def order_of(arrival: float, priority: int, num_prompt_tokens: int) -> float:
+    return arrival + priority * PRIORITY_STEP_S + num_prompt_tokens * PROMPT_TOKEN_S
+
+
 class Sequence:
     def __init__(
         self,
@@ -23,13 +27,15 @@ class Sequence:
         early_mask: bytes = b"",
         arrival: float = 0.0,
         priority: int = 0,
+        is_background: bool = False,
     ) -> None:
         self.token_ids = array("i", token_ids)
         self.choice = choice
         self.max_len = max_len  # of prompt and answer together, like min_len
         self.min_len = min_len
         self.early_mask = early_mask  # applies until min_len
-        self.order = arrival + priority * PRIORITY_STEP_S + choice.num_prompt_tokens * PROMPT_TOKEN_S
+        self.is_background = is_background
+        self.order = is_background, order_of(arrival, priority, choice.num_prompt_tokens)
 
         self.blocks = array("i")
         self.num_computed = 0  # counts steps that are planned but not yet committed

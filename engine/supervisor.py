@@ -163,11 +163,12 @@ class Supervisor:
         self.detail = fault.summary
         if loss.stalled:
             self._pace.note_stall()
-        self._num_strikes += self._is_strike(fault)
+        is_strike = self._is_strike(fault)
+        self._num_strikes += is_strike
         if fault.kind == "model":
             self._num_strikes = max(self._num_strikes, STRIKES_IN_A_LOOP)
             self._become_failed(with_traceback(ModelError(fault.summary), fault))
-        elif self._num_strikes >= STRIKES_IN_A_LOOP:
+        elif is_strike and self._num_strikes >= STRIKES_IN_A_LOOP:
             message = f"the worker keeps failing: {fault.summary}"
             self._become_failed(with_traceback(Unavailable(message, retry_after=self._back_off_s()), fault))
         elif self.service:

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from flask import Flask, current_app, has_app_context
 
+from headrace.bridge.errors import NeedsRedis, UnknownModel
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport, open_transport
 from headrace.gateway.lineup import served_name
 from headrace.gateway.server_checks import ServerChecks
+
+if TYPE_CHECKING:
+    from headrace.bridge.redis.jobs import JobStore
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,25 @@ class Backend:
     @property
     def model_name(self) -> str:
         return served_name(self.settings)
+
+    def job_store(self) -> "JobStore":
+        if not self.settings.uses_redis:
+            raise NeedsRedis("this needs Redis: set HEADRACE_BRIDGE=redis://HOST and run `headrace engine --redis`")
+        from headrace.bridge.redis.jobs import JobStore  # apps without Redis never import its client
+        from headrace.bridge.redis.transport import RedisTransport
+
+        if not isinstance(self.transport, RedisTransport):
+            raise NeedsRedis("a scripted transport keeps no jobs")
+        return JobStore(self.transport)
+
+
+def choose_model(served: list[Backend], name: str) -> Backend:
+    for backend in served:
+        if len(served) == 1 or backend.model_name == name:  # One model answers to any name.
+            return backend
+    reason = f"{name!r:.200} is not served here" if name else "this server has several"
+    names = ", ".join(backend.model_name for backend in served)
+    raise UnknownModel(f"model: {reason}; choose one of {names}", param="model")
 
 
 class Backends:

@@ -6,12 +6,13 @@ from typing import Any
 import werkzeug
 from flask import Blueprint, Response, request
 
-from headrace.bridge.errors import HeadraceError, UnknownModel
+from headrace.bridge.errors import HeadraceError
 from headrace.bridge.transport import Transport
 from headrace.gateway.auth import require_api_key, run_auth_hooks
-from headrace.gateway.backends import Backend, Backends
+from headrace.gateway.backends import Backend, Backends, choose_model
 from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import answer
+from headrace.gateway.job_routes import add_job_routes
 from headrace.gateway.responses import error_response, json_response
 from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.status import cause_of, describe_engines
@@ -32,7 +33,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     def complete(schema: type[CompletionBody | ChatBody]) -> Response:
         backends.server_checks.check_worker_class(request.environ)
         body = schema.parse(read_json_object(backends.current().settings.max_body_bytes))
-        return answer(_choose(served(), body.model), body)
+        return answer(choose_model(served(), body.model), body)
 
     @blueprint.before_request
     def guard() -> werkzeug.Response | None:
@@ -63,7 +64,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     @blueprint.get("/v1/models//<path:model_id>", merge_slashes=False)
     def model(model_id: str) -> Response:
         is_folder = request.path.endswith(f"//{model_id}")
-        return json_response(model_card(_choose(served(), f"/{model_id}" if is_folder else model_id)))
+        return json_response(model_card(choose_model(served(), f"/{model_id}" if is_folder else model_id)))
 
     @blueprint.get("/health")
     def health() -> Response:
@@ -77,16 +78,8 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     def status() -> Response:
         return json_response(describe_engines(engine for backend in served() for engine in backend.transport.status()))
 
+    add_job_routes(blueprint, served)
     return blueprint
-
-
-def _choose(served: list[Backend], name: str) -> Backend:
-    for backend in served:
-        if len(served) == 1 or backend.model_name == name:  # One model answers to any name.
-            return backend
-    reason = f"{name!r:.200} is not served here" if name else "this server has several"
-    names = ", ".join(backend.model_name for backend in served)
-    raise UnknownModel(f"model: {reason}; choose one of {names}", param="model")
 
 
 def _health_of(transport: Transport) -> tuple[str, str | None]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import flask
 from flask import Blueprint, Flask, Response
@@ -18,9 +18,13 @@ from headrace.gateway.blueprint import build_blueprint
 from headrace.gateway.calls import Call, Stream
 from headrace.gateway.disconnects import ClientWatch
 from headrace.gateway.futures import CallbackThreads, CompletionFuture
+from headrace.gateway.job_routes import open_job
 from headrace.gateway.mapping import map_in_order
 from headrace.gateway.responses import error_response
 from headrace.gateway.sse import chunk_events, sse_response
+
+if TYPE_CHECKING:
+    from headrace.bridge.redis.jobs import Job
 
 DEFAULT_NAME = "headrace"
 
@@ -114,6 +118,16 @@ class Headrace:
             raise InvalidRequest(f"max_in_flight: {max_in_flight} is less than 1", param="max_in_flight")
         requests = (_build_request(prompt, sampling) for prompt in prompts)
         return map_in_order(self._transport(), requests, max_in_flight, ClientWatch.current())
+
+    def enqueue(self, prompt: Prompt | Messages, *, idempotency_key: str | None = None, **sampling: Any) -> "Job":
+        """Store a request in Redis, where it stays until it is answered. A repeated key gives the same job."""
+        store, request = self._backends.current().job_store(), _build_request(prompt, sampling)
+        return open_job(store, store.enqueue(request, sampling.get("seed") is not None, idempotency_key))
+
+    def job(self, job_id: str) -> "Job":
+        """Find a job that any process has made. Raises `NotFound` once it has expired."""
+        store = self._backends.current().job_store()
+        return open_job(store, store.read(job_id).id)
 
     def sse(self, stream: Iterable[Chunk]) -> Response:
         """Send a stream as server-sent events: `data: {"text": "..."}` for each chunk, then `data: [DONE]`."""

@@ -37,6 +37,8 @@ def load_lineup(models: Sequence[ModelSource], keywords: Mapping[str, Any]) -> l
     _refuse_repeats("model", [settings.for_engine().model for settings in lineup], "; for more copies, set replicas")
     _refuse_repeats("served_model_name", [served_name(settings) for settings in lineup])
     _refuse_repeats("devices", [f"GPU {index}" for settings in lineup for index in settings.devices])
+    if shared.uses_redis:
+        _refuse_repeats("queue", [settings.queue_name for settings in lineup], "; leave it unset for several models")
     return lineup
 
 

@@ -51,7 +51,7 @@ def serve(lineup: list[Settings], web: WebOptions) -> None:
             param="bridge",
         )
     application = _Application(lineup, _gunicorn_config(settings, web, len(lineup)))
-    if settings.bridge == "thread":
+    if settings.bridge != "shared":
         _Master(application, {}).run()
         return
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.redis_server import RedisServer, consumer
 from support.servers import EXAMPLE_APP, REPOSITORY, Server, environment
 
 
@@ -79,3 +80,20 @@ def test_an_installed_copy_runs_the_main_job(package, kernels, source, tmp_path,
             assert run(*locate, env=process.environ()).strip() == str(site_packages / "headrace" / "__init__.py")
         assert "ready" in run(prefix / "bin" / "headrace", "status", env=environment(server.runtime_dir))
     assert (site_packages / "headrace" / "py.typed").exists()
+
+
+@pytest.mark.full
+def test_a_web_host_installs_without_torch_and_serves_through_redis(source, tmp_path, tiny_model):
+    venv.create(tmp_path / "venv", symlinks=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    for arguments in (["-r", "requirements-web.txt"], ["--no-deps", "."]):
+        run(sys.executable, "-m", "pip", "--python", python, "install", *arguments, cwd=source)
+    assert not [path for name in ("torch", "numpy") for path in (tmp_path / "venv").glob(f"lib/*/site-packages/{name}")]
+    with RedisServer() as redis, consumer(tiny_model, redis.url, str(tmp_path), queue="elsewhere"):
+        command = [python, "-m", "headrace", "serve", "elsewhere", "--port", 0]
+        with Server(command, bridge=redis.url, env={"PYTHONPATH": ""}) as server:
+            server.wait_until_ready()
+            body = {"prompt": "one", "max_tokens": 5, "temperature": 0}
+            job_id = server.http.post("/v1/jobs", json=body).json()["id"]
+            live = server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
+            assert server.http.get(f"/v1/jobs/{job_id}?wait=30").json()["result"]["text"] == live

@@ -7,9 +7,9 @@ import headrace
 import headrace.testing
 
 PUBLIC_NAMES = """
-Chunk ClientDisconnected Completion EngineUnreachable GenerationFailed Headrace HeadraceError InvalidRequest
-InvalidSettings ModelError Overloaded PromptTooLong RequestTimeout RequestTooLarge Unauthorized Unavailable Usage
-create_app
+Chunk ClientDisconnected Completion Conflict EngineUnreachable GenerationFailed Headrace HeadraceError InvalidRequest
+InvalidSettings Job ModelError NeedsRedis NotFound Overloaded PromptTooLong RequestTimeout RequestTooLarge
+Unauthorized Unavailable Usage create_app
 """
 
 
@@ -27,7 +27,7 @@ def test_the_public_names_are_exactly_these():
 
 
 def test_the_extensions_methods_are_exactly_these():
-    methods = "authenticate blueprint chat close generate init_app map sse start stream submit"
+    methods = "authenticate blueprint chat close enqueue generate init_app job map sse start stream submit"
     assert [name for name in dir(headrace.Headrace) if not name.startswith("_")] == methods.split()
 
 

@@ -15,13 +15,11 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-
-import msgspec
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.inbox import Ticket, engine_stopped, timed_out
-from headrace.bridge.messages import Accepted, Event, Output, is_last
+from headrace.bridge.messages import Event, is_last
+from headrace.bridge.resumable import HOPELESS_LOSSES, Resumable
 from headrace.bridge.shared.launcher import RETRY_S, Launcher
 from headrace.bridge.shared.protocol import Submit, Withdraw
 from headrace.bridge.wire import Unframer, frame
@@ -30,16 +28,6 @@ logger = logging.getLogger("headrace")
 
 TICK_S = 0.25
 MAX_RETRY_S = 2.0
-HOPELESS_LOSSES = 5
-
-
-@dataclass(slots=True)
-class Call:
-    ticket: Ticket
-    generated: list[int] | None  # None until an engine has accepted it
-    was_sent: bool = False
-    num_losses: int = 0  # engines lost since its last token
-    first_loss: float = 0.0
 
 
 class Link:
@@ -52,7 +40,7 @@ class Link:
             end.setblocking(False)
             weakref.finalize(self, end.close).atexit = False
         self._closed = False
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, Resumable] = {}
         self._connection: socket.socket | None = None
         self._unframer: Unframer[list[Event]] = Unframer(list[Event])
         self._outgoing = bytearray()
@@ -138,15 +126,15 @@ class Link:
         while self._changed:
             ticket = self._changed.popleft()
             if not ticket.cancelled:
-                call = self._calls[ticket.request.id] = Call(ticket, ticket.request.generated)
+                call = self._calls[ticket.request.id] = Resumable(ticket, ticket.request.generated)
                 if self._connection:
                     self._send(call)
             elif ticket.request.id in self._calls:
                 self._withdraw(ticket)
 
-    def _send(self, call: Call) -> None:
+    def _send(self, call: Resumable) -> None:
         call.was_sent = True
-        self._outgoing += frame(Submit(msgspec.structs.replace(call.ticket.request, generated=call.generated)))
+        self._outgoing += frame(Submit(call.request()))
 
     def _withdraw(self, ticket: Ticket) -> None:
         del self._calls[ticket.request.id]
@@ -160,19 +148,9 @@ class Link:
             self._outage_began, self._num_mute_engines = None, 0
             for event in events:
                 if (call := self._calls.get(event.request_id)) and not call.ticket.cancelled:
-                    self._deliver(call, event)
-
-    def _deliver(self, call: Call, event: Event) -> None:
-        if is_last(event):
-            del self._calls[event.request_id]
-        elif isinstance(event, Accepted):
-            if call.generated is not None:
-                return
-            call.generated = []
-        elif isinstance(event, Output) and call.generated is not None:
-            call.generated += event.token_ids
-            call.num_losses = 0
-        call.ticket.deliver(event)
+                    if is_last(event):
+                        del self._calls[event.request_id]
+                    call.deliver(event)
 
     def _connect(self) -> None:
         launcher = self._launcher
@@ -199,15 +177,11 @@ class Link:
         now, limit_s = time.monotonic(), self._launcher.settings.recovery_timeout
         self._next_attempt = now + min(RETRY_S * (2**self._num_mute_engines - 1), MAX_RETRY_S)
         for call in self._calls.values():
-            call.first_loss = call.first_loss if call.num_losses else now
-            call.num_losses += 1
+            call.note_loss(now)
         if self._calls and self._num_mute_engines >= HOPELESS_LOSSES:
             self._num_mute_engines = HOPELESS_LOSSES
-            self._fail(self._launcher.unreachable("the engine exits at start"), lambda call: call.generated is None)
-        self._give_up(
-            "the engine keeps dying",
-            lambda call: call.num_losses >= HOPELESS_LOSSES and now - call.first_loss > limit_s,
-        )
+            self._fail(self._launcher.unreachable("the engine exits at start"), lambda call: not call.is_accepted)
+        self._give_up("the engine keeps dying", lambda call: call.is_hopeless(now, limit_s))
 
     def _check_limits(self, now: float) -> None:
         """The engine keeps time for the requests that it holds; this is for when it is away."""
@@ -224,11 +198,11 @@ class Link:
         if self._outage_began and now - self._outage_began > limit_s:
             self._give_up(f"no engine came up within {limit_s:g} s", lambda call: True)
 
-    def _give_up(self, reason: str, chosen: Callable[[Call], bool]) -> None:
+    def _give_up(self, reason: str, chosen: Callable[[Resumable], bool]) -> None:
         if any(map(chosen, self._calls.values())):
             self._fail(self._launcher.unreachable(reason), chosen)
 
-    def _fail(self, error: HeadraceError, chosen: Callable[[Call], bool] = lambda call: True) -> None:
+    def _fail(self, error: HeadraceError, chosen: Callable[[Resumable], bool] = lambda call: True) -> None:
         for call in list(filter(chosen, self._calls.values())):
             self._withdraw(call.ticket)
             call.ticket.fail(error)

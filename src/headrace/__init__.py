@@ -9,13 +9,17 @@ __all__ = [
     "Chunk",
     "ClientDisconnected",
     "Completion",
+    "Conflict",
     "EngineUnreachable",
     "GenerationFailed",
     "Headrace",
     "HeadraceError",
     "InvalidRequest",
     "InvalidSettings",
+    "Job",
     "ModelError",
+    "NeedsRedis",
+    "NotFound",
     "Overloaded",
     "PromptTooLong",
     "RequestTimeout",
@@ -29,12 +33,15 @@ __all__ = [
 if TYPE_CHECKING:
     from headrace.bridge.errors import (
         ClientDisconnected,
+        Conflict,
         EngineUnreachable,
         GenerationFailed,
         HeadraceError,
         InvalidRequest,
         InvalidSettings,
         ModelError,
+        NeedsRedis,
+        NotFound,
         Overloaded,
         PromptTooLong,
         RequestTimeout,
@@ -42,6 +49,7 @@ if TYPE_CHECKING:
         Unauthorized,
         Unavailable,
     )
+    from headrace.bridge.redis.jobs import Job
     from headrace.bridge.results import Chunk, Completion, Usage
     from headrace.gateway.app import create_app
     from headrace.gateway.extension import Headrace
@@ -50,7 +58,7 @@ else:
     def __getattr__(name: str) -> object:
         """Names load on first use, so that the engine's processes import no Flask."""
         if name in __all__:
-            for home in ("bridge.errors", "bridge.results", "gateway.extension", "gateway.app"):
+            for home in ("bridge.errors", "bridge.results", "gateway.extension", "gateway.app", "bridge.redis.jobs"):
                 module = importlib.import_module(f"{__name__}.{home}")
                 if hasattr(module, name):
                     return getattr(module, name)

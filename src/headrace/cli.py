@@ -14,6 +14,7 @@ from headrace import __version__
 from headrace.bridge.children import module_command
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.settings import EngineSettings, Settings
+from headrace.bridge.transport import open_transport
 from headrace.gateway.lineup import load_lineup
 from headrace.gateway.status import cause_of, describe_engines
 
@@ -106,15 +107,23 @@ def serve(
 
 @main.command()
 @click.argument("model_argument", metavar="[MODEL]", required=False)
-@_setting_flags([*EngineSettings.__struct_fields__, "runtime_dir"])
+@click.option("--redis", "bridge", metavar="URL", help="Take requests and jobs from this Redis.")
+@_setting_flags([*EngineSettings.__struct_fields__, "runtime_dir", "queue", "job_ttl", "engine_timeout"])
 def engine(model_argument: str | None, **flags: Any) -> None:
-    """Run the shared engine for MODEL in the foreground.
+    """Run an engine for MODEL in the foreground.
 
-    Apps with the same engine settings attach to it.
+    Without Redis it is the shared engine, and apps with the same engine settings attach to it.
     """
+    settings = _load_settings(model_argument, flags)
+    if settings.uses_redis:
+        from headrace.engine.consumer.process import run_consumer
+
+        sys.exit(run_consumer(settings))
+    if flags["bridge"]:
+        raise click.BadParameter("expected a URL such as redis://HOST", param_hint="--redis")
     from headrace.engine.process import run_foreground
 
-    sys.exit(run_foreground(_load_settings(model_argument, flags)))
+    sys.exit(run_foreground(settings))
 
 
 @main.command()
@@ -135,12 +144,16 @@ def doctor(model_argument: str | None, **flags: Any) -> None:
 
 @main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print what /status would.")
-@_setting_flags(["runtime_dir"])
+@_setting_flags(["runtime_dir", "bridge", "queue", "model"])
 def status(as_json: bool, **flags: Any) -> None:
-    """Show your shared engines on this host."""
-    from headrace.bridge.shared.control import list_engines
+    """Show your shared engines on this host, or the consumers of a Redis queue."""
+    settings = Settings.load(flags)
+    if settings.uses_redis:
+        engines = open_transport(settings).status()
+    else:
+        from headrace.bridge.shared.control import list_engines
 
-    engines = list_engines(Settings.load(flags))
+        engines = list_engines(settings)
     if as_json:
         click.echo(json.dumps(describe_engines(engines), indent=2))
         return
@@ -152,6 +165,7 @@ def status(as_json: bool, **flags: Any) -> None:
         click.echo(f"{engine.model}{replica}: {engine.state}, pid {engine.pid}")
         lines = [
             cause_of(engine),
+            engine.consumer and f"consumer {engine.consumer}",
             f"{engine.running} running, {engine.waiting} waiting, {engine.restarts} restarts",
             f"{engine.kv_blocks_used} of {engine.kv_blocks_total} KV blocks in use",
             *(f"worker {worker.rank} on {worker.device}, pid {worker.pid}" for worker in engine.workers),

@@ -11,11 +11,12 @@ from headrace.bridge.messages import Accepted, Output, Request, is_last
 from headrace.engine.text.prompts import SLICE_CHARS
 from support.checkpoints import VOCAB_SIZE
 from support.faults import read_all, rig
+from support.servers import wait_until
 
 LONG = {"max_tokens": 400, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module", params=["thread", "shared"])
+@pytest.fixture(scope="module", params=["thread", "shared", "redis"])
 def bridge(request):
     return request.param
 
@@ -151,7 +152,8 @@ def test_priority_overtakes(engine):
 def test_a_reader_that_never_reads_delays_nobody(engine):
     ignored = engine.llm.stream("ignored", **LONG)
     assert engine.llm.generate("other", max_tokens=5).usage.completion_tokens == 5
-    engine.wait_for(running=0)
+    wait_until(lambda: len(engine.faults.step_sizes()) >= LONG["max_tokens"])
+    engine.llm.generate("behind its last token", max_tokens=1)
     chunks = list(ignored)
     assert len(chunks) < 20 and sum(len(chunk.token_ids) for chunk in chunks) == LONG["max_tokens"]
 
@@ -173,6 +175,7 @@ def test_deep_nesting_fails_its_own_call(engine):
         engine.llm.submit([{"role": "user", "content": "hi", "extra": nested}])
 
 
+@pytest.mark.parametrize("bridge", ["thread", "shared"])  # a Redis consumer exits with the cause instead
 def test_a_missing_folder_fails_start_and_requests_with_the_cause(bridge, tmp_path):
     with rig(str(tmp_path / "absent"), bridge=bridge) as engine:
         early = engine.llm.submit("hi")

@@ -10,8 +10,10 @@ from unittest import mock
 import psutil
 
 from headrace import Headrace
+from headrace.bridge.redis.roster import Roster
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import open_transport
+from support.redis_server import RedisServer, consumer
 from support.servers import runtime_folder, wait_until
 
 
@@ -66,11 +68,16 @@ class Rig:
 
 @contextlib.contextmanager
 def rig(model, always=None, **settings):
-    """An engine that has not started yet, with a runtime folder of its own."""
-    with runtime_folder() as folder:
+    """An engine with a runtime folder of its own. It has not started yet, unless `bridge="redis"`."""
+    with runtime_folder() as folder, contextlib.ExitStack() as stack:
         faults = Faults(folder, **(always or {}))
+        if uses_redis := settings.get("bridge") == "redis":
+            settings["bridge"] = stack.enter_context(RedisServer(appendfsync="no")).url
+            stack.enter_context(consumer(model, settings["bridge"], folder, faults.env, **settings))
         settings = Settings.load({"model": model, "runtime_dir": folder, "drain_timeout": 5} | settings)
         transport = open_transport(settings)
+        if uses_redis:
+            wait_until(lambda: Roster.read(transport.scripts).consumers, 120, "the consumer to join")
         with mock.patch.dict(os.environ, faults.env), Headrace(transport=transport) as llm:
             yield Rig(llm, transport, faults, settings)
 

@@ -1,0 +1,1 @@
+"""The `redis://` transport and durable jobs: callers and engines on any hosts, with Redis between them."""

@@ -1,0 +1,146 @@
+"""Durable jobs, from the side of those who make them and wait for them."""
+
+import hashlib
+import math
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from headrace.bridge.errors import Conflict, InvalidRequest, NotFound, Overloaded, RequestTimeout, Unavailable
+from headrace.bridge.messages import Request
+from headrace.bridge.redis.records import READ_FIELDS, JobRecord, JobStatus, encode_job_request
+from headrace.bridge.redis.server import Scripts, explained
+from headrace.bridge.redis.transport import RedisTransport
+from headrace.bridge.results import Chunk, Completion
+
+FIRST_POLL_S, MAX_POLL_S, STREAM_POLL_S = 0.01, 0.25, 0.05
+MAX_LISTED = 1000
+
+
+class JobStore:
+    """Each method raises `EngineUnreachable` if Redis is down, and those that add data also if it is full."""
+
+    def __init__(self, transport: RedisTransport) -> None:
+        self.settings = transport.settings
+        self._transport = transport
+
+    @property
+    def scripts(self) -> Scripts:
+        return self._transport.scripts
+
+    def enqueue(self, request: Request, is_seeded: bool, idempotency_key: str | None = None) -> str:
+        if idempotency_key is None:
+            job_id = f"job_{secrets.token_hex(16)}"
+        elif isinstance(idempotency_key, str) and idempotency_key:
+            scoped = f"{self.scripts.prefix}{idempotency_key}"  # a server with several models has several queues
+            job_id = f"job_{hashlib.sha256(scoped.encode(errors='surrogatepass')).hexdigest()[:32]}"
+        else:
+            raise InvalidRequest("idempotency_key: expected a text that is not empty", param="idempotency_key")
+        ttl_ms, limit = math.ceil(1000 * self.settings.job_ttl), self.settings.max_jobs
+        verdict = self._run("job_enqueue", job_id, encode_job_request(request, is_seeded), ttl_ms, limit)
+        if verdict == b"conflict":
+            raise Conflict("idempotency_key: it was used for a different request", param="idempotency_key")
+        if verdict == b"full":
+            raise Overloaded(f"the job queue is full: {limit} jobs are open (max_jobs)", retry_after=10)
+        return job_id
+
+    def read(self, job_id: str) -> JobRecord:
+        scripts, fields = self._transport.scripts, None
+        if isinstance(job_id, str) and re.fullmatch(r"[\w.-]{1,128}", job_id, re.ASCII):
+            with explained():
+                values = scripts.client.hmget(f"{scripts.prefix}job:{job_id}", READ_FIELDS)
+            fields = {name: value for name, value in zip(READ_FIELDS, values, strict=True) if value is not None}
+        if not fields:
+            raise NotFound(f"there is no job {str(job_id)[:128]!r}; results expire after job_ttl")
+        return JobRecord.parse(job_id, fields)
+
+    def cancel(self, job_id: str) -> bool:
+        return bool(self._run("job_cancel", self.read(job_id).id))
+
+    def retry(self, job_id: str) -> None:
+        if not self._run("job_retry", self.read(job_id).id):
+            raise Conflict(f"job {job_id} is not dead, so it cannot be retried")
+
+    def dead_ids(self) -> list[str]:
+        scripts = self._transport.scripts
+        with explained():
+            return [found.decode() for found in scripts.client.zrevrange(f"{scripts.prefix}dead", 0, MAX_LISTED - 1)]
+
+    def _run(self, script: str, *arguments: bytes | str | int) -> Any:
+        with explained():
+            return self._transport.scripts.run(script, *arguments)
+
+
+class Job:
+    """A request that is kept in Redis until it has an answer. It outlives this object and this process."""
+
+    def __init__(self, store: JobStore, job_id: str, check_client: Callable[[], object] = lambda: None) -> None:
+        self.id = job_id
+        self._store = store
+        self._check_client = check_client
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    @property
+    def status(self) -> JobStatus:
+        """As of now: queued, running, completed, cancelled or dead."""
+        return self._store.read(self.id).status
+
+    def result(self, timeout: float | None = None) -> Completion:
+        """Wait for the answer. A dead job raises its cause; after a `RequestTimeout` the job goes on."""
+        return _completion(self._wait(timeout))
+
+    def stream(self) -> Iterator[Chunk]:
+        """The answer from its beginning, as it is stored. Closing this does not cancel the job."""
+        num_chars = num_tokens = 0
+        for record in self._follow(STREAM_POLL_S, None):
+            text, token_ids = record.text[num_chars:], record.token_ids[num_tokens:]
+            if text and record.status != "completed":
+                num_chars, num_tokens = len(record.text), len(record.token_ids)
+                yield Chunk(text, token_ids)
+        answer = _completion(record)
+        yield Chunk(text, token_ids, answer.finish_reason, answer.usage)
+
+    def cancel(self) -> bool:
+        """False if the job had already completed or died."""
+        return self._store.cancel(self.id)
+
+    def retry(self) -> None:
+        """Queue a dead job again. It goes on from its last token."""
+        self._store.retry(self.id)
+
+    def _wait(self, timeout_s: float | None) -> JobRecord:
+        return next(record for record in self._follow(MAX_POLL_S, timeout_s) if record.is_over)
+
+    def _follow(self, max_pause_s: float, timeout_s: float | None) -> Iterator[JobRecord]:
+        """Yields the record when it has changed. Redis may be away for `recovery_timeout` at a time."""
+        began = last_read = time.monotonic()
+        pause_s, last = FIRST_POLL_S, None
+        while True:
+            try:
+                record, last_read = self._store.read(self.id), time.monotonic()
+            except Unavailable:
+                if time.monotonic() - last_read > self._store.settings.recovery_timeout:
+                    raise
+            else:
+                if record != last:
+                    yield (last := record)
+                if record.is_over:
+                    return
+            left_s = math.inf if timeout_s is None else began + timeout_s - time.monotonic()
+            if left_s <= 0:
+                raise RequestTimeout(f"job {self.id} has no result after {timeout_s:g} s; it goes on")
+            self._check_client()
+            time.sleep(min(pause_s, left_s))
+            pause_s = min(2 * pause_s, max_pause_s)
+
+
+def _completion(record: JobRecord) -> Completion:
+    if record.error:
+        raise record.error.to_error()
+    if answer := record.completion():
+        return answer
+    raise Conflict(f"job {record.id} was cancelled")

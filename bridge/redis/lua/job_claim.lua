@@ -1,0 +1,53 @@
+#!lua flags=allow-oom
+-- ARGV: consumer, how many, how long results are kept in ms, a random number.
+-- Returns {id, delivery, request, seed, tokens} for each job: first those of dead consumers, then new ones.
+local consumer, room, claimed = ARGV[1], tonumber(ARGV[2]), {}
+local MOST_FRUITLESS_DELIVERIES = 5
+if not is_alive(consumer) then return redis.error_reply('EXPIRED this consumer was silent for too long') end
+
+local function bury(id, code, message)
+  end_job(id, 'dead', 'error', cjson.encode({code = code, message = message}))
+end
+
+local function claim(entry, fields)
+  local id = fields.id or entry
+  local is_named_well = #id <= 128 and string.match(id, '^[%w_.-]+$')
+  if not is_named_well then id = entry end
+  local key = job_key(id)
+  if redis.call('EXISTS', key) == 0 then -- its producer used XADD alone
+    redis.call('HSET', key, 'v', VERSION, 'request', fields.request or '', 'entry', entry, 'ttl_ms', ARGV[3],
+      'created_ms', string.match(entry, '^%d+'), 'status', 'queued')
+  end
+  local status, own_entry = unpack(redis.call('HMGET', key, 'status', 'entry'))
+  if own_entry ~= entry or not (status == 'queued' or status == 'running') then return drop_entry(entry) end
+  if not is_named_well then return bury(id, 'invalid_request', 'id: expected 1 to 128 letters, digits, _, . or -') end
+  if fields.v ~= VERSION then return bury(id, 'invalid_request', 'v: this consumer reads version ' .. VERSION) end
+  if redis.call('HINCRBY', key, 'fruitless', 1) > MOST_FRUITLESS_DELIVERIES then
+    return bury(id, 'generation_failed', MOST_FRUITLESS_DELIVERIES .. ' consumers in a row were lost while running it')
+  end
+  redis.call('HSETNX', key, 'seed', tonumber(string.sub(redis.sha1hex(ARGV[4] .. id), 1, 11), 16))
+  redis.call('HSET', key, 'status', 'running', 'owner', consumer)
+  local delivery = redis.call('HINCRBY', key, 'delivery', 1)
+  table.insert(claimed, {id, delivery, unpack(redis.call('HMGET', key, 'request', 'seed', 'tokens'))})
+end
+
+local summary = redis.pcall('XPENDING', jobs, GROUP)
+if summary.err then
+  redis.call('XGROUP', 'CREATE', jobs, GROUP, '0', 'MKSTREAM')
+  summary = {}
+end
+for _, holder in ipairs(summary[4] or {}) do
+  if room > 0 and not is_alive(holder[1]) then
+    for _, pending in ipairs(redis.call('XPENDING', jobs, GROUP, '-', '+', room, holder[1])) do
+      local entry = redis.call('XCLAIM', jobs, GROUP, consumer, 0, pending[1])[1]
+      if entry then claim(entry[1], as_table(entry[2])) end
+      room = room - 1
+    end
+  end
+end
+local fresh = room > 0 and redis.call('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', room, 'STREAMS', jobs, '>')
+for _, entry in ipairs(fresh and fresh[1][2] or {}) do
+  claim(entry[1], as_table(entry[2]))
+  room = room - 1
+end
+return {room == 0 and 1 or 0, claimed}

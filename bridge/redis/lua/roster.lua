@@ -1,0 +1,8 @@
+#!lua flags=no-writes
+-- Returns the number of live requests that no consumer holds, then each consumer's name and status.
+local result = {redis.call('XLEN', live) + redis.call('ZCARD', line)}
+for _, name in ipairs(redis.call('ZRANGE', consumers, '(' .. now_ms, '+inf', 'BYSCORE')) do
+  local status = redis.call('HGET', statuses, name)
+  if status then table.insert(result, {name, status}) end
+end
+return result

@@ -1,0 +1,53 @@
+"""The caller's end of the `redis://` transport."""
+
+import os
+import weakref
+
+from headrace.bridge.inbox import Ticket, engine_stopped
+from headrace.bridge.messages import EngineStatus, Request
+from headrace.bridge.per_process import start_once
+from headrace.bridge.redis.link import RedisLink
+from headrace.bridge.redis.roster import Roster
+from headrace.bridge.redis.server import Scripts, connect, explained
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import Cancel, Deliver
+
+
+class RedisTransport:
+    def __init__(self, settings: Settings) -> None:
+        connect(settings)  # checks the URL
+        self.settings = settings
+        self._scripts: dict[int, Scripts] = {}  # by pid, like the links
+        self._links: dict[int, RedisLink] = {}
+        self._finalizer = weakref.finalize(self, _release, self._links)
+        self._finalizer.atexit = False
+
+    @property
+    def scripts(self) -> Scripts:
+        pid = os.getpid()
+        return self._scripts.get(pid) or self._scripts.setdefault(pid, connect(self.settings))
+
+    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+        ticket = Ticket(request, deliver)
+        if not self._finalizer.alive:
+            ticket.fail(engine_stopped())
+            return lambda: None
+        # Connections of its own, so that no number of threads polling jobs can hold up live tokens.
+        link = start_once(self._links, lambda: RedisLink(self.settings, connect(self.settings)))
+        link.submit(ticket)
+        return lambda: link.cancel(ticket)
+
+    def status(self) -> list[EngineStatus]:
+        with explained():
+            roster = Roster.read(self.scripts)
+        if not roster.consumers and (refusal := roster.refusal(self.settings.queue_name)):
+            raise refusal
+        return roster.statuses()
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+def _release(links: dict[int, RedisLink]) -> None:
+    if link := links.get(os.getpid()):
+        link.close()

@@ -1,0 +1,44 @@
+"""What a caller keeps of a request, so that any engine can go on with it."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from headrace.bridge.inbox import Ticket
+from headrace.bridge.messages import Accepted, Event, Output, Request
+
+HOPELESS_LOSSES = 5
+
+
+@dataclass(slots=True, eq=False)
+class Resumable:
+    ticket: Ticket
+    generated: list[int] | None = None  # None until an engine has accepted it
+    was_sent: bool = False
+    num_losses: int = 0  # engines lost since its last token
+    first_loss: float = 0.0
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.generated is not None
+
+    def request(self) -> Request:
+        return msgspec.structs.replace(self.ticket.request, generated=self.generated)
+
+    def deliver(self, event: Event) -> None:
+        if isinstance(event, Accepted):
+            if self.generated is not None:
+                return
+            self.generated = []
+        elif isinstance(event, Output) and self.generated is not None:
+            self.generated += event.token_ids
+            self.num_losses = 0
+        if not self.ticket.cancelled:
+            self.ticket.deliver(event)
+
+    def note_loss(self, now: float) -> None:
+        self.first_loss = self.first_loss if self.num_losses else now
+        self.num_losses += 1
+
+    def is_hopeless(self, now: float, limit_s: float) -> bool:
+        return self.num_losses >= HOPELESS_LOSSES and now - self.first_loss > limit_s

@@ -1,0 +1,1 @@
+"""An engine that takes its work from Redis."""

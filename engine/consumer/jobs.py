@@ -1,0 +1,109 @@
+"""Durable jobs from Redis: claimed, run behind live requests, and stored as they go."""
+
+import asyncio
+import math
+import secrets
+import time
+from dataclasses import dataclass, field
+
+import msgspec
+
+from headrace.bridge.errors import ErrorRecord, InvalidRequest
+from headrace.bridge.inbox import Ticket
+from headrace.bridge.messages import Accepted, Event, Failed
+from headrace.bridge.redis.records import decode_job_request
+from headrace.bridge.redis.server import Scripts
+from headrace.bridge.settings import Settings
+from headrace.engine.core import Engine
+
+MAX_UNSTARTED = 16
+WRITE_EVERY_S = 0.05  # a write may cost an fsync, and tokens that were not stored are only computed again
+
+
+@dataclass(slots=True)
+class Claim:
+    """A held job, with what is not yet stored."""
+
+    delivery: int
+    ticket: Ticket | None = None
+    has_started: bool = False
+    num_prompt_tokens: int = 0
+    token_ids: list[int] = field(default_factory=list)
+    text: str = ""
+    status: str = "running"
+    ending: bytes | str = ""
+
+
+class JobWork:
+    def __init__(self, name: str, settings: Settings, engine: Engine, scripts: Scripts, wake: asyncio.Event) -> None:
+        self.claims: dict[str, Claim] = {}
+        self.may_find_work = True
+        self._name = name
+        self._ttl_ms = math.ceil(1000 * settings.job_ttl)
+        self._engine = engine
+        self._scripts = scripts
+        self._wake = wake
+        self._changed: dict[str, Claim] = {}
+        self._has_ending = False
+        self._next_write = 0.0
+
+    async def claim(self, num_slots: int) -> None:
+        num_unstarted = sum(not claim.has_started for claim in self.claims.values())
+        room = min(num_slots - len(self.claims), MAX_UNSTARTED - num_unstarted)
+        if room <= 0:
+            return
+        found = await self._scripts.run("job_claim", self._name, room, self._ttl_ms, secrets.token_hex(8))
+        self.may_find_work, claimed = found
+        for name, delivery, stored, seed, tokens in claimed:
+            job_id = name.decode()
+            self.drop(job_id)
+            claim = self.claims[job_id] = Claim(delivery)
+            try:
+                request = decode_job_request(stored, int(seed))
+            except InvalidRequest as error:
+                self._deliver(Failed(job_id, ErrorRecord.of(error)))
+                continue
+            # With `generated` set, the limits for live requests do not refuse it.
+            generated = [int(token) for token in (tokens or b"").split()]
+            request = msgspec.structs.replace(request, id=job_id, generated=generated, is_background=True)
+            claim.ticket = Ticket(request, self._deliver)
+            await self._engine.inbox.put_when_free(claim.ticket)
+        if self.may_find_work:
+            self._wake.set()
+
+    async def flush(self, *, at_once: bool = False) -> None:
+        if not self._changed or not (at_once or self._has_ending or time.monotonic() >= self._next_write):
+            return
+        changed, self._changed, self._has_ending = self._changed, {}, False
+        self._next_write = time.monotonic() + WRITE_EVERY_S
+        arguments: list[bytes | str | int] = []
+        for job_id, claim in changed.items():
+            tokens = " ".join(map(str, claim.token_ids))
+            arguments += job_id, claim.delivery, claim.num_prompt_tokens, tokens, claim.text, claim.status, claim.ending
+            claim.token_ids, claim.text = [], ""
+            if claim.status != "running":
+                self.drop(job_id)
+        for lost in await self._scripts.run("job_write", self._name, *arguments):
+            self.drop(lost.decode())
+
+    def drop(self, job_id: str) -> None:
+        self._changed.pop(job_id, None)
+        if (claim := self.claims.pop(job_id, None)) and claim.ticket:
+            self._engine.cancel(claim.ticket)
+
+    def _deliver(self, event: Event) -> None:
+        claim = self.claims[event.request_id]
+        if isinstance(event, Accepted):
+            claim.num_prompt_tokens = event.num_prompt_tokens
+            return
+        if isinstance(event, Failed):
+            claim.status, claim.ending = "dead", msgspec.json.encode(event.error)
+        else:
+            claim.has_started = True
+            claim.token_ids += event.token_ids
+            claim.text += event.text
+            if event.finish_reason:
+                claim.status, claim.ending = "completed", event.finish_reason
+        self._changed[event.request_id] = claim
+        self._has_ending |= claim.status != "running"
+        self._wake.set()

@@ -1,0 +1,101 @@
+"""Live requests from Redis. One that cannot start soon is checked here, and then waits in Redis for any consumer."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+import msgspec
+
+from headrace.bridge.errors import ErrorRecord, InvalidRequest
+from headrace.bridge.inbox import Ticket, too_many_tokens, too_many_waiting
+from headrace.bridge.messages import Accepted, Event, Failed, Output, Request, is_last
+from headrace.bridge.redis.server import Scripts
+from headrace.bridge.settings import Settings
+from headrace.engine.core import Engine
+from headrace.engine.sequence import order_of
+
+MAX_UNSTARTED = 16
+MAX_CHECKS = 64
+
+
+class LiveWork:
+    def __init__(self, name: str, settings: Settings, engine: Engine, scripts: Scripts, wake: asyncio.Event) -> None:
+        self.tickets: dict[str, Ticket] = {}  # by attempt
+        self.may_find_work = True
+        self._name = name
+        self._settings = settings
+        self._engine = engine
+        self._scripts = scripts
+        self._wake = wake
+        self._checking: set[str] = set()
+        self._unstarted: set[str] = set()
+        self._events: list[Event] = []
+
+    async def claim(self, num_slots: int) -> None:
+        room = min(num_slots - len(self.tickets) + len(self._checking), MAX_UNSTARTED - len(self._unstarted))
+        self.may_find_work = False
+        num_checks = MAX_CHECKS - len(self._checking)
+        num_left, claimed = await self._scripts.run("live_claim", self._name, max(room, 0), num_checks)
+        if num_left and claimed:
+            self.note_work()
+        for name, encoded, may_start in claimed:
+            attempt = name.decode()
+            try:
+                request = msgspec.msgpack.decode(encoded, type=Request)
+            except msgspec.DecodeError as error:
+                self._deliver(Failed(attempt, ErrorRecord.of(InvalidRequest(f"the engine cannot read it: {error}"))))
+                continue
+            # The caller's clock may differ, and must not buy it a better place.
+            request = msgspec.structs.replace(request, created=time.time())
+            ticket = self.tickets[attempt] = Ticket(request, self._deliver, is_limited=False, only_check=not may_start)
+            (self._unstarted if may_start else self._checking).add(attempt)
+            await self._engine.inbox.put_when_free(ticket)
+
+    async def flush(self) -> None:
+        """One write for a whole step."""
+        events, self._events = self._events, []
+        by_caller: defaultdict[str, list[Event]] = defaultdict(list)
+        for event in events:
+            if isinstance(event, Accepted) and event.request_id in self._checking:
+                if not (refusal := await self._line_up(event)):
+                    continue
+                event = refusal
+            by_caller[event.request_id.partition(".")[0]].append(event)
+        if by_caller:
+            parts = (part for caller, some in by_caller.items() for part in (caller, msgspec.msgpack.encode(some)))
+            await self._scripts.run("live_reply", *parts)
+
+    def drop(self, attempt: str) -> None:
+        if ticket := self.tickets.pop(attempt, None):
+            self._engine.cancel(ticket)
+            self._checking.discard(attempt)
+            self._unstarted.discard(attempt)
+            self.note_work()
+
+    def note_work(self) -> None:
+        self.may_find_work = True
+        self._wake.set()
+
+    def _deliver(self, event: Event) -> None:
+        self._events.append(event)
+        self._wake.set()
+        if is_last(event):
+            self.drop(event.request_id)
+        elif isinstance(event, Output) and event.request_id in self._unstarted:
+            self._unstarted.remove(event.request_id)
+            self.note_work()
+
+    async def _line_up(self, accepted: Accepted) -> Failed | None:
+        attempt, settings = accepted.request_id, self._settings
+        ticket, num_tokens = self.tickets[attempt], accepted.num_prompt_tokens
+        request = msgspec.structs.replace(ticket.request, generated=ticket.request.generated or [])
+        order = order_of(request.created, request.priority, num_tokens)
+        limits = (0, 0) if ticket.is_resumed else (settings.max_waiting, settings.max_waiting_tokens)
+        encoded, notice = msgspec.msgpack.encode(request), msgspec.msgpack.encode([accepted])
+        self.drop(attempt)
+        refusal = await self._scripts.run("live_line_up", attempt, encoded, order, num_tokens, *limits, notice)
+        if not refusal:
+            return None
+        limit, num_ahead = refusal
+        error = too_many_waiting(limits[0]) if limit == b"requests" else too_many_tokens(num_ahead, limits[1])
+        return Failed(attempt, ErrorRecord.of(error))

@@ -1,0 +1,87 @@
+"""`headrace engine MODEL --redis URL`."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+
+import redis
+import redis.asyncio
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from headrace.bridge.redis.server import Scripts, durability_warnings, explain, open_pool
+from headrace.bridge.settings import Settings
+from headrace.bridge.shared.home import runtime_root
+from headrace.engine.claims import Claim
+from headrace.engine.consumer.shift import EngineFailed, Shift
+from headrace.engine.core import Engine
+from headrace.engine.log_relay import LOG_FORMAT
+
+logger = logging.getLogger("headrace")
+
+RETRY_S = 0.5
+START_POLL_S = 0.25
+
+
+class Consumer:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        engine_settings = settings.for_engine()
+        claim = Claim(runtime_root(settings), engine_settings, shares_cpu=True)
+        self._engine = Engine(engine_settings, lambda line: logger.info("%s", line), claim.wait)
+        client = redis.asyncio.Redis.from_pool(
+            open_pool(redis.asyncio.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
+        )
+        self._scripts = Scripts(client, settings)
+        self._leaving = asyncio.Event()
+        self._exit_code = 0
+
+    async def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._engine.stop_on_signal, number)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._work_shifts())
+            start = group.create_task(self._stop_if_it_cannot_start())
+            await self._engine.run()
+            start.cancel()
+            self._leaving.set()
+        await self._scripts.client.aclose()
+        return self._exit_code
+
+    async def _stop_if_it_cannot_start(self) -> None:
+        while not self._engine.num_slots:
+            if self._engine.has_failed:
+                self._exit_code = 1
+                return self._engine.stop()
+            await asyncio.sleep(START_POLL_S)
+        return None
+
+    async def _work_shifts(self) -> None:
+        warnings: tuple[str, ...] = ()
+        trouble = ""
+        while not self._leaving.is_set():
+            try:
+                told, warnings = warnings, await self._warnings()
+                for warning in sorted({*warnings} - {*told}):
+                    logger.warning("%s", warning)
+                await Shift(self._settings, self._engine, self._scripts, warnings).run(self._leaving)
+            except EngineFailed:
+                logger.warning("handing back all work, as the engine has failed")
+            except redis.RedisError as error:
+                if trouble != (trouble := explain(error).message):
+                    logger.warning("%s; trying again every %g s", trouble, RETRY_S)
+                await asyncio.sleep(RETRY_S)
+
+    async def _warnings(self) -> tuple[str, ...]:
+        with contextlib.suppress(redis.ResponseError):  # some hosts do not allow INFO
+            return durability_warnings(await self._scripts.client.info())
+        return ()
+
+
+def run_consumer(settings: Settings) -> int:
+    logging.basicConfig(format=LOG_FORMAT)
+    logger.setLevel(logging.INFO)
+    consumer = Consumer(settings)
+    logger.info("consuming the queue %r", settings.queue_name)
+    return asyncio.run(consumer.run())

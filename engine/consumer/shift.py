@@ -1,0 +1,115 @@
+"""A consumer under one name, from joining until its first fault.
+
+After any fault nobody can know which writes were made. So the shift drops all that it holds, and callers and other
+consumers go on from what they have, exactly as if this consumer had died.
+"""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import time
+
+import msgspec
+import redis
+
+from headrace.bridge.redis.server import BLOCK_MS, Scripts
+from headrace.bridge.settings import Settings
+from headrace.engine.consumer.jobs import JobWork
+from headrace.engine.consumer.live import LiveWork
+from headrace.engine.core import Engine
+
+BEAT_S = 0.25
+
+
+class EngineFailed(Exception):
+    """Other consumers may be able to do the work that this one holds."""
+
+
+class Shift:
+    def __init__(self, settings: Settings, engine: Engine, scripts: Scripts, warnings: tuple[str, ...]) -> None:
+        self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
+        self._settings = settings
+        self._engine = engine
+        self._scripts = scripts
+        self._warnings = warnings
+        self._wake = asyncio.Event()
+        self._live = LiveWork(self._name, settings, engine, scripts, self._wake)
+        self._jobs = JobWork(self._name, settings, engine, scripts, self._wake)
+        self._has_joined = self._is_over = False
+
+    async def run(self, leaving: asyncio.Event) -> None:
+        """Until `leaving` is set, or a `RedisError` or `EngineFailed`."""
+        listener = asyncio.create_task(self._listen())
+        try:
+            next_beat = 0.0
+            while not leaving.is_set():
+                self._wake.clear()
+                if listener.done():
+                    await listener
+                if time.monotonic() >= next_beat:
+                    next_beat = time.monotonic() + BEAT_S
+                    await self._beat()
+                await self._exchange()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(next_beat - time.monotonic()):
+                        await self._wake.wait()
+            await self._live.flush()
+            await self._jobs.flush(at_once=True)
+        finally:
+            self._is_over = True  # Python 3.11's wait_for, which the client uses, can swallow a cancellation
+            listener.cancel()
+            for attempt in list(self._live.tickets):
+                self._live.drop(attempt)
+            for job_id in list(self._jobs.claims):
+                self._jobs.drop(job_id)
+            await asyncio.gather(listener, return_exceptions=True)
+            with contextlib.suppress(redis.RedisError):
+                await self._scripts.run("consumer_leave", self._name)
+
+    async def _exchange(self) -> None:
+        await self._live.flush()
+        await self._jobs.flush()
+        if self._engine.has_failed and (self._live.tickets or self._jobs.claims):
+            await self._jobs.flush(at_once=True)
+            raise EngineFailed
+        if self._live.may_find_work and (num_slots := self._engine.num_slots):
+            await self._live.claim(num_slots)
+        if self._jobs.may_find_work and (num_slots := self._engine.num_slots):
+            await self._jobs.claim(num_slots - len(self._live.tickets))
+
+    async def _beat(self) -> None:
+        live, jobs = self._live, self._jobs
+        statuses = [
+            msgspec.structs.replace(status, consumer=self._name, warnings=status.warnings + self._warnings)
+            for status in self._engine.status()
+        ]
+        unwanted, lost = await self._scripts.run(
+            "consumer_beat",
+            self._name,
+            round(1000 * self._settings.engine_timeout),
+            msgspec.json.encode(statuses),
+            int(not self._has_joined),
+            len(live.tickets),
+            *live.tickets,
+            *(part for job_id, claim in jobs.claims.items() for part in (job_id, claim.delivery)),
+        )
+        self._has_joined = live.may_find_work = jobs.may_find_work = True
+        for attempt in unwanted:
+            live.drop(attempt.decode())
+        for job_id in lost:
+            jobs.drop(job_id.decode())
+
+    async def _listen(self) -> None:
+        """Only a doorbell: claims are made by scripts, and every beat looks for work as well."""
+        prefix = self._scripts.prefix
+        last = {f"{prefix}live".encode(): b"$", f"{prefix}jobs".encode(): b"$"}
+        while not self._is_over:
+            for key, entries in await self._scripts.client.xread(last, count=1, block=BLOCK_MS):
+                if key.endswith(b"live"):
+                    last[key] = entries[-1][0]
+                    self._live.note_work()
+                else:
+                    self._jobs.may_find_work = True
+                    self._wake.set()

@@ -1,0 +1,99 @@
+"""/v1/jobs: durable jobs over HTTP."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from flask import Blueprint, Response, request
+
+from headrace.bridge.errors import InvalidRequest, NotFound, RequestTimeout
+from headrace.gateway.backends import Backend, choose_model
+from headrace.gateway.body import read_json_object
+from headrace.gateway.disconnects import ClientWatch
+from headrace.gateway.responses import describe_error, json_response
+from headrace.gateway.schemas import ChatBody, CompletionBody
+from headrace.gateway.sse import chunk_events, sse_response
+
+if TYPE_CHECKING:
+    from headrace.bridge.redis.jobs import Job, JobStore
+
+MAX_WAIT_S = 60
+
+
+def open_job(store: "JobStore", job_id: str) -> "Job":
+    """Waiting for it inside a view ends when the view's client leaves. The job goes on."""
+    from headrace.bridge.redis.jobs import Job
+
+    client = ClientWatch.current()
+    check: Callable[[], object] = client.check if client else lambda: None
+    return Job(store, job_id, check)
+
+
+def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
+    def store_of(job_id: str) -> "JobStore":
+        *others, last = (backend.job_store() for backend in served())
+        for store in others:
+            with contextlib.suppress(NotFound):
+                store.read(job_id)
+                return store
+        return last
+
+    def job(job_id: str) -> "Job":
+        return open_job(store := store_of(job_id), store.read(job_id).id)
+
+    def describe(store: "JobStore", job_id: str, status: int = 200) -> Response:
+        record = store.read(job_id)
+        answer = record.completion()
+        body = {
+            "id": record.id,
+            "object": "job",
+            "status": record.status,
+            "created": int(record.created),
+            "result": asdict(answer) if answer else None,
+            "error": describe_error(record.error.to_error())["error"] if record.error else None,
+        }
+        return json_response(body, status)
+
+    @blueprint.post("/v1/jobs")
+    def create_job() -> Response:
+        fields = read_json_object(served()[0].settings.max_body_bytes)
+        body = (CompletionBody if fields.get("messages") is None else ChatBody).parse(fields)
+        store = choose_model(served(), body.model).job_store()
+        if body.stream:
+            raise InvalidRequest("stream: read a job's stream from /v1/jobs/ID/stream", param="stream")
+        job_id = store.enqueue(body.to_request(), body.seed is not None, request.headers.get("Idempotency-Key"))
+        return describe(store, job_id, 202)
+
+    @blueprint.get("/v1/jobs")
+    def list_jobs() -> Response:
+        stores = [backend.job_store() for backend in served()]
+        if request.args.get("status") != "dead":
+            raise InvalidRequest("status: only dead jobs are listed, so send ?status=dead", param="status")
+        data = [{"id": job_id, "object": "job", "status": "dead"} for store in stores for job_id in store.dead_ids()]
+        return json_response({"object": "list", "data": data})
+
+    @blueprint.get("/v1/jobs/<job_id>")
+    def get_job(job_id: str) -> Response:
+        if "wait" in request.args:
+            wait_s = request.args.get("wait", -1.0, float)
+            if not 0 <= wait_s <= MAX_WAIT_S:
+                raise InvalidRequest(f"wait: expected 0 to {MAX_WAIT_S} seconds", param="wait")
+            with contextlib.suppress(RequestTimeout):
+                job(job_id)._wait(wait_s)
+        return describe(store_of(job_id), job_id)
+
+    @blueprint.get("/v1/jobs/<job_id>/stream")
+    def stream_job(job_id: str) -> Response:
+        chunks = job(job_id).stream()
+        return sse_response(chunk_events(chunks), chunks)
+
+    @blueprint.post("/v1/jobs/<job_id>/cancel")
+    def cancel_job(job_id: str) -> Response:
+        job(job_id).cancel()
+        return describe(store_of(job_id), job_id)
+
+    @blueprint.post("/v1/jobs/<job_id>/retry")
+    def retry_job(job_id: str) -> Response:
+        job(job_id).retry()
+        return describe(store_of(job_id), job_id)

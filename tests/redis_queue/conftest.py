@@ -1,0 +1,69 @@
+import contextlib
+
+import pytest
+
+from headrace import Headrace, Unavailable
+from support.faults import Faults
+from support.redis_server import RedisServer, consumer
+from support.servers import runtime_folder, wait_until
+
+PASSWORD = "s3cret-word"
+
+
+class Cluster:
+    """Redis, an app that knows nothing of the model's files, and as many consumers as a test asks for."""
+
+    def __init__(self, stack, model):
+        self._stack, self._model = stack, model
+        self.redis = stack.enter_context(RedisServer(requirepass=PASSWORD))
+        self.folder = stack.enter_context(runtime_folder())
+        self.faults = Faults(self.folder)
+        self.settings = {"bridge": self.redis.url, "queue": "tests"}
+        self.prefix = "headrace:{tests}:"
+        self.llm = self.app()
+        self.consumers = {}
+
+    def app(self, *args, **settings):
+        return self._stack.enter_context(Headrace(*args, **self.settings | settings))
+
+    def statuses(self):
+        with contextlib.suppress(Unavailable):
+            return self.llm._transport().status()
+        return []
+
+    def ready(self):
+        return {status.pid for status in self.statuses() if status.state == "ready"}
+
+    def have_consumers(self, count):
+        self.consumers = {pid: process for pid, process in self.consumers.items() if process.poll() is None}
+        while len(self.consumers) < count:
+            settings = {"queue": "tests", "engine_timeout": 3, "max_running": 4, "drain_timeout": 0.2}
+            process = self._stack.enter_context(
+                consumer(self._model, self.redis.url, self.folder, self.faults.env, **settings)
+            )
+            self.consumers[process.pid] = process
+        while len(self.consumers) > count:
+            _, process = self.consumers.popitem()
+            process.terminate()
+            assert process.wait(30) == 0
+        wait_until(lambda: self.ready() == set(self.consumers), 120, f"{count} consumers")
+
+    def busy_consumer(self):
+        (status,) = wait_until(lambda: [status for status in self.statuses() if status.running])
+        return self.consumers[status.pid]
+
+    def wait_until_idle(self):
+        wait_until(lambda: not any(status.running or status.waiting for status in self.statuses()), 60)
+
+
+@pytest.fixture(scope="module")
+def whole_cluster(tiny_model):
+    with contextlib.ExitStack() as stack:
+        yield Cluster(stack, tiny_model)
+
+
+@pytest.fixture
+def cluster(whole_cluster):
+    yield whole_cluster
+    whole_cluster.faults.set()
+    whole_cluster.wait_until_idle()
