@@ -10,8 +10,10 @@ from headrace.bridge.errors import HeadraceError
 from headrace.bridge.transport import Transport
 from headrace.gateway.auth import require_api_key, run_auth_hooks
 from headrace.gateway.backends import Backend, Backends, choose_model
+from headrace.gateway.batch_routes import add_batch_routes
 from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import answer
+from headrace.gateway.file_routes import add_file_routes
 from headrace.gateway.job_routes import add_job_routes
 from headrace.gateway.responses import error_response, json_response
 from headrace.gateway.schemas import ChatBody, CompletionBody
@@ -79,6 +81,8 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
         return json_response(describe_engines(engine for backend in served() for engine in backend.transport.status()))
 
     add_job_routes(blueprint, served)
+    add_file_routes(blueprint, served)
+    add_batch_routes(blueprint, served)
     return blueprint
 
 

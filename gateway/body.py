@@ -15,24 +15,27 @@ _NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{"')
 
 
 def read_json_object(max_bytes: int) -> dict[str, Any]:
-    data = _read(max_bytes)
+    return parse_json_object(_read(max_bytes), "the body")
+
+
+def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
     num_openers = data.count(b"[") + data.count(b"{")
     if num_openers > MAX_CONTAINERS and _count_containers(data) > MAX_CONTAINERS:
-        raise InvalidRequest(f"the body has more than {MAX_CONTAINERS} arrays and objects")
+        raise InvalidRequest(f"{what} has more than {MAX_CONTAINERS} arrays and objects")
     try:
         body = msgspec.json.decode(data)
     except msgspec.ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
     except msgspec.DecodeError as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+        raise InvalidRequest(f"{what} is not valid JSON: {error}") from None
     except UnicodeDecodeError:
-        raise InvalidRequest("the body is not valid UTF-8") from None
+        raise InvalidRequest(f"{what} is not valid UTF-8") from None
     except RecursionError:
-        raise _too_deep() from None
+        raise _too_deep(what) from None
     if not isinstance(body, dict):
-        raise InvalidRequest("the body must be a JSON object")
+        raise InvalidRequest(f"{what} must be a JSON object")
     if num_openers > MAX_NESTING and is_too_deep(body):
-        raise _too_deep()
+        raise _too_deep(what)
     return body
 
 
@@ -63,5 +66,5 @@ def _too_large(max_bytes: int | None) -> RequestTooLarge:
     return RequestTooLarge(f"the body is larger than the limit of {max_bytes} bytes")
 
 
-def _too_deep() -> InvalidRequest:
-    return InvalidRequest(f"the body is nested more than {MAX_NESTING} levels deep")
+def _too_deep(what: str) -> InvalidRequest:
+    return InvalidRequest(f"{what} is nested more than {MAX_NESTING} levels deep")

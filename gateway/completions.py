@@ -63,6 +63,15 @@ def answer(backend: Backend, body: CompletionBody | ChatBody) -> Response:
     return json_response(envelope | choices | _usage(completion.usage))
 
 
+def whole_answer(
+    request_id: str, created: int, model: str, text: str, finish_reason: FinishReason, usage: Usage, is_chat: bool
+) -> Json:
+    """The body that `answer` would send, for an answer that is already there."""
+    form = _ChatFormat() if is_chat else _TextFormat()
+    envelope = {"id": f"{form.id_prefix}-{request_id}", "object": form.whole_object, "created": created, "model": model}
+    return envelope | _choices(form.whole(text), finish_reason) | _usage(usage)
+
+
 def _events(chunks: Iterable[Chunk], form: _TextFormat, envelope: Json, include_usage: bool) -> Iterator[bytes]:
     if include_usage:
         envelope = envelope | {"usage": None}

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import click
 import msgspec.inspect
@@ -140,6 +140,26 @@ def doctor(model_argument: str | None, **flags: Any) -> None:
     if code < 0:
         raise click.ClickException(f"the stage after the last one shown was ended by signal {-code}")
     sys.exit(code)
+
+
+@main.command()
+@click.argument("source", metavar="IN.jsonl", type=click.File("rb"))
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.option("-o", "--output", metavar="OUT.jsonl", required=True, help="Results go here. A run resumes from it.")
+@click.option("--redis", metavar="URL", help="Use the engines behind this Redis.")
+@click.option("--max-in-flight", type=click.IntRange(1), default=256, show_default=True, help="Lines open at a time.")
+@_setting_flags(set(Settings.__struct_fields__) - {"api_keys", "job_ttl", "max_jobs"})
+def batch(
+    source: BinaryIO, model_argument: str | None, output: str, redis: str | None, max_in_flight: int, **flags: Any
+) -> None:
+    """Answer a file of OpenAI's batch lines, giving way to live requests.
+
+    After an interruption, run the same command again. The exit status is 3 if a line was invalid or failed.
+    """
+    from headrace.batch import run_batch
+
+    settings = _load_settings(model_argument, flags | {"bridge": redis or flags["bridge"]})
+    sys.exit(run_batch(settings, source, output, max_in_flight))
 
 
 @main.command()

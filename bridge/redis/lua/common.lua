@@ -62,11 +62,14 @@ local function queue_job(id, request)
   redis.call('HSET', job_key(id), 'status', 'queued', 'entry', entry, 'fruitless', 0)
 end
 
+local end_batch_line -- defined in batches.lua
+
 local function end_job(id, status, ...)
   local key = job_key(id)
   local entry, ttl_ms = unpack(redis.call('HMGET', key, 'entry', 'ttl_ms'))
   drop_entry(entry)
   redis.call('HSET', key, 'status', status, 'ended_ms', now_ms, ...)
+  if redis.call('HEXISTS', key, 'batch') == 1 then return end_batch_line(id) end
   redis.call('PEXPIRE', key, ttl_ms)
   if status == 'dead' then
     redis.call('ZADD', dead, now_ms + ttl_ms, id)

@@ -45,6 +45,7 @@ for _, holder in ipairs(summary[4] or {}) do
     end
   end
 end
+queue_batch_lines(room)
 local fresh = room > 0 and redis.call('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', room, 'STREAMS', jobs, '>')
 for _, entry in ipairs(fresh and fresh[1][2] or {}) do
   claim(entry[1], as_table(entry[2]))

@@ -1,0 +1,98 @@
+"""Batches, from the side of those who make them. Consumers run them by the scripts in lua/batches.lua alone."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+
+from headrace.bridge.errors import Conflict, ErrorRecord
+from headrace.bridge.messages import FinishReason
+from headrace.bridge.redis.catalogue import Draft, checked_id, indexed_ids, new_id, parse_record
+from headrace.bridge.redis.server import Scripts, explained
+
+COMPLETION_WINDOW_MS = 24 * 3600 * 1000
+
+
+class BatchRecord(msgspec.Struct, frozen=True):
+    id: str
+    status: Literal["failed", "in_progress", "completed", "expired", "cancelled"]
+    model: str
+    endpoint: str
+    input_file_id: str
+    metadata: str  # JSON, like `errors`
+    errors: str
+    created_ms: int
+    deadline_ms: int
+    total: int
+    completed: int
+    failed: int
+    ended_ms: int | None = None
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+
+
+class Answer(msgspec.Struct, frozen=True):
+    text: str
+    finish_reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    ended_ms: int
+
+
+def label_of(entry: bytes) -> tuple[int, str]:
+    """The line number and custom_id of a stored line or result."""
+    return msgspec.json.decode(entry.partition(b"\n")[0], type=tuple[int, str])
+
+
+def outcome_of(result: bytes) -> Answer | ErrorRecord | None:
+    """`None` if the line's job was cancelled."""
+    fields = msgspec.json.decode(result.partition(b"\n")[2])
+    if not fields:
+        return None
+    return msgspec.convert(fields, ErrorRecord) if "code" in fields else msgspec.convert(fields, Answer)
+
+
+class NewBatch:
+    """No consumer sees any line before `start`."""
+
+    def __init__(self, scripts: Scripts) -> None:
+        self.id = new_id("batch_")
+        self._lines = Draft(scripts, f"batch:{self.id}:lines")
+
+    def add(self, number: int, custom_id: str, job_request: bytes) -> None:
+        self._lines.append(msgspec.json.encode((number, custom_id)) + b"\n" + job_request)
+
+    def discard_lines(self) -> None:
+        self._lines.discard()
+
+    def start(self, ttl_s: float, fields: Mapping[str, bytes | str]) -> None:
+        """Without lines, it is stored as failed."""
+        in_a_row = (part for field in fields.items() for part in field)
+        ttl_ms = math.ceil(1000 * ttl_s)
+        self._lines.hand_to("batch_start", self.id, ttl_ms, COMPLETION_WINDOW_MS, self._lines.length, *in_a_row)
+
+
+class BatchStore:
+    def __init__(self, scripts: Scripts) -> None:
+        self._scripts = scripts
+
+    def new(self) -> NewBatch:
+        return NewBatch(self._scripts)
+
+    def read(self, batch_id: str) -> BatchRecord:
+        return self._read(batch_id, cancel=False)
+
+    def cancel(self, batch_id: str) -> BatchRecord:
+        batch = self._read(batch_id, cancel=True)
+        if batch.status != "cancelled":
+            raise Conflict(f"batch {batch_id} has ended as {batch.status}, so it cannot be cancelled")
+        return batch
+
+    def ids(self) -> list[str]:
+        return indexed_ids(self._scripts, "batches")
+
+    def _read(self, batch_id: str, *, cancel: bool) -> BatchRecord:
+        with explained():
+            row = self._scripts.run("batch_read", checked_id("batch", batch_id), int(cancel))
+        return parse_record("batch", batch_id, dict(zip(row[::2], row[1::2], strict=True)), BatchRecord)

@@ -1,0 +1,97 @@
+"""What files and batches have in common in Redis: ids, an index, and lists that are written and read in pieces."""
+
+import contextlib
+import re
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import msgspec
+import redis
+
+from headrace.bridge.errors import EngineUnreachable, HeadraceError, NotFound
+from headrace.bridge.redis.records import VERSION
+from headrace.bridge.redis.server import Scripts, explained
+
+DRAFT_TTL_S = 600  # what a killed web worker had half written goes by itself
+WRITE_BYTES = 1 << 16
+
+Record = TypeVar("Record")
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by age, so one serves as a cursor even after its record has expired."""
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(10)}"
+
+
+def checked_id(kind: str, record_id: str) -> str:
+    if not re.fullmatch(r"[\w-]{1,128}", record_id, re.ASCII):
+        raise _not_found(kind, record_id)
+    return record_id
+
+
+def parse_record(kind: str, record_id: str, fields: Mapping[bytes, bytes], record: type[Record]) -> Record:
+    if not fields:
+        raise _not_found(kind, record_id)
+    if fields.get(b"v") != VERSION:
+        raise HeadraceError(f"{kind} {record_id} was stored by a later release of headrace; upgrade this one")
+    texts = {name.decode(): value.decode() for name, value in fields.items()}
+    return msgspec.convert(texts | {"id": record_id}, record, strict=False)
+
+
+def indexed_ids(scripts: Scripts, name: str) -> list[str]:
+    """Some may have expired."""
+    with explained():
+        return [found.decode() for found in scripts.client.zrange(scripts.prefix + name, 0, -1)]
+
+
+def read_list(scripts: Scripts, name: str, length: int, page_length: int) -> Iterator[bytes]:
+    for start in range(0, length, page_length):
+        with explained():
+            entries = scripts.client.lrange(scripts.prefix + name, start, start + page_length - 1)
+        if len(entries) < min(page_length, length - start):
+            raise NotFound("the file expired or was deleted while it was being read")
+        for entry in entries:
+            time.sleep(0)  # lets a gevent worker serve others
+            yield entry
+
+
+class Draft:
+    """A list that nothing refers to, and that soon expires, until a script adopts it."""
+
+    def __init__(self, scripts: Scripts, name: str) -> None:
+        self.length = 0
+        self._scripts = scripts
+        self._key = scripts.prefix + name
+        self._unsent: list[bytes] = []
+        self._unsent_bytes = 0
+
+    def append(self, entry: bytes) -> None:
+        self.length += 1
+        self._unsent.append(entry)
+        self._unsent_bytes += len(entry)
+        if self._unsent_bytes >= WRITE_BYTES:
+            self._send()
+            time.sleep(0)
+
+    def hand_to(self, script: str, *arguments: bytes | str | int) -> None:
+        self._send()
+        with explained():
+            if not self._scripts.run(script, *arguments):
+                raise EngineUnreachable("Redis lost a part of the data while it was being stored; send it again")
+
+    def discard(self) -> None:
+        self.length, self._unsent, self._unsent_bytes = 0, [], 0
+        with contextlib.suppress(redis.RedisError):
+            self._scripts.client.unlink(self._key)
+
+    def _send(self) -> None:
+        entries, self._unsent, self._unsent_bytes = self._unsent, [], 0
+        if entries:
+            with explained():
+                self._scripts.client.pipeline().rpush(self._key, *entries).expire(self._key, DRAFT_TTL_S).execute()
+
+
+def _not_found(kind: str, record_id: str) -> NotFound:
+    return NotFound(f"there is no {kind} {record_id[:128]!r}; it may have expired")

@@ -1,0 +1,80 @@
+"""Uploaded files, and the files of results that batches leave. docs/batches.md describes the format."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import msgspec
+
+from headrace.bridge.redis.catalogue import Draft, checked_id, indexed_ids, new_id, parse_record, read_list
+from headrace.bridge.redis.server import Scripts, explained
+
+LINES_PER_READ = 32
+
+
+class FileRecord(msgspec.Struct, frozen=True):
+    id: str
+    filename: str
+    purpose: str
+    created_ms: int
+    expires_ms: int
+    entries: int
+    unrun: int
+    size: int | None = None  # of an upload
+    model: str = ""  # this and the rest: of the batch whose results it holds
+    endpoint: str = ""
+    batch_status: str = ""
+
+
+class FileStore:
+    def __init__(self, scripts: Scripts) -> None:
+        self._scripts = scripts
+
+    def store(self, chunks: Iterable[bytes], describe: Callable[[], tuple[str, float]]) -> FileRecord:
+        """`describe` gives the name and the seconds to keep it. It is called last, since a form may end with them."""
+        file_id, size = new_id("file-"), 0
+        draft = Draft(self._scripts, f"file:{file_id}:data")
+        try:
+            for chunk in chunks:
+                draft.append(chunk)
+                size += len(chunk)
+            filename, ttl_s = describe()
+        except Exception:
+            draft.discard()
+            raise
+        fields = ("filename", filename, "purpose", "batch", "size", str(size))
+        draft.hand_to("file_publish", file_id, math.ceil(1000 * ttl_s), draft.length, *fields)
+        return self.read(file_id)
+
+    def read(self, file_id: str) -> FileRecord:
+        with explained():
+            fields = self._scripts.client.hgetall(f"{self._scripts.prefix}file:{checked_id('file', file_id)}")
+        return parse_record("file", file_id, fields, FileRecord)
+
+    def ids(self) -> list[str]:
+        return indexed_ids(self._scripts, "files")
+
+    def entries(self, file: FileRecord) -> Iterator[bytes]:
+        """An upload's chunks, or a batch's results."""
+        return read_list(
+            self._scripts, f"file:{file.id}:data", file.entries, 1 if file.purpose == "batch" else LINES_PER_READ
+        )
+
+    def unrun_lines(self, file: FileRecord) -> Iterator[bytes]:
+        return read_list(self._scripts, f"file:{file.id}:unrun", file.unrun, LINES_PER_READ)
+
+    def size(self, file: FileRecord, content: Iterable[bytes]) -> int:
+        """Results are put in OpenAI's form only as they are read, so their `content` is measured, once."""
+        if file.size is not None:
+            return file.size
+        key = f"{self._scripts.prefix}file:{file.id}:bytes"
+        with explained():
+            if known := self._scripts.client.get(key):
+                return int(known)
+        size = sum(map(len, content))
+        with explained():
+            self._scripts.run("file_measured", file.id, size)
+        return size
+
+    def delete(self, file: FileRecord) -> None:
+        with explained():
+            self._scripts.run("file_delete", file.id)

@@ -1,0 +1,19 @@
+#!lua
+-- ARGV: id, how long it is kept after its end in ms, its completion window in ms, the number of lines sent (none if
+-- it failed validation), then its fields. Returns whether all the lines are there.
+local id, total = ARGV[1], tonumber(ARGV[4])
+local key, deadline_ms = batch_key(id), now_ms + ARGV[3]
+if redis.call('LLEN', key .. ':lines') ~= total then return 0 end
+redis.call('HSET', key, 'v', VERSION, 'status', 'in_progress', 'created_ms', now_ms, 'deadline_ms', deadline_ms,
+  'ttl_ms', ARGV[2], 'total', total, 'completed', 0, 'failed', 0, unpack(ARGV, 5))
+if total == 0 then
+  end_batch(id, 'failed', now_ms)
+  return 1
+end
+local expires_ms = deadline_ms + ARGV[2]
+redis.call('PEXPIREAT', key, expires_ms)
+redis.call('PEXPIREAT', key .. ':lines', expires_ms)
+index('batches', id, expires_ms)
+redis.call('RPUSH', open_batches, id)
+redis.call('PEXPIREAT', open_batches, math.max(expires_ms, redis.call('PEXPIRETIME', open_batches)))
+return 1

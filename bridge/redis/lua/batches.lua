@@ -1,0 +1,109 @@
+-- Put after common.lua. A batch's line becomes a job only as a consumer claims it, so no job waits behind a batch.
+local open_batches = prefix .. 'open_batches'
+
+local function batch_key(id) return prefix .. 'batch:' .. id end
+local function file_key(id) return prefix .. 'file:' .. id end
+local function result_file(batch_id, kind) return 'file-' .. string.sub(batch_id, #'batch_' + 1) .. '-' .. kind end
+
+-- An index is scored by expiry, and lasts as long as its last member.
+local function index(name, id, expires_ms)
+  local key = prefix .. name
+  redis.call('ZREMRANGEBYSCORE', key, '-inf', now_ms)
+  redis.call('ZADD', key, expires_ms, id)
+  redis.call('PEXPIREAT', key, redis.call('ZRANGE', key, -1, -1, 'WITHSCORES')[2])
+end
+
+local function publish_file(id, expires_ms, ...)
+  local key = file_key(id)
+  redis.call('HSET', key, 'v', VERSION, 'created_ms', now_ms, 'expires_ms', expires_ms,
+    'entries', redis.call('LLEN', key .. ':data'), 'unrun', redis.call('LLEN', key .. ':unrun'), ...)
+  for _, suffix in ipairs({'', ':data', ':unrun'}) do redis.call('PEXPIREAT', key .. suffix, expires_ms) end
+  index('files', id, expires_ms)
+end
+
+local function end_batch(id, status, ended_ms)
+  local key = batch_key(id)
+  local ttl_ms, model, endpoint, completed, failed =
+    unpack(redis.call('HMGET', key, 'ttl_ms', 'model', 'endpoint', 'completed', 'failed'))
+  local expires_ms = ended_ms + ttl_ms
+  redis.call('HSET', key, 'status', status, 'ended_ms', ended_ms)
+  for kind, count in pairs({output = completed, error = failed}) do
+    if count ~= '0' then
+      redis.call('HSET', key, kind .. '_file_id', result_file(id, kind))
+      publish_file(result_file(id, kind), expires_ms, 'purpose', 'batch_output',
+        'filename', id .. '_' .. kind .. '.jsonl', 'model', model, 'endpoint', endpoint, 'batch_status', status)
+    end
+  end
+  redis.call('PEXPIREAT', key, expires_ms)
+  redis.call('LREM', open_batches, 0, id)
+  index('batches', id, expires_ms)
+end
+
+function end_batch_line(job_id)
+  local job = as_table(redis.call('HGETALL', job_key(job_id)))
+  redis.call('DEL', job_key(job_id))
+  local key = batch_key(job.batch)
+  if redis.call('SREM', key .. ':jobs', job_id) == 0 then return end -- the batch is gone
+  local outcome, kind, counter = job.error or '{}', 'error', 'failed'
+  if job.status == 'completed' then
+    local _, num_tokens = string.gsub(job.tokens or '', '%d+', '')
+    kind, counter = 'output', 'completed'
+    outcome = cjson.encode({text = job.text or '', finish_reason = job.finish_reason, ended_ms = now_ms,
+      prompt_tokens = tonumber(job.prompt_tokens or 0), completion_tokens = num_tokens})
+  end
+  local results = file_key(result_file(job.batch, kind)) .. ':data'
+  redis.call('RPUSH', results, job.label .. '\n' .. outcome)
+  redis.call('PEXPIREAT', results, redis.call('PEXPIRETIME', key))
+  redis.call('HINCRBY', key, counter, 1)
+  local status, total, completed, failed = unpack(redis.call('HMGET', key, 'status', 'total', 'completed', 'failed'))
+  if status == 'in_progress' and completed + failed == tonumber(total) then end_batch(job.batch, 'completed', now_ms) end
+end
+
+-- The lines that never started join the error file by a rename, however many they are.
+local function stop_batch(id, status, ended_ms)
+  local key = batch_key(id)
+  redis.call('HSET', key, 'status', status)
+  for _, job_id in ipairs(redis.call('SMEMBERS', key .. ':jobs')) do end_job(job_id, 'cancelled') end
+  local num_unrun = redis.call('LLEN', key .. ':lines')
+  if num_unrun > 0 then
+    redis.call('RENAME', key .. ':lines', file_key(result_file(id, 'error')) .. ':unrun')
+    redis.call('HINCRBY', key, 'failed', num_unrun)
+  end
+  end_batch(id, status, ended_ms)
+end
+
+-- Also ends a batch whose completion window has passed.
+local function is_batch_open(id)
+  local status, deadline_ms = unpack(redis.call('HMGET', batch_key(id), 'status', 'deadline_ms'))
+  if status ~= 'in_progress' then return false end
+  if now_ms < tonumber(deadline_ms) then return true end
+  stop_batch(id, 'expired', deadline_ms)
+  return false
+end
+
+local function queue_batch_line(id, entry)
+  local key, cut = batch_key(id), string.find(entry, '\n', 1, true)
+  local label, request = string.sub(entry, 1, cut - 1), string.sub(entry, cut + 1)
+  local job_id = id .. '.' .. string.match(label, '%d+')
+  redis.call('HSET', job_key(job_id), 'v', VERSION, 'request', request, 'created_ms', now_ms, 'batch', id, 'label', label)
+  queue_job(job_id, request)
+  redis.call('SADD', key .. ':jobs', job_id)
+  redis.call('PEXPIREAT', key .. ':jobs', redis.call('PEXPIRETIME', key))
+end
+
+-- Tops the jobs that nobody has claimed up to `room`. Batches take turns.
+local function queue_batch_lines(room)
+  if room <= 0 or redis.call('EXISTS', open_batches) == 0 then return end
+  room = room - math.max(0, redis.call('XLEN', jobs) - redis.call('XPENDING', jobs, GROUP)[1])
+  while room > 0 do
+    local id = redis.call('LMOVE', open_batches, open_batches, 'LEFT', 'RIGHT')
+    if not id then return end
+    local entry = is_batch_open(id) and redis.call('LPOP', batch_key(id) .. ':lines')
+    if entry then
+      queue_batch_line(id, entry)
+      room = room - 1
+    else
+      redis.call('LREM', open_batches, 0, id)
+    end
+  end
+end

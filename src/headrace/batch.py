@@ -1,0 +1,134 @@
+"""`headrace batch`: a file of requests in, a file of results out."""
+
+import contextlib
+import fcntl
+import functools
+import os
+import queue
+import secrets
+import sqlite3
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import click
+import msgspec
+
+from headrace.batch_ledger import Ledger
+from headrace.bridge.errors import ErrorRecord, GenerationFailed, InvalidRequest, Overloaded, Unavailable
+from headrace.bridge.messages import Event, is_last
+from headrace.bridge.redis.records import decode_job_request
+from headrace.bridge.results import Completion
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import Transport, open_transport, wait_until_serving
+from headrace.gateway.batch_input import CHAT_ENDPOINT, BadLine, Line, read_batch
+from headrace.gateway.batch_output import answer_line, error_line
+from headrace.gateway.body import READ_BYTES
+from headrace.gateway.completions import whole_answer
+from headrace.gateway.lineup import served_name
+from headrace.gateway.transcript import Transcript
+
+LAST_PRIORITY = 100
+RETRY_PAUSE_S = 0.2
+EXIT_SOME_LINES_FAILED = 3  # click has 1 for an error and 2 for wrong usage
+
+
+def run_batch(settings: Settings, source: BinaryIO, output_path: str, max_in_flight: int) -> int:
+    """Returns the exit status."""
+    try:
+        with _open_output(output_path) as output, contextlib.closing(Ledger(served_name(settings))) as ledger:
+            num_bad = 0
+            for line in read_batch(iter(functools.partial(source.read, READ_BYTES), b""), settings.max_body_bytes):
+                if isinstance(line, BadLine):
+                    num_bad += 1
+                    click.echo(f"line {line.line}: {line.message}", err=True)
+                else:
+                    ledger.add(line)
+            if not (ledger.num_lines or num_bad):
+                raise click.ClickException("the input has no requests")
+            ledger.resume(output)
+            if ledger.num_done < ledger.num_lines:
+                _answer_open_lines(settings, ledger, output, max_in_flight)
+            os.fsync(output.fileno())
+    except (OSError, sqlite3.Error) as error:
+        raise click.ClickException(str(error)) from error
+    num_answered = ledger.num_done - ledger.num_failed
+    click.echo(f"{num_answered} answered, {ledger.num_failed} failed, {num_bad} skipped as invalid.", err=True)
+    return EXIT_SOME_LINES_FAILED if num_bad or ledger.num_failed else 0
+
+
+@contextlib.contextmanager
+def _open_output(path: str) -> Iterator[BinaryIO]:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise click.ClickException(f"{path} is not a regular file, which resuming needs")
+    with open(path, "a+b") as output:
+        try:
+            fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise click.ClickException(f"another run is writing {path}") from None
+        yield output
+
+
+def _answer_open_lines(settings: Settings, ledger: Ledger, output: BinaryIO, max_in_flight: int) -> None:
+    with (
+        contextlib.closing(open_transport(settings)) as transport,
+        click.progressbar(length=ledger.num_lines - ledger.num_done, show_pos=True, file=sys.stderr) as bar,
+    ):
+        wait_until_serving(transport)
+        outcomes = _outcomes(transport, ledger.open_lines(), max_in_flight, settings.recovery_timeout)
+        for request_id, line, outcome in outcomes:
+            if isinstance(outcome, ErrorRecord):
+                click.echo(f"line {line.number}: {outcome.message}", err=True)
+                output.write(error_line(request_id, line.custom_id, line.number, outcome))
+            else:
+                text, reason, is_chat = outcome.text, outcome.finish_reason, line.endpoint == CHAT_ENDPOINT
+                body = whole_answer(request_id, int(time.time()), line.model, text, reason, outcome.usage, is_chat)
+                output.write(answer_line(request_id, line.custom_id, body))
+            output.flush()
+            ledger.count(isinstance(outcome, ErrorRecord))
+            bar.update(1)
+
+
+def _outcomes(
+    transport: Transport, lines: Iterator[tuple[str, Line]], max_in_flight: int, patience_s: float
+) -> Iterator[tuple[str, Line, Completion | ErrorRecord]]:
+    """As they end. A fault that is not the line's own is never its outcome, so that a later run answers it."""
+    ended: queue.SimpleQueue[tuple[str, Line, Transcript]] = queue.SimpleQueue()
+    refused: deque[tuple[str, Line]] = deque()
+    num_in_flight, window, unavailable_since = 0, max_in_flight, None
+
+    def submit(request_id: str, line: Line) -> None:
+        transcript = Transcript()
+
+        def deliver(event: Event) -> None:
+            transcript.add(event)
+            if is_last(event):
+                ended.put((request_id, line, transcript))
+
+        request = decode_job_request(line.job_request, secrets.randbits(63))
+        transport.submit(msgspec.structs.replace(request, priority=LAST_PRIORITY, is_background=True), deliver)
+
+    while True:
+        while num_in_flight < window and (waiting := refused.popleft() if refused else next(lines, None)):
+            submit(*waiting)
+            num_in_flight += 1
+        if not num_in_flight:
+            return
+        request_id, line, transcript = ended.get()
+        num_in_flight -= 1
+        error = transcript.error.to_error() if transcript.error else None
+        if error is None or isinstance(error, InvalidRequest | GenerationFailed):
+            window, unavailable_since = min(window + 1, max_in_flight), None
+            yield request_id, line, transcript.error or transcript.completion()
+            continue
+        unavailable_since = None if isinstance(error, Overloaded) else unavailable_since or time.monotonic()
+        if not isinstance(error, Unavailable) or (
+            unavailable_since and time.monotonic() - unavailable_since > patience_s
+        ):
+            raise error
+        refused.append((request_id, line))
+        window = max(1, num_in_flight)
+        if not num_in_flight:
+            time.sleep(RETRY_PAUSE_S)

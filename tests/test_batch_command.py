@@ -1,0 +1,96 @@
+"""`headrace batch` on a scripted engine. tests/redis_queue runs it on a real one."""
+
+import fcntl
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from headrace import Overloaded, PromptTooLong, Unavailable
+from headrace.cli import main
+from headrace.testing import ScriptedTransport
+
+
+def line(custom_id, prompt=None):
+    return json.dumps({"custom_id": custom_id, "url": "/v1/completions", "body": {"prompt": prompt or custom_id}})
+
+
+def echo(request):
+    return PromptTooLong("over the context") if request.prompt == "long" else f"{request.prompt}\u2028é"
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def run(tmp_path, output, monkeypatch):
+    def run(lines, *flags, script=(echo,)):
+        transport = ScriptedTransport(*script)
+        monkeypatch.setattr("headrace.batch.open_transport", lambda settings: transport)
+        (tmp_path / "in.jsonl").write_text("\n".join(lines))
+        result = CliRunner().invoke(main, ["batch", str(tmp_path / "in.jsonl"), "-o", str(output), *flags])
+        return result, transport.requests
+
+    return run
+
+
+def results(output):
+    return [json.loads(text) for text in output.read_text().splitlines()]
+
+
+def test_bad_lines_are_named_while_the_others_run(run, output):
+    lines = [line("a"), "{", line("a"), line("long"), line("b")]
+    result, requests = run(lines)
+    assert result.exit_code == 3 and all(f"line {number}: " in result.output for number in (2, 3, 4))
+    assert all(request.is_background for request in requests)
+    first, refused, last = results(output)
+    assert first["response"]["body"]["choices"][0]["text"] == "a\u2028é" and last["custom_id"] == "b"
+    assert (refused["custom_id"], refused["error"]["line"]) == ("long", 4)
+    result, requests = run([lines[0], line("mended"), *lines[3:]])
+    assert (result.exit_code, [request.prompt for request in requests]) == (3, ["mended"])
+
+
+def test_it_resumes_wherever_the_output_was_cut(run, output):
+    lines = [line("a"), line("b")]
+    assert run(lines)[0].exit_code == 0
+    whole = output.read_bytes()
+    first_end = whole.index(b"\n")
+    for size in [0, 5, 30, 100, first_end, first_end + 1, first_end + 30, len(whole) - 1, len(whole)]:
+        output.write_bytes(whole[:size])
+        result, requests = run(lines)
+        assert (result.exit_code, len(requests)) == (0, 2 - whole[:size].count(b"\n"))
+        assert [each["custom_id"] for each in results(output)] == ["a", "b"]
+
+
+def test_an_output_file_of_anything_else_is_left_alone(run, output):
+    run([line("a", "another prompt")])
+    other_input = output.read_bytes()
+    output.unlink()
+    run([line("a")], "another/model")
+    for content in (other_input, other_input[:-9], output.read_bytes(), b"notes", line("a").encode() + b"\n"):
+        output.write_bytes(content)
+        result, requests = run([line("a")])
+        assert (result.exit_code, requests, output.read_bytes()) == (1, [], content)
+        assert "no result of this input" in result.output
+
+
+def test_an_empty_input_is_an_error(run):
+    result, _ = run(["", " "])
+    assert result.exit_code == 1 and "no requests" in result.output
+
+
+def test_two_runs_do_not_mix(run, output):
+    with output.open("wb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        result, requests = run([line("a")])
+    assert (result.exit_code, requests) == (1, []) and "another run" in result.output
+
+
+def test_a_full_engine_is_waited_for_and_a_lost_one_fails_no_line(run, output):
+    lines, script = [line("a"), line("b")], (Overloaded("full"), echo, Unavailable("gone"))
+    result, _ = run(lines, "--recovery-timeout", "0.1", script=script)
+    assert result.exit_code == 1 and "gone" in result.output
+    assert run(lines, script=(Overloaded("full"), echo))[0].exit_code == 0
+    assert [(each["custom_id"], each["error"]) for each in results(output)] == [("b", None), ("a", None)]
