@@ -56,7 +56,12 @@ def runtime_root(settings: Settings) -> Path:
 
 
 def _build_id() -> str:
-    return headrace.__version__
+    """A digest of the engine's code, since a checkout can be upgraded without its version changing."""
+    package, digest = Path(headrace.__file__).parent, hashlib.sha256(headrace.__version__.encode())
+    for folder in ("bridge", "engine", "kernels"):
+        for source in sorted((package / folder).rglob("*.py")):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

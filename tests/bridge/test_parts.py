@@ -94,6 +94,17 @@ def test_only_the_engines_settings_choose_the_engine(tmp_path, monkeypatch):
     assert home(model="./folder") == home(model=str(tmp_path / "folder"))
 
 
+def test_changed_code_gets_an_engine_of_its_own(tmp_path, monkeypatch):
+    settings, source = Settings(runtime_dir=str(tmp_path / "runtime")), tmp_path / "engine" / "core.py"
+    monkeypatch.setattr("headrace.__file__", str(tmp_path / "__init__.py"))
+    source.parent.mkdir()
+    homes = []
+    for code in ("old", "new", "old"):
+        source.write_text(code)
+        homes.append(Home.of(settings))
+    assert homes[0] == homes[2] != homes[1]
+
+
 def test_a_runtime_folder_that_others_could_tamper_with_is_refused(tmp_path):
     (tmp_path / "open").mkdir()
     os.chmod(tmp_path / "open", 0o777)
