@@ -4,14 +4,14 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 
-from headrace.bridge.errors import ErrorRecord, HeadraceError, ModelError
+from headrace.bridge.errors import ErrorRecord, HeadraceError
 from headrace.bridge.messages import EngineStatus
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.intake import Intake
 from headrace.engine.ledger import Ledger
 from headrace.engine.models.describe import describe_model
 from headrace.engine.models.sharding import check_parallel_size
-from headrace.engine.models.spec import ModelSpec, Report
+from headrace.engine.models.spec import ModelSpec, Report, context_length
 from headrace.engine.sequence import Sequence
 from headrace.engine.supervisor import Service, Supervisor
 
@@ -60,7 +60,7 @@ class Fleet:
         """The model and its context length. One replica finds it for all."""
         async with self._finding:
             model = self._model or await describe_model(self._settings.model, report, self._settings.config_overrides)
-            context = _context(self._settings, model)
+            context = context_length(model.decoder, self._settings.max_model_len)
             check_parallel_size(model.decoder, self._settings.tensor_parallel)
             self._intake = self._intake or await asyncio.to_thread(Intake, model, context)
             self._model = model
@@ -143,10 +143,3 @@ def _distance(replica: Supervisor) -> int:
     if replica.state == "ready":
         return bool(replica.service and any(sequence.is_suspect for sequence in replica.service.scheduler.implicated))
     return 3 if replica.state == "failed" else 2
-
-
-def _context(settings: EngineSettings, model: ModelSpec) -> int:
-    limit = model.decoder.max_positions
-    if settings.max_model_len and settings.max_model_len > limit:
-        raise ModelError(f"max_model_len is {settings.max_model_len}, but the model's context is {limit} tokens")
-    return settings.max_model_len or limit

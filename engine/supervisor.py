@@ -110,7 +110,7 @@ class Supervisor:
             readies = await team.load(load)
             await self._probe(team)
             service = self.service = self.service or self._open_service(readies)
-            self._become_ready(processes, readies)
+            self._become_ready(processes, readies, service.pool_tokens)
             devices = ", ".join(dict.fromkeys(ready.device for ready in readies))
             seconds, pool = time.monotonic() - began, f"a KV cache of {service.pool_tokens} tokens"
             self._show(f"{self._label}{self._settings.model} is ready on {devices} after {seconds:.1f} s, with {pool}")
@@ -136,13 +136,18 @@ class Supervisor:
         stepper = Stepper(scheduler, self._ledger, self._pace, self._clear_strikes)
         return Service(scheduler, stepper, Affinity(scheduler), num_blocks * block_size)
 
-    def _become_ready(self, processes: list[RankProcess], readies: list[Ready]) -> None:
+    def _become_ready(self, processes: list[RankProcess], readies: list[Ready], pool_tokens: int) -> None:
         self.state, self.detail, self.error = "ready", "", None
         self.workers = tuple(
             WorkerStatus(rank, ready.device, process.pid, process.host)
             for rank, (process, ready) in enumerate(zip(processes, readies, strict=True))
         )
         self.warnings = tuple(dict.fromkeys(warning for ready in readies for warning in ready.warnings))
+        if (wanted := self._settings.max_model_len or 0) > pool_tokens:
+            self.warnings += (
+                f"max_model_len is {wanted}, but the KV pool holds {pool_tokens} tokens, so longer requests are "
+                "refused. Raise kv_cache_bytes, gpu_memory_utilization or tensor_parallel.",
+            )
         self.is_deterministic = all(ready.deterministic for ready in readies)
         if self._give_up:
             self._give_up.cancel()

@@ -16,7 +16,7 @@ from headrace.bridge.settings import EngineSettings
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
 from headrace.engine.models.shapes import shapes_of
 from headrace.engine.models.sharding import check_parallel_size
-from headrace.engine.models.spec import DecoderSpec
+from headrace.engine.models.spec import DecoderSpec, context_length
 from headrace.engine.worker.cuda_memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes, size_text
@@ -82,9 +82,8 @@ class Examination:
             self._show_fit(load, kernels, memory, found)
 
     def _show_fit(self, load: Load, kernels: Kernels[Any, Any], memory: GpuMemory | None, found: SelfTest) -> None:
-        spec, context, size = load.decoder, load.max_model_len, load.settings.tensor_parallel
-        if context > spec.max_positions:
-            raise ModelError(f"max_model_len is {context}, but the model's context is {spec.max_positions} tokens.")
+        spec, size = load.decoder, load.settings.tensor_parallel
+        context = context_length(spec, load.max_model_len)
         fit = fit_on_gpu(load, kernels, memory, found.can_capture) if memory else fit_on_cpu(load, kernels)
         pool_bytes = fit.num_blocks * bytes_per_block(spec, kernels.dtype.itemsize, size)
         pool_tokens = fit.num_blocks * BLOCK_SIZE

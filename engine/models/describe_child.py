@@ -50,8 +50,10 @@ def _check_config(folder: Path, overrides: dict[str, Any]) -> None:
     check_folder(folder)
     _report("checking the configuration")
     from headrace.engine.models.families import decoder_spec
+    from headrace.engine.models.tokenizer_files import read_tokenizer
 
-    decoder_spec(folder, overrides)
+    if decoder_spec(folder, overrides).family == "chatglm":  # the first GLM-4 releases differ only in their tokenizer
+        read_tokenizer(folder, "chatglm")
 
 
 def _report(line: str) -> None:

@@ -90,14 +90,16 @@ class _Loader(Generic[Matrix]):
         self._checkpoint = checkpoint
         self._linears = LinearReader(checkpoint, spec.quantization)
         self._names = names = spec.architecture.names
-        self._root = self._first_stored(names.roots, f"{names.embedding}.weight")
+        self._root = self._first_stored(names.roots, f"{names.final_norm}.weight")
 
     def embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        table = self._table(self._root + self._names.embedding)
+        table_name, name = self._root + self._names.embedding, self._first_stored(self._names.heads, ".weight")
+        if self._spec.tied_embeddings and not all(f"{each}.weight" in self._checkpoint for each in (table_name, name)):
+            # Most writers keep the embedding, but some AWQ releases have the head alone.
+            only = self._kernels.pack(Weight(self._table(self._first_stored((table_name, name), ".weight"))))
+            return only, only
+        table = self._table(table_name)
         embedding = self._kernels.pack(Weight(table))
-        name = self._first_stored(self._names.heads, ".weight")
-        if self._spec.tied_embeddings and f"{name}.weight" not in self._checkpoint:
-            return embedding, embedding
         head = self._table(name)
         # A fine-tune may have trained its head apart and left the config tied. transformers then uses the head.
         if self._spec.tied_embeddings and torch.equal(head, table):

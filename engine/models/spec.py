@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from headrace.bridge.errors import ModelError
 from headrace.bridge.messages import Sampling
 from headrace.engine.models.architectures import ARCHITECTURES, Architecture
 from headrace.engine.models.quantization import Quantization
@@ -76,3 +77,12 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerSpec
     eos_token_ids: tuple[int, ...]
     defaults: Sampling  # from generation_config.json
+
+
+def context_length(spec: DecoderSpec, max_model_len: int | None) -> int:
+    if max_model_len and max_model_len > spec.max_positions:
+        raise ModelError(
+            f"max_model_len is {max_model_len}, but the model's context is {spec.max_positions} tokens. Lower it, or "
+            "lengthen the context in config_overrides, with YaRN or with a rope scaling and max_position_embeddings."
+        )
+    return max_model_len or spec.max_positions

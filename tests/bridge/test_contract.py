@@ -24,7 +24,7 @@ def bridge(request):
 @pytest.fixture(scope="module")
 def small_engine(tiny_model, bridge):
     limits = {"max_running": 2, "max_waiting": 16, "max_waiting_tokens": 600, "kv_cache_bytes": 512 * 512}
-    with rig(tiny_model, bridge=bridge, **limits) as engine:
+    with rig(tiny_model, bridge=bridge, max_model_len=2048, **limits) as engine:
         engine.llm.start()
         yield engine
 
@@ -85,6 +85,7 @@ def test_stop_ids_stop_strings_and_min_tokens(engine):
 def test_without_max_tokens_an_answer_fills_the_room(engine):
     answer = engine.llm.generate([5] * 500, ignore_eos=True)
     assert (answer.usage.total_tokens, answer.finish_reason) == (512, "length")
+    assert "max_model_len is 2048, but the KV pool holds 512 tokens" in engine.status().warnings[0]
 
 
 @pytest.mark.parametrize(

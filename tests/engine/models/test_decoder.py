@@ -57,6 +57,15 @@ def test_tied_weights_are_packed_once(tmp_path, store_lm_head):
     assert model.head is model.embedding
 
 
+def test_a_tied_model_may_store_its_head_alone(tmp_path):
+    path = write_tiny_llama(tmp_path, tied=True, store_lm_head=True) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    table = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, path)
+    model = load_model(ReferenceKernels(), decoder_spec(tmp_path), Checkpoint(tmp_path, print), 16)
+    assert model.head is model.embedding and torch.equal(model.embedding.matrix, table.float())
+
+
 def test_tensors_that_the_decoder_has_no_use_for_are_ignored(tmp_path, tiny_model):
     path = write_tiny_llama(tmp_path) / "model.safetensors"
     extra = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "step": torch.tensor(7)}
