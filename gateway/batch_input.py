@@ -2,6 +2,7 @@
 
 import contextlib
 import sqlite3
+import sys
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -50,10 +51,12 @@ def scratch_database(schema: str) -> sqlite3.Connection:
     return database
 
 
-def read_batch(chunks: Iterable[bytes], max_line_bytes: int) -> Generator[Line | BadLine, None, None]:
+def read_batch(
+    chunks: Iterable[bytes], max_line_bytes: int, max_blank: int = sys.maxsize
+) -> Generator[Line | BadLine, None, None]:
     schema = "CREATE TABLE seen (custom_id BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID"
     with contextlib.closing(scratch_database(schema)) as seen:
-        for number, text in read_lines(chunks, max_line_bytes):
+        for number, text in read_lines(chunks, max_line_bytes, max_blank):
             try:
                 if isinstance(text, InvalidRequest):
                     raise text

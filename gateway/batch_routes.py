@@ -54,7 +54,7 @@ def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) 
         holder = holder_of(files, order.input_file_id)
         if (file := holder.read(order.input_file_id)).purpose != "batch":
             raise InvalidRequest("input_file_id: that file holds results, not requests", param="input_file_id")
-        with contextlib.closing(read_batch(holder.entries(file), max_bytes)) as lines:
+        with contextlib.closing(read_batch(holder.entries(file), max_bytes, max_blank=4 * MAX_LINES)) as lines:
             return json_response(_describe(_Intake(backends, order).run(lines)))
 
     @blueprint.get("/v1/batches")

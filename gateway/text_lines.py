@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator
 
 from headrace.bridge.errors import InvalidRequest, RequestTooLarge
@@ -12,13 +13,16 @@ _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _PADDING = " \t\f\v\xa0\u200b\ufeff\x1a"  # with the marks of joined files, and DOS's end of file
 
 
-def read_lines(chunks: Iterable[bytes], max_bytes: int) -> Iterator[tuple[int, bytes | InvalidRequest]]:
+def read_lines(
+    chunks: Iterable[bytes], max_bytes: int, max_blank: int = sys.maxsize
+) -> Iterator[tuple[int, bytes | InvalidRequest]]:
     """Each line that is not blank, as UTF-8 or as what is wrong with it, numbered as in an editor."""
     chunks, head = iter(chunks), b""
     while len(head) < 4 and (chunk := next(chunks, None)) is not None:
         head += chunk
     encoding = _encoding_of(head)
     max_stored = max_bytes * len("\n".encode(encoding))
+    num_blank = 0
     for number, stored in enumerate(_split(itertools.chain([head], chunks), encoding, max_stored + 1), 1):
         try:
             line = None if len(stored) > max_stored else codecs.decode(stored, encoding).strip(_PADDING).encode()
@@ -29,6 +33,9 @@ def read_lines(chunks: Iterable[bytes], max_bytes: int) -> Iterator[tuple[int, b
             yield number, RequestTooLarge(f"the line is longer than the limit of {max_bytes} bytes (max_body_bytes)")
         elif line:
             yield number, line
+        elif (num_blank := num_blank + 1) > max_blank:
+            yield number, RequestTooLarge(f"the file has more than {max_blank} blank lines")
+            return
 
 
 def _encoding_of(head: bytes) -> str:

@@ -52,6 +52,11 @@ def test_bad_lines_are_named_while_the_others_run(run, output):
     assert (result.exit_code, [request.prompt for request in requests]) == (3, ["mended"])
 
 
+def test_a_files_control_characters_do_not_reach_the_terminal(run):
+    result, _ = run([json.dumps({"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a", "\x1b]0;x": 1}})])
+    assert "\\x1b]0;x" in result.output and "\x1b" not in result.output
+
+
 def test_it_resumes_wherever_the_output_was_cut(run, output):
     lines = [line("a"), line("b")]
     assert run(lines)[0].exit_code == 0

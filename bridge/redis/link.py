@@ -177,7 +177,7 @@ class RedisLink:
         request = msgspec.msgpack.encode(msgspec.structs.replace(call.request(), id=name, timeout=None))
         limit = 0 if call.is_accepted else self._settings.max_waiting
         try:
-            entry = self._scripts.run("live_submit", name, request, limit)
+            entry = self._scripts.run("live_submit", name, request, limit, int(call.ticket.request.is_background))
         except redis.exceptions.OutOfMemoryError as error:  # requests that are running need not suffer
             self._fail(explain(error), lambda other: other is call and not call.is_accepted)
             return

@@ -31,11 +31,20 @@ class LiveWork:
         self._unstarted: set[str] = set()
         self._events: list[Event] = []
 
-    async def claim(self, num_slots: int) -> None:
-        room = min(num_slots - len(self.tickets) + len(self._checking), MAX_UNSTARTED - len(self._unstarted))
+    def count_held(self) -> tuple[int, int]:
+        """Foreground and background requests that run here, or are about to."""
+        held = [ticket.request.is_background for ticket in self.tickets.values() if not ticket.only_check]
+        return held.count(False), held.count(True)
+
+    async def claim(self, num_slots: int, num_jobs: int) -> None:
+        """Background work takes up no room that a foreground request could have, since the engine displaces it."""
+        num_foreground, num_background = self.count_held()
+        num_unstarted = sum(not self.tickets[attempt].request.is_background for attempt in self._unstarted)
+        room = min(num_slots - num_foreground, MAX_UNSTARTED - num_unstarted)
+        spare = min(num_slots - num_foreground - num_background - num_jobs, MAX_UNSTARTED - len(self._unstarted))
         self.may_find_work = False
         num_checks = MAX_CHECKS - len(self._checking)
-        num_left, claimed = await self._scripts.run("live_claim", self._name, max(room, 0), num_checks)
+        num_left, claimed = await self._scripts.run("live_claim", self._name, room, spare, num_checks)
         if num_left and claimed:
             self.note_work()
         for name, encoded, may_start in claimed:
@@ -93,7 +102,9 @@ class LiveWork:
         limits = (0, 0) if ticket.is_resumed else (settings.max_waiting, settings.max_waiting_tokens)
         encoded, notice = msgspec.msgpack.encode(request), msgspec.msgpack.encode([accepted])
         self.drop(attempt)
-        refusal = await self._scripts.run("live_line_up", attempt, encoded, order, num_tokens, *limits, notice)
+        refusal = await self._scripts.run(
+            "live_line_up", attempt, encoded, order, num_tokens, *limits, notice, int(request.is_background)
+        )
         if not refusal:
             return None
         limit, num_ahead = refusal

@@ -75,9 +75,11 @@ class Shift:
             await self._jobs.flush(at_once=True)
             raise EngineFailed
         if self._live.may_find_work and (num_slots := self._engine.num_slots):
-            await self._live.claim(num_slots)
+            await self._live.claim(num_slots, min(len(self._jobs.claims), num_slots // 2))
         if self._jobs.may_find_work and (num_slots := self._engine.num_slots):
-            await self._jobs.claim(num_slots - len(self._live.tickets))
+            # Jobs and background requests each leave the other half the slots, and may share the engine's queue.
+            num_foreground, num_background = self._live.count_held()
+            await self._jobs.claim(num_slots - num_foreground - min(num_background, num_slots // 2))
 
     async def _beat(self) -> None:
         live, jobs = self._live, self._jobs

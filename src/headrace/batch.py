@@ -17,7 +17,14 @@ import click
 import msgspec
 
 from headrace.batch_ledger import Ledger
-from headrace.bridge.errors import ErrorRecord, GenerationFailed, InvalidRequest, Overloaded, Unavailable
+from headrace.bridge.errors import (
+    EngineUnreachable,
+    ErrorRecord,
+    GenerationFailed,
+    InvalidRequest,
+    Overloaded,
+    Unavailable,
+)
 from headrace.bridge.messages import Event, is_last
 from headrace.bridge.redis.records import decode_job_request
 from headrace.bridge.results import Completion
@@ -30,7 +37,6 @@ from headrace.gateway.completions import whole_answer
 from headrace.gateway.lineup import served_name
 from headrace.gateway.transcript import Transcript
 
-LAST_PRIORITY = 100
 RETRY_PAUSE_S = 0.2
 EXIT_SOME_LINES_FAILED = 3  # click has 1 for an error and 2 for wrong usage
 
@@ -43,7 +49,7 @@ def run_batch(settings: Settings, source: BinaryIO, output_path: str, max_in_fli
             for line in read_batch(iter(functools.partial(source.read, READ_BYTES), b""), settings.max_body_bytes):
                 if isinstance(line, BadLine):
                     num_bad += 1
-                    click.echo(f"line {line.line}: {line.message}", err=True)
+                    _tell(line.line, line.message)
                 else:
                     ledger.add(line)
             if not (ledger.num_lines or num_bad):
@@ -57,6 +63,21 @@ def run_batch(settings: Settings, source: BinaryIO, output_path: str, max_in_fli
     num_answered = ledger.num_done - ledger.num_failed
     click.echo(f"{num_answered} answered, {ledger.num_failed} failed, {num_bad} skipped as invalid.", err=True)
     return EXIT_SOME_LINES_FAILED if num_bad or ledger.num_failed else 0
+
+
+def _tell(number: int | None, message: str) -> None:
+    """A message can quote the file, whose control characters must not reach the terminal."""
+    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in message)
+    click.echo(f"line {number}: {shown}", err=True)
+
+
+def _wait_for_engine(transport: Transport, patience_s: float) -> None:
+    deadline = time.monotonic() + patience_s
+    while time.monotonic() < deadline:
+        with contextlib.suppress(EngineUnreachable):
+            return wait_until_serving(transport)
+        time.sleep(RETRY_PAUSE_S)
+    return wait_until_serving(transport)
 
 
 @contextlib.contextmanager
@@ -76,11 +97,11 @@ def _answer_open_lines(settings: Settings, ledger: Ledger, output: BinaryIO, max
         contextlib.closing(open_transport(settings)) as transport,
         click.progressbar(length=ledger.num_lines - ledger.num_done, show_pos=True, file=sys.stderr) as bar,
     ):
-        wait_until_serving(transport)
+        _wait_for_engine(transport, settings.recovery_timeout)
         outcomes = _outcomes(transport, ledger.open_lines(), max_in_flight, settings.recovery_timeout)
         for request_id, line, outcome in outcomes:
             if isinstance(outcome, ErrorRecord):
-                click.echo(f"line {line.number}: {outcome.message}", err=True)
+                _tell(line.number, outcome.message)
                 output.write(error_line(request_id, line.custom_id, line.number, outcome))
             else:
                 text, reason, is_chat = outcome.text, outcome.finish_reason, line.endpoint == CHAT_ENDPOINT
@@ -108,7 +129,7 @@ def _outcomes(
                 ended.put((request_id, line, transcript))
 
         request = decode_job_request(line.job_request, secrets.randbits(63))
-        transport.submit(msgspec.structs.replace(request, priority=LAST_PRIORITY, is_background=True), deliver)
+        transport.submit(msgspec.structs.replace(request, is_background=True), deliver)
 
     while True:
         while num_in_flight < window and (waiting := refused.popleft() if refused else next(lines, None)):

@@ -49,8 +49,8 @@ class Cluster:
         wait_until(lambda: self.ready() == set(self.consumers), 120, f"{count} consumers")
 
     def busy_consumer(self):
-        (status,) = wait_until(lambda: [status for status in self.statuses() if status.running])
-        return self.consumers[status.pid]
+        (pid,) = wait_until(lambda: {status.pid for status in self.statuses() if status.running})
+        return self.consumers[pid]
 
     def wait_until_idle(self):
         wait_until(lambda: not any(status.running or status.waiting for status in self.statuses()), 60)

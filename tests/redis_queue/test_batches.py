@@ -8,12 +8,14 @@ import subprocess
 import sys
 
 import httpx
+import msgspec
 import openai
 import pytest
 import rq
 from celery import Celery
 
 from headrace import create_app
+from headrace.bridge.messages import Request
 from support.servers import REPOSITORY, environment, headrace_serve, wait_until
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -110,6 +112,7 @@ def test_validation_names_each_bad_line_and_runs_none(cluster, client, monkeypat
     assert [batch.id for batch in client.batches.list(limit=1)][:2] == [empty.id, bad.id]
     monkeypatch.setattr("headrace.gateway.batch_routes.MAX_LINES", 1)
     assert start(client, [line(1), line(2)]).errors.data[0].code == "too_many_lines"
+    assert "4 blank lines" in start(client, [line(1), *[""] * 9]).errors.data[0].message
 
 
 def test_a_batch_goes_to_the_queue_of_its_one_model(cluster):
@@ -145,6 +148,26 @@ def test_nothing_is_left_after_expiry(cluster):
     batch = ended(client, start(client, [line(0), line(1, prompt="river " * 5000)]))
     assert len(lines_of(client, batch.output_file_id)) == 1
     wait_until(lambda: not any("file" in key or "batch" in key for key in cluster.redis.keys()))  # noqa: SIM118
+
+
+def test_live_requests_and_jobs_pass_the_commands_lines(cluster):
+    cluster.faults.set(step_s=0.05)
+    request = Request.build(prompt="one", max_tokens=1500, ignore_eos=True)
+    background = msgspec.structs.replace(request, is_background=True)
+    cancels = [cluster.llm._transport().submit(background, lambda event: None) for _ in range(8)]
+    wait_until(lambda: [(status.running, status.waiting) for status in cluster.statuses()] == [(4, 4)])
+    assert cluster.llm.generate("live", max_tokens=2, timeout=30).finish_reason == "length"
+    job = cluster.llm.enqueue("job", max_tokens=2)
+    wait_until(lambda: job.status != "queued")
+    for cancel in cancels:
+        cancel()
+
+
+def test_a_line_whose_batch_has_expired_is_dropped(cluster):
+    fields = {"v": 1, "id": "batch_0.1", "request": '{"prompt": "one"}', "of_batch": 1}
+    cluster.redis.client.xadd(f"{cluster.prefix}jobs", fields)
+    wait_until(lambda: cluster.redis.client.xlen(f"{cluster.prefix}jobs") == 0)
+    assert "job:batch_0.1" not in cluster.redis.keys()  # noqa: SIM118
 
 
 def test_the_command_resumes_after_a_kill(cluster, tmp_path):

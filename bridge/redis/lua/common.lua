@@ -4,6 +4,7 @@ local jobs, dead = prefix .. 'jobs', prefix .. 'dead'
 local live, line, lined = prefix .. 'live', prefix .. 'line', prefix .. 'lined'
 local consumers, statuses = prefix .. 'consumers', prefix .. 'statuses'
 local GROUP, VERSION = 'engines', '1'
+local BACKGROUND = 1e11 -- added to a request's order, which puts it behind all others
 local REPLY_TTL_MS = 60000
 
 local clock = redis.call('TIME')
@@ -57,8 +58,8 @@ local function drop_entry(entry)
   redis.call('XDEL', jobs, entry)
 end
 
-local function queue_job(id, request)
-  local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'id', id, 'request', request)
+local function queue_job(id, request, ...)
+  local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'id', id, 'request', request, ...)
   redis.call('HSET', job_key(id), 'status', 'queued', 'entry', entry, 'fruitless', 0)
 end
 

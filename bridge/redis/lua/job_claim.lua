@@ -14,6 +14,10 @@ local function claim(entry, fields)
   local is_named_well = #id <= 128 and string.match(id, '^[%w_.-]+$')
   if not is_named_well then id = entry end
   local key = job_key(id)
+  if fields.of_batch then
+    local batch = redis.call('HGET', key, 'batch')
+    if not (batch and is_batch_open(batch)) then return drop_entry(entry) end
+  end
   if redis.call('EXISTS', key) == 0 then -- its producer used XADD alone
     redis.call('HSET', key, 'v', VERSION, 'request', fields.request or '', 'entry', entry, 'ttl_ms', ARGV[3],
       'created_ms', string.match(entry, '^%d+'), 'status', 'queued')
