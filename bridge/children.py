@@ -14,3 +14,11 @@ def python() -> str:
 def module_command(module: str, *arguments: object) -> list[str]:
     """-P keeps the working directory off the path, where a folder could shadow a package."""
     return [python(), "-P", "-m", module, *map(str, arguments)]
+
+
+def leave_deleted_directory() -> None:
+    """A deployment may remove the folder that the app started in, and torch cannot be imported from there."""
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        os.chdir("/")

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from headrace.bridge.children import leave_deleted_directory
 from headrace.bridge.errors import ErrorRecord, ModelError
 from headrace.engine.models import spec_cache
 from headrace.engine.models.describe import ChildMessage
@@ -20,6 +21,7 @@ from headrace.engine.models.spec import ModelSpec
 
 
 def main(model: str, overrides: dict[str, Any]) -> None:
+    leave_deleted_directory()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     try:
         _send(ChildMessage(spec=_describe(model, overrides)))

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
+from headrace.bridge.children import leave_deleted_directory
 from headrace.bridge.errors import ModelError
 from headrace.bridge.wire import Unframer, frame
 from headrace.engine.worker.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
@@ -133,6 +134,7 @@ def describe(error: BaseException) -> Fault:
 
 def main() -> None:
     die_with_parent()
+    leave_deleted_directory()
     faulthandler.enable()
     gc.disable()  # collections take a quarter of the time that torch's import does
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))

@@ -183,6 +183,14 @@ def test_without_autostart_an_app_only_attaches(tiny_model):
             assert foreground.wait(30) == 0 and "is ready on cpu" in foreground.stderr.read()
 
 
+def test_workers_start_after_the_apps_working_directory_is_removed(tiny_model, tmp_path):
+    (tmp_path / "release").mkdir()
+    script = f"import os; os.chdir({str(tmp_path / 'release')!r}); os.rmdir(os.getcwd()); {APP}"
+    settings = {"model": tiny_model, "bridge": "thread"}
+    with runtime_folder() as folder, python("-c", script, runtime_dir=folder, **settings) as app:
+        assert app.stdout.readline() == "up\n"
+
+
 def test_a_deep_runtime_folder_works_and_its_removal_is_survived(tiny_model, tmp_path):
     with rig(tiny_model, runtime_dir=str(tmp_path / ("deep" * 40))) as engine:
         try:
