@@ -112,7 +112,7 @@ def test_validation_names_each_bad_line_and_runs_none(cluster, client, monkeypat
     assert [batch.id for batch in client.batches.list(limit=1)][:2] == [empty.id, bad.id]
     monkeypatch.setattr("headrace.gateway.batch_routes.MAX_LINES", 1)
     assert start(client, [line(1), line(2)]).errors.data[0].code == "too_many_lines"
-    assert "4 blank lines" in start(client, [line(1), *[""] * 9]).errors.data[0].message
+    assert "4 blank lines" in start(client, [""] * 9).errors.data[0].message
 
 
 def test_a_batch_goes_to_the_queue_of_its_one_model(cluster):
