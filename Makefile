@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The release that CI tests with. Any from 2.11 on works: make install TORCH=torch
 TORCH ?= torch==2.13.0
+# For the kernels' tests, where torch is a CPU build and so brings no Triton of its own.
+TRITON ?= triton==3.6.0
 # The Python of the machine that will run gpu-check.
 GPU_PYTHON ?= 3.12
 BIN := .venv/bin
@@ -13,6 +15,7 @@ install: .venv/installed
 .venv/installed: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip show -qq triton || $(BIN)/pip install "$(TRITON)"
 	$(BIN)/pip install -e ".[dev]"
 	touch $@
 
