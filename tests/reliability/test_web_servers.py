@@ -98,8 +98,10 @@ def test_gunicorn_keeps_one_engine_through_its_whole_life(tiny_model, faults, fl
     )
     server._command[:3] = [shutil.which("gunicorn", path=os.path.dirname(sys.executable))]
     with server:
-        first = identity(server.wait_until_ready())
+        # No polling of /health, which would recycle a worker: one that is still booting misses the HUP's signal.
         expected = ask(server).text.partition('"choices"')[2].partition('"usage"')[0]
+        first = identity(server)
+        assert "finish_reason" in expected
 
         def is_unchanged():
             return (
