@@ -31,8 +31,8 @@ class HeadraceError(Exception):
     @classmethod
     def from_validation(cls, error: msgspec.ValidationError) -> Self:
         """Reword a schema error so that it opens with the field at fault."""
-        reason, _, path = str(error).partition(" - at `$")
-        param = path.strip(".`")
+        reason, _, path = str(error).partition(" - at `")
+        param = path.removeprefix("key` in `").removeprefix("$").strip(".`")
         if named := re.search(r"(?:unknown|required) field `(.*)`$", reason):
             param = f"{param}.{named[1][:80]}".lstrip(".")
         return cls(f"{param}: {reason[:300]}" if param else reason[:300], param=param or None)

@@ -8,21 +8,33 @@ import msgspec
 from msgspec import Meta
 
 from headrace.bridge.errors import ErrorRecord, InvalidRequest, RequestTooLarge
+from headrace.bridge.formats import MAX_TOOLS, AllowedTools, NamedTool, ResponseFormat, TextFormat, Tool, ToolChoice
+from headrace.bridge.results import FinishReason, Logprob, ToolCallDelta
+from headrace.bridge.typed_output import format_of_class
 
 MAX_MESSAGES = 4096
 MAX_NESTING = 64
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 512
+MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 1024
 MAX_REQUEST_BYTES = 64 << 20
+_FOR_CHATS = ("tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+_FREE_FORM = ("stop", "response_format", "tools", "chat_template_kwargs", "cache_salt")
 
 Int32 = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
-FinishReason = Literal["stop", "length"]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+# The last two are answered by one `Output`, without the model.
+Task = Literal["generate", "tokenize", "detokenize"]
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """How to choose tokens and when to end. `None` leaves the choice to the model's generation defaults."""
+    """All that shapes an answer besides its prompt. `None` leaves a choice to the model's generation defaults.
+
+    An engine of an earlier release refuses a field that it does not know, so such fields belong here.
+    """
 
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
@@ -34,9 +46,22 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     stop: Annotated[tuple[StopString, ...], Meta(max_length=MAX_STOP_STRINGS)] = ()
     stop_token_ids: Annotated[tuple[Int32, ...], Meta(max_length=256)] = ()
-    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    max_tokens: Int32 | None = None  # 0 only with `echo`
     min_tokens: Int32 = 0
     ignore_eos: bool = False
+    logit_bias: Annotated[dict[Int32, Bias], Meta(max_length=MAX_BIASED_TOKENS)] = {}
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    echo: bool = False  # the text and the log-probabilities begin with the prompt's
+    response_format: ResponseFormat | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    add_special_tokens: bool | None = None  # by default for a text prompt; a chat template writes its own
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=1024)] | None = None
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -52,6 +77,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_background: bool = False  # it gives up its place to any request that is not
     # Set when an engine had accepted the request: what the caller has received, with the text of those tokens.
     generated: list[int] | None = None
+    task: Task = "generate"
 
     @classmethod
     def build(cls, /, *, prompt: object = "", messages: object = None, **options: object) -> Self:
@@ -60,23 +86,73 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         given = {name: value for name, value in options.items() if value is not None}
         if isinstance(stop := given.get("stop"), str):
             given["stop"] = [stop] if stop else []
+        if isinstance(kind := given.get("response_format"), type):
+            given["response_format"] = format_of_class(kind)
         given.setdefault("seed", secrets.randbits(63))
         fields = {"id": secrets.token_hex(12), "created": time.time(), "prompt": prompt, "messages": messages}
         try:
-            sampling = msgspec.convert(given, Sampling)
+            sampling = msgspec.convert(given, Sampling, str_keys=True)
             request = msgspec.convert(fields | own | {"sampling": sampling}, cls)
         except msgspec.ValidationError as error:
             raise InvalidRequest.from_validation(error) from None
-        if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
-            message = f"min_tokens: {sampling.min_tokens} is more than max_tokens, {sampling.max_tokens}"
-            raise InvalidRequest(message, param="min_tokens")
-        for name, value in (("prompt", request.prompt), ("messages", request.messages), ("stop", sampling.stop)):
-            _check_portable(name, value)
+        _check_combination(request)
+        _check_portable("prompt", request.prompt)
+        _check_portable("messages", request.messages)
+        for name in _FREE_FORM:
+            if value := getattr(sampling, name):
+                _check_portable(name, value)
         return request
+
+    @classmethod
+    def build_lookup(cls, task: Task, /, **fields: object) -> Self:
+        """An engine that knows no tasks refuses the `max_tokens`, rather than generate."""
+        request = cls.build(**fields)
+        return msgspec.structs.replace(
+            request, task=task, sampling=msgspec.structs.replace(request.sampling, max_tokens=0)
+        )
 
     @property
     def deadline(self) -> float | None:
         return None if self.timeout is None else self.created + self.timeout
+
+
+def _check_combination(request: Request) -> None:
+    sampling = request.sampling
+    is_chat, choice = request.messages is not None, sampling.tool_choice
+    is_guided = not isinstance(sampling.response_format, TextFormat | None) or (
+        bool(sampling.tools) and choice != "none"
+    )
+    names = [tool.function.name for tool in sampling.tools]
+    chosen = [choice] if isinstance(choice, NamedTool) else []
+    chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else chosen
+    unknown = next((tool.function.name for tool in chosen if tool.function.name not in names), None)
+    most = sampling.max_tokens
+    faults = (
+        ("max_tokens", most == 0 and not sampling.echo, "0 is allowed only with echo"),
+        (
+            "min_tokens",
+            most is not None and sampling.min_tokens > most,
+            f"{sampling.min_tokens} is more than max_tokens, {most}",
+        ),
+        ("min_tokens", sampling.min_tokens and is_guided, "it cannot be combined with response_format or tools"),
+        ("top_logprobs", sampling.top_logprobs and not sampling.logprobs, "it needs logprobs to be true"),
+        ("echo", sampling.echo and is_chat, "it is for plain prompts, not for messages"),
+        ("tools", len(set(names)) < len(names), "two have the same name"),
+        ("tool_choice", choice == "required" and not names, "there are no tools to call"),
+        ("tool_choice", unknown, f"{unknown!r} is not among the tools"),
+        (
+            "continue_final_message",
+            sampling.continue_final_message and sampling.add_generation_prompt,
+            "it cannot be combined with add_generation_prompt",
+        ),
+        *(
+            (name, getattr(sampling, name) and not is_chat, "it needs messages, not a plain prompt")
+            for name in _FOR_CHATS
+        ),
+    )
+    for name, is_at_fault, reason in faults:
+        if is_at_fault:
+            raise InvalidRequest(f"{name}: {reason}", param=name)
 
 
 def is_too_deep(value: object) -> bool:
@@ -90,10 +166,11 @@ def is_too_deep(value: object) -> bool:
 def _check_portable(name: str, value: object) -> None:
     """Lone surrogates, foreign objects and huge numbers must fail alike on every transport."""
     try:
-        num_bytes = len(msgspec.msgpack.encode(value))
+        num_bytes = len(encoded := msgspec.msgpack.encode(value))
+        is_deep = name != "prompt" and is_too_deep(msgspec.msgpack.decode(encoded))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequest(f"{name}: not plain text and data ({error})", param=name) from None
-    if name == "messages" and is_too_deep(value):  # after the encoder, which refuses a cycle
+    if is_deep:
         raise InvalidRequest(f"{name}: nested more than {MAX_NESTING} levels deep", param=name)
     if num_bytes > MAX_REQUEST_BYTES:
         raise RequestTooLarge(f"{name}: {num_bytes} bytes is more than the limit of {MAX_REQUEST_BYTES}", param=name)
@@ -104,16 +181,26 @@ class Accepted(msgspec.Struct, frozen=True, tag=True, array_like=True):
 
     request_id: str
     num_prompt_tokens: int
+    max_model_len: int = 0  # only for the task "tokenize"
 
 
 class Output(msgspec.Struct, frozen=True, tag=True, array_like=True):
-    """New tokens and the text that they release, which may be empty. A finish reason ends the request."""
+    """New tokens and what they release, which may be nothing. A finish reason ends the request."""
 
     request_id: str
     token_ids: list[int]
     text: str
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    stop_string: str | None = None
+    num_reasoning_tokens: int = 0  # of the whole answer so far
+
+    @property
+    def has_content(self) -> bool:
+        return bool(self.text or self.reasoning or self.tool_calls)
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True, array_like=True):

@@ -1,21 +1,52 @@
 """What callers get back. These are dataclasses, so that a Flask view can return them inside its JSON."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from headrace.bridge.messages import FinishReason
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Token counts. `cached_tokens` is the part of `prompt_tokens` that came from the prefix cache."""
+    """Token counts. `cached_tokens` is part of `prompt_tokens`, and `reasoning_tokens` of `completion_tokens`."""
 
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability by the model alone: before temperature, penalties, bias and grammar."""
+
+    token_id: int
+    token: str  # with U+FFFD where `bytes` are not whole characters
+    bytes: list[int]
+    logprob: float | None  # None for the first token of an echoed prompt
+    top_logprobs: list["Logprob"] = field(default_factory=list)  # likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON, unless the answer was cut short
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """A piece of call number `index`. Only a call's first piece has `id` and `name`."""
+
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,13 +57,55 @@ class Completion:
     token_ids: list[int]
     finish_reason: FinishReason
     usage: Usage
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)  # if asked for, one a token; an echoed prompt's come first
+    stop_string: str | None = None  # the one that ended it
+    parsed: Any = None  # an instance of the class that was given as `response_format`
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A piece of an answer. Only the last has `finish_reason` and `usage`, and only its `text` can be empty."""
+    """A piece of an answer. Only the last has `finish_reason`, `usage` and `stop_string`.
+
+    Every other has some `text`, `reasoning` or `tool_calls`.
+    """
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    stop_string: str | None = None
+
+
+def join_chunks(chunks: Iterable[Chunk]) -> Completion:
+    """`chunks` are all of an answer's."""
+    pieces = list(chunks)
+    last = pieces[-1]
+    if last.finish_reason is None or last.usage is None:
+        raise ValueError("the answer has not ended")
+    deltas = merge_deltas(delta for piece in pieces for delta in piece.tool_calls)
+    return Completion(
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token_id for piece in pieces for token_id in piece.token_ids],
+        finish_reason=last.finish_reason,
+        usage=last.usage,
+        reasoning="".join(piece.reasoning for piece in pieces),
+        tool_calls=[ToolCall(delta.id or "", delta.name or "", delta.arguments) for delta in deltas],
+        logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
+        stop_string=last.stop_string,
+    )
+
+
+def merge_deltas(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    """One for each call."""
+    by_index: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [
+        ToolCallDelta(index, "".join(delta.arguments for delta in some), some[0].id, some[0].name)
+        for index, some in by_index.items()
+    ]

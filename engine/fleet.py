@@ -77,7 +77,7 @@ class Fleet:
         fitting = [
             (replica, service)
             for replica in self.replicas
-            if (service := replica.service) and sequence.max_len <= service.pool_tokens
+            if (service := replica.service) and sequence.max_len - 1 <= service.pool_tokens  # the last is not computed
         ]
         replica, service = fitting[0]
         if len(fitting) > 1:

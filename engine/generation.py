@@ -1,8 +1,10 @@
 """One request's answer: tokens become text, and the text decides when it ends."""
 
-from headrace.bridge.messages import FinishReason, Output
+from headrace.bridge.messages import Output
+from headrace.bridge.results import FinishReason
 from headrace.engine.sequence import Sequence
 from headrace.engine.text.detokenizer import Detokenizer
+from headrace.engine.worker.protocol import Score
 
 
 class Generation:
@@ -16,7 +18,7 @@ class Generation:
         self._silent_ids = silent_ids
         self._length = sequence.choice.num_prompt_tokens
 
-    def push(self, token_id: int) -> Output:
+    def push(self, token_id: int, score: Score | None = None) -> Output:
         """Depends on the tokens alone, so pushing them again rebuilds a lost request's held-back text."""
         self._length += 1
         sequence, detokenizer = self.sequence, self._detokenizer

@@ -11,6 +11,7 @@ from headrace.bridge.messages import Accepted
 from headrace.engine.generation import Generation
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
+from headrace.engine.worker.protocol import Score
 
 
 @dataclass(slots=True)
@@ -52,13 +53,17 @@ class Ledger:
         self._schedulers[sequence] = scheduler
         scheduler.add(sequence)
 
-    def emit(self, sequence: Sequence, token_id: int) -> None:
+    def emit(self, sequence: Sequence, token_id: int, score: Score | None) -> None:
         ticket, generation = self._accepted[sequence]
-        output = generation.push(token_id)
+        try:
+            output = generation.push(token_id, score)
+        except HeadraceError as error:
+            return self.fail(ticket, error)
         if output.finish_reason:
             self.close(ticket)
         if not ticket.cancelled:
             ticket.deliver(output)
+        return None
 
     def close(self, ticket: Ticket) -> bool:
         """Forget the request and free its blocks; false if it had ended already."""

@@ -12,15 +12,20 @@ from dataclasses import dataclass, field
 from headrace.engine.blocks import BlockPool
 from headrace.engine.sequence import Sequence
 from headrace.engine.waiting import WaitingLine
-from headrace.engine.worker.protocol import Row
+from headrace.engine.worker.protocol import Row, Sampled, Score
 
 
 @dataclass(slots=True)
 class Plan:
     budget: int  # tokens still free
+    max_samples: int
     rows: list[Row] = field(default_factory=list)
     owners: list[tuple[Sequence, int]] = field(default_factory=list)  # each row's sequence, and its epoch then
     num_samples: int = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.budget > 0 and self.num_samples < self.max_samples
 
     @property
     def num_tokens(self) -> int:
@@ -53,8 +58,8 @@ class Scheduler:
         else:
             self._evict(sequence)
 
-    def plan(self, budget: int) -> Plan | None:
-        plan = Plan(budget)
+    def plan(self, budget: int, max_samples: int | None = None) -> Plan | None:
+        plan = Plan(budget, max_samples or budget)
         if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
             self._plan_alone(plan, min(suspects))
         else:
@@ -62,21 +67,27 @@ class Scheduler:
             self._plan_prefills(plan, self._plan_decodes(plan))
         return plan if plan.rows else None
 
-    def commit(self, plan: Plan, token_ids: list[int]) -> list[tuple[Sequence, int]]:
+    def commit(self, plan: Plan, sampled: Sampled) -> list[tuple[Sequence, int, Score | None]]:
         """Return each sequence's new token. The caller removes the sequences that are done."""
-        committed, index = [], 0
+        committed, index, num_scores = [], 0, 0
         for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True):
-            if epoch == sequence.epoch:
-                end = row.start + len(row.token_ids)
-                if sequence.num_crashes and end >= sequence.crashed_at:
-                    sequence.clear_suspicion()
-                    self.implicated.discard(sequence)
-                if row.num_samples:
-                    sequence.token_ids.append(token_ids[index])
-                    if sequence.num_computed == end:  # otherwise a later plan is waiting for a sample of its own
-                        sequence.pending_sample = None
-                    committed.append((sequence, token_ids[index]))
+            scores = []
+            if row.choice.top_logprobs is not None:
+                scores = sampled.scores[num_scores : (num_scores := num_scores + row.num_samples)]
             index += row.num_samples
+            if epoch != sequence.epoch:
+                continue
+            end = row.start + len(row.token_ids)
+            if sequence.num_crashes and end >= sequence.crashed_at:
+                sequence.clear_suspicion()
+                self.implicated.discard(sequence)
+            if row.targets:
+                sequence.prompt_scores += scores[: len(row.targets)]
+            if row.num_samples > len(row.targets):
+                sequence.token_ids.append(token_id := sampled.token_ids[index - 1])
+                if sequence.num_computed == end:  # otherwise a later plan is waiting for a sample of its own
+                    sequence.pending_sample = None
+                committed.append((sequence, token_id, scores[-1] if scores else None))
         return committed
 
     def blame(self, plans: list[Plan]) -> list[Sequence]:
@@ -116,13 +127,13 @@ class Scheduler:
         for sequence in self.running:  # preemption only shortens the list from its end
             if sequence.num_uncomputed > 1:
                 prefilling.append(sequence)
-            elif plan.budget and sequence.length < sequence.max_len and self._grow(sequence):
+            elif plan.has_room and sequence.length < sequence.max_len and self._grow(sequence):
                 self._add_row(plan, sequence)
         return prefilling
 
     def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
         may_admit = True
-        while plan.budget:
+        while plan.has_room:
             newcomer = self.waiting.first() if may_admit else None
             if newcomer and (not prefilling or newcomer < prefilling[0]):
                 may_admit = self._admit(newcomer)
@@ -174,11 +185,11 @@ class Scheduler:
         return True
 
     def _find_cached(self, sequence: Sequence) -> list[int]:
-        """Cached blocks that continue what it has computed. The last token is left, since it yields the logits."""
+        """Cached blocks that continue what it has computed."""
         found = []
         size = self.block_size
         if self.prefix_cache:
-            for index in range(sequence.num_computed // size, (len(sequence.token_ids) - 1) // size):
+            for index in range(sequence.num_computed // size, sequence.num_cacheable // size):
                 block = self.pool.find(sequence.prefix(index, size))
                 if block is None:
                     break
@@ -201,18 +212,26 @@ class Scheduler:
 
     def _add_row(self, plan: Plan, sequence: Sequence) -> None:
         start = sequence.num_computed
-        end = sequence.num_computed = min(sequence.length, start + plan.budget)
+        end = min(sequence.length, start + plan.budget)
+        targets: list[int] = []
+        if len(sequence.prompt_scores) < sequence.num_scores_wanted:
+            first = max(start, len(sequence.prompt_scores))
+            end = min(end, first + plan.max_samples - plan.num_samples)  # so logits take memory by the chunk
+            targets = sequence.token_ids[first + 1 : end + 1].tolist()
+        sequence.num_computed = end
         pending = sequence.pending_sample
         token_ids = sequence.token_ids[start:end].tolist() if pending is None else [~pending]
-        samples = end == sequence.length
-        history = sequence.token_ids[:start].tobytes() if samples and sequence.choice.has_penalties else b""
-        mask = sequence.early_mask if samples and end < sequence.min_len else b""
-        plan.rows.append(Row(token_ids, start, sequence.blocks.tobytes(), sequence.choice, int(samples), history, mask))
+        row = Row(token_ids, start, sequence.blocks.tobytes(), sequence.choice, len(targets), targets=targets)
+        if end == sequence.length:
+            row.num_samples += 1
+            row.mask = sequence.early_mask if end < sequence.min_len else sequence.guide_mask
+            sequence.pending_sample = plan.num_samples + len(targets)
+        if row.num_samples and sequence.choice.has_penalties:
+            row.history = sequence.token_ids[:start].tobytes()
+        plan.rows.append(row)
         plan.owners.append((sequence, sequence.epoch))
         plan.budget -= end - start
-        if samples:
-            sequence.pending_sample = plan.num_samples
-            plan.num_samples += 1
+        plan.num_samples += row.num_samples
         if self.prefix_cache:
             self._publish(sequence)
 

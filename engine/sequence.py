@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable
 
-from headrace.engine.worker.protocol import Choice
+from headrace.engine.worker.protocol import Choice, Score
 
 # Requests go in order of arrival, shifted by these head starts. The order never changes, so nobody starves.
 PRIORITY_STEP_S = 10.0
@@ -28,12 +28,19 @@ class Sequence:
         arrival: float = 0.0,
         priority: int = 0,
         is_background: bool = False,
+        salt: bytes = b"",
+        scores_prompt: bool = False,
+        is_guided: bool = False,
     ) -> None:
         self.token_ids = array("i", token_ids)
         self.choice = choice
         self.max_len = max_len  # of prompt and answer together, like min_len
         self.min_len = min_len
         self.early_mask = early_mask  # applies until min_len
+        self.is_guided = is_guided  # its next mask follows from its last token, so no step can be planned ahead
+        self.guide_mask = b""  # for its next token; empty allows all
+        self.prompt_scores: list[Score] = []  # of its second token and on; complete before the first sample commits
+        self.num_scores_wanted = choice.num_prompt_tokens - 1 if scores_prompt else 0
         self.is_background = is_background
         self.order = is_background, order_of(arrival, priority, choice.num_prompt_tokens)
 
@@ -49,6 +56,7 @@ class Sequence:
         self.suspicion = 0
         self.last_crash = range(0)  # the positions that were being computed
         self.crashed_at = 0  # it is cleared once this many tokens are computed
+        self._root = hashlib.sha256(b"salt" + salt).digest()  # sequences with different salts share no block
         self._prefixes: list[bytes] = []
 
     def __lt__(self, other: "Sequence") -> bool:
@@ -61,6 +69,12 @@ class Sequence:
     @property
     def num_uncomputed(self) -> int:
         return self.length - self.num_computed
+
+    @property
+    def num_cacheable(self) -> int:
+        """How many tokens may come from the prefix cache: those whose logits nobody needs."""
+        num_scored = len(self.prompt_scores)
+        return num_scored if num_scored < self.num_scores_wanted else len(self.token_ids) - 1
 
     def note_crash(self, positions: range, *, is_alone: bool) -> None:
         """A request that causes a crash does so at the same tokens each time, so a crash elsewhere weighs less."""
@@ -87,5 +101,5 @@ class Sequence:
         prefixes = self._prefixes
         while (index := len(prefixes)) <= block_index:
             tokens = self.token_ids[index * block_size : (index + 1) * block_size]
-            prefixes.append(hashlib.sha256((prefixes[-1] if prefixes else b"") + tokens.tobytes()).digest())
+            prefixes.append(hashlib.sha256((prefixes[-1] if prefixes else self._root) + tokens.tobytes()).digest())
         return prefixes[block_index]

@@ -48,7 +48,7 @@ class Stepper:
             began, seconds = (now := time.monotonic()), now - began
             if isinstance(reply, Sampled):
                 self._pace.note_step(work, seconds)
-                self._commit(self.in_flight.popleft(), reply.token_ids)
+                self._commit(self.in_flight.popleft(), reply)
             else:
                 await self._shrink(team, reply)
 
@@ -73,15 +73,17 @@ class Stepper:
     def _plan(self, ready: Ready) -> Plan | None:
         if self.in_flight and self._scheduler.implicated:
             return None  # one step at a time, so that a crash points at the right requests
-        return self._scheduler.plan(self._pace.budget(ready.max_batch_tokens, time.monotonic()))
+        if any(s.is_guided and s.pending_sample is not None for plan in self.in_flight for s, _ in plan.owners):
+            return None
+        return self._scheduler.plan(self._pace.budget(ready.max_batch_tokens, time.monotonic()), ready.max_samples)
 
-    def _commit(self, plan: Plan, token_ids: list[int]) -> None:
-        for sequence, token_id in self._scheduler.commit(plan, token_ids):
+    def _commit(self, plan: Plan, sampled: Sampled) -> None:
+        for sequence, token_id, score in self._scheduler.commit(plan, sampled):
             if token_id < 0:
                 self._ledger.fail_sequence(sequence, GenerationFailed("the model's logits were not finite numbers"))
             else:
-                self._ledger.emit(sequence, token_id)
-        if token_ids:
+                self._ledger.emit(sequence, token_id, score)
+        if sampled.token_ids:
             self._on_token()
         if not self._scheduler.implicated:
             self._pace.note_recovered()

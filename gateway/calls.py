@@ -18,9 +18,9 @@ MAX_QUEUED_CHUNKS = 16  # a reader that is further behind gets the rest merged
 class _Mailbox:
     """The half of a call that the transport holds, so that dropping the other half can cancel."""
 
-    def __init__(self, *, is_chunked: bool) -> None:
+    def __init__(self, request: Request, *, is_chunked: bool) -> None:
         self.changed = threading.Condition()
-        self.transcript = Transcript()
+        self.transcript = Transcript(len(request.generated or ()))
         self.chunks: deque[Chunk] = deque()
         self.is_closed = False
         self._is_chunked = is_chunked
@@ -29,7 +29,7 @@ class _Mailbox:
         with self.changed:
             self.transcript.add(event)
             if isinstance(event, Output) and event.finish_reason is None:
-                if not (self._is_chunked and event.text and len(self.chunks) < MAX_QUEUED_CHUNKS):
+                if not (self._is_chunked and event.has_content and len(self.chunks) < MAX_QUEUED_CHUNKS):
                     return
                 self.chunks.append(self.transcript.take_chunk())
             self.changed.notify_all()
@@ -38,10 +38,10 @@ class _Mailbox:
         return self.transcript.is_over or self.is_closed
 
     def has_verdict(self) -> bool:
-        return self.transcript.is_accepted or self.is_over()
+        return self.transcript.accepted is not None or self.is_over()
 
     def has_news(self) -> bool:
-        return bool(self.chunks) or self.transcript.has_text or self.is_over()
+        return bool(self.chunks) or self.transcript.has_content or self.is_over()
 
 
 class Call:
@@ -53,7 +53,7 @@ class Call:
         self, transport: Transport, request: Request, client: ClientWatch | None, *, is_chunked: bool = False
     ) -> None:
         self._client = client
-        self._mailbox = _Mailbox(is_chunked=is_chunked)
+        self._mailbox = _Mailbox(request, is_chunked=is_chunked)
         self._open = transport, transport.submit(request, self._mailbox.deliver)
 
     @property
@@ -68,12 +68,12 @@ class Call:
         """Wait until the engine accepts the request, or return why it did not."""
         self._wait(self._mailbox.has_verdict)
         transcript = self._mailbox.transcript
-        return transcript.error.to_error() if transcript.error and not transcript.is_accepted else None
+        return transcript.error.to_error() if transcript.error and not transcript.accepted else None
 
     def completion(self) -> Completion:
         self._wait(self._mailbox.is_over)
         self.end()
-        return self._mailbox.transcript.completion()
+        return self._mailbox.transcript.take_completion()
 
     def next_chunk(self) -> Chunk | None:
         """Text that came before a failure is returned before the failure is raised."""
@@ -86,7 +86,7 @@ class Call:
                 return None
             if mailbox.chunks:
                 return mailbox.chunks.popleft()
-            if mailbox.transcript.has_text and mailbox.transcript.finish_reason is None:
+            if mailbox.transcript.has_content and mailbox.transcript.finish_reason is None:
                 return mailbox.transcript.take_chunk()
         self.end()
         return mailbox.transcript.take_chunk()

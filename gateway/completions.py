@@ -5,8 +5,7 @@ from typing import Any
 
 from flask import Response
 
-from headrace.bridge.messages import FinishReason
-from headrace.bridge.results import Chunk, Usage
+from headrace.bridge.results import Chunk, FinishReason, Usage
 from headrace.gateway.backends import Backend
 from headrace.gateway.calls import Call, Stream
 from headrace.gateway.disconnects import ClientWatch

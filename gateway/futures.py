@@ -102,7 +102,7 @@ class CompletionFuture(Future[Completion]):
             if error := self._transcript.error:
                 self.set_exception(error.to_error())
             else:
-                self.set_result(self._transcript.completion())
+                self.set_result(self._transcript.take_completion())
         if self._callbacks:
             try:
                 self._callback_threads.run(self._run_callbacks)

@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 import msgspec
 
 from headrace.bridge.errors import ErrorRecord, HeadraceError, InvalidRequest
-from headrace.bridge.messages import FinishReason, Request
-from headrace.bridge.results import Completion, Usage
+from headrace.bridge.messages import Request
+from headrace.bridge.results import Completion, FinishReason, Usage
 
 VERSION = b"1"
 # Not the request, which may be megabytes.

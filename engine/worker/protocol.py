@@ -46,13 +46,15 @@ class Choice(msgspec.Struct, frozen=True, array_like=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     num_prompt_tokens: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once; added before the penalties
+    top_logprobs: int | None = None  # with a number, each sample is scored, and so many likeliest tokens with it
 
     @property
     def has_penalties(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
-class Row(msgspec.Struct, frozen=True, array_like=True):
+class Row(msgspec.Struct, array_like=True):
     """One sequence's part of a step: compute `token_ids`, the first of which stands at position `start`."""
 
     # A negative id, ~i, is sample i of the step before, which had not come back when this one was planned.
@@ -63,6 +65,7 @@ class Row(msgspec.Struct, frozen=True, array_like=True):
     num_samples: int = 0  # choose a next token after each of the last so many tokens
     history: bytes = b""  # with penalties: the `start` tokens before this row, as native int32
     mask: bytes = b""  # a bit for each allowed token, lowest first, in whole 32-bit words; empty allows all
+    targets: list[int] = []  # the first so many samples are not chosen: these tokens are scored in their place
 
 
 class Step(msgspec.Struct, frozen=True, tag=True):
@@ -81,13 +84,23 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     num_blocks: int
     block_size: int
     max_batch_tokens: int
+    max_samples: int  # of one step
     steps_in_flight: int = 1  # 2 lets the engine plan the next step while this one runs
     warnings: tuple[str, ...] = ()
     deterministic: bool = True  # an answer does not depend on its batch
 
 
+class Score(msgspec.Struct, frozen=True, array_like=True):
+    """From the model's own logits, before bias, penalties, mask and temperature."""
+
+    logprob: float  # of the chosen token, or of the target
+    top_ids: list[int]  # likeliest first, and the lower id first in a tie
+    top_logprobs: list[float]
+
+
 class Sampled(msgspec.Struct, frozen=True, tag=True):
     token_ids: list[int]  # every sample of the step, in row order; -1 where the logits were not finite
+    scores: list[Score] = []  # for every sample of the rows that have `top_logprobs`, in the same order
 
 
 class Fault(msgspec.Struct, frozen=True, tag=True):

@@ -59,6 +59,7 @@ class Runner:
             num_blocks=executor.num_blocks,
             block_size=BLOCK_SIZE,
             max_batch_tokens=executor.max_batch_tokens,
+            max_samples=len(executor.decoder.sampled),
             steps_in_flight=executor.steps_in_flight,
             warnings=(*doubtful_settings(settings, spec, device), *self.self_test.warnings, *executor.warnings),
             deterministic=self.self_test.is_deterministic,

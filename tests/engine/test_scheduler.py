@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from headrace.engine.blocks import BlockPool
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import PRIORITY_STEP_S, Sequence
-from headrace.engine.worker.protocol import Choice
+from headrace.engine.worker.protocol import Choice, Sampled, Score
 
 BLOCK = 4
 
@@ -27,8 +27,13 @@ def answer(prompt, count):
     return tokens
 
 
+def score_of(tokens):
+    return Score(float(zlib.crc32(bytes(tokens))), [], [])
+
+
 def sequence(prompt, count=4, **options):
-    return Sequence(prompt, Choice(seed=0, num_prompt_tokens=len(prompt)), max_len=len(prompt) + count, **options)
+    choice = Choice(seed=0, num_prompt_tokens=len(prompt), top_logprobs=0 if options.get("scores_prompt") else None)
+    return Sequence(prompt, choice, max_len=len(prompt) + count, **options)
 
 
 class ListWorker:
@@ -49,19 +54,22 @@ class ListWorker:
                 self.slots[slot(row, position)] = prefix
                 written[slot(row, position)] += 1
         assert set(written.values()) == {1}
-        self.samples = []
+        self.samples, scores = [], []
         for row in plan.rows:
             end = row.start + len(row.token_ids)
             tokens = self.slots[slot(row, end - 1)]
             assert [self.slots[slot(row, position)] for position in range(end)] == [tokens[: n + 1] for n in range(end)]
-            if row.num_samples:
-                self.samples.append(next_token(tokens))
-        return self.samples
+            for index in range(row.num_samples):
+                seen = tokens[: end - row.num_samples + index + 1]
+                self.samples.append(row.targets[index] if index < len(row.targets) else next_token(seen))
+                if row.choice.top_logprobs is not None:
+                    scores.append(score_of((*seen, self.samples[-1])))
+        return Sampled(self.samples, scores)
 
 
 def step(scheduler, worker, budget=64):
     plan = scheduler.plan(budget)
-    for done, _ in scheduler.commit(plan, worker.run(plan)):
+    for done, *_ in scheduler.commit(plan, worker.run(plan)):
         if len(done.token_ids) == done.max_len:
             scheduler.remove(done)
     return plan
@@ -91,9 +99,10 @@ class Machine(RuleBasedStateMachine):
         count=st.integers(1, 12),
         ends_after=st.integers(1, 24),
         priority=st.integers(-1, 1),
+        scored=st.booleans(),
     )
-    def submit(self, shared, own, count, ends_after, priority):
-        new = sequence([1] * shared + own, count, arrival=len(self.submitted), priority=priority)
+    def submit(self, shared, own, count, ends_after, priority, scored):
+        new = sequence([1] * shared + own, count, arrival=len(self.submitted), priority=priority, scores_prompt=scored)
         self.live[new] = answer(new.token_ids, min(count, ends_after))  # as at a stop string, which nobody foresees
         self.submitted.append(new)
         self.scheduler.add(new)
@@ -104,10 +113,11 @@ class Machine(RuleBasedStateMachine):
         self.end(list(self.live)[index % len(self.live)])
 
     @precondition(lambda self: len(self.in_flight) < 2)
-    @rule(budget=st.integers(1, 24))
-    def plan(self, budget):
-        if plan := self.scheduler.plan(budget):
+    @rule(budget=st.integers(1, 24), max_samples=st.integers(1, 8))
+    def plan(self, budget, max_samples=3):
+        if plan := self.scheduler.plan(budget, max_samples):
             assert plan.num_tokens <= budget
+            assert sum(row.num_samples for row in plan.rows) <= max_samples
             self.in_flight.append(plan)
         else:
             assert self.in_flight or not self.live, "idle with work to do"
@@ -116,7 +126,9 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def commit(self):
         plan = self.in_flight.popleft()
-        for advanced, _ in self.scheduler.commit(plan, self.worker.run(plan)):
+        for advanced, *_ in self.scheduler.commit(plan, self.worker.run(plan)):
+            wanted = range(2, advanced.num_scores_wanted + 2)
+            assert advanced.prompt_scores == [score_of(tuple(advanced.token_ids[:end])) for end in wanted]
             expected = self.live[advanced]
             assert advanced.token_ids.tolist() == expected[: len(advanced.token_ids)]
             if len(advanced.token_ids) == len(expected):
@@ -231,7 +243,7 @@ def test_only_the_request_that_crashes_alone_is_convicted():
                 scheduler.remove(culprit)
             scheduler.reset()
             continue
-        for done, _ in scheduler.commit(plan, worker.run(plan)):
+        for done, *_ in scheduler.commit(plan, worker.run(plan)):
             if len(done.token_ids) == done.max_len:
                 scheduler.remove(done)
     assert convicted == [sequences[2]]
@@ -271,3 +283,13 @@ def test_the_pool_prefers_blank_blocks_then_untouched_ones_then_the_stalest_cach
         pool.release(block)
     assert [pool.allocate() for _ in range(3)] == [blank, 3, old]
     assert (pool.find(b"old"), pool.find(b"new")) == (None, new)
+
+
+def test_only_requests_with_the_same_salt_share_blocks():
+    scheduler, worker = Scheduler(64, BLOCK, 4), ListWorker()
+    cached = []
+    for salt in (b"", b"a", b"b", b"a", b""):
+        scheduler.add(request := sequence([1] * 13, salt=salt))
+        finish(scheduler, worker)
+        cached.append(request.num_cached)
+    assert cached == [0, 0, 0, 12, 12]

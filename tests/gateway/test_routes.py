@@ -231,7 +231,7 @@ def test_the_hosts_own_views(make_app):
     client.application.add_url_rule("/ask", view_func=lambda: llm.sse(llm.stream("a")))
     refused = client.get("/ask")
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "3")
-    usage = {"prompt_tokens": 1, "completion_tokens": 2, "cached_tokens": 0}
+    usage = {"prompt_tokens": 1, "completion_tokens": 2, "cached_tokens": 0, "reasoning_tokens": 0}
     last = {"text": "lo", "finish_reason": "stop", "usage": usage}
     assert events(client.get("/ask")) == [{"text": "Hel"}, last, "data: [DONE]"]
 
