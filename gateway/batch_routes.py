@@ -16,6 +16,7 @@ from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import Json
 from headrace.gateway.file_routes import ExpiresAfter, file_stores
 from headrace.gateway.listing import holder_of, list_page
+from headrace.gateway.openapi import described
 from headrace.gateway.responses import json_response
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) 
         return [_batch_store(backend) for backend in served()]
 
     @blueprint.post("/v1/batches")
+    @described("Start a batch", _Order)
     def create_batch() -> Response:
         backends = served()
         files, max_bytes = file_stores(backends), backends[0].settings.max_body_bytes
@@ -58,14 +60,17 @@ def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) 
             return json_response(_describe(_Intake(backends, order).run(lines)))
 
     @blueprint.get("/v1/batches")
+    @described("List the batches", query={"after": str, "limit": int, "order": Literal["asc", "desc"]})
     def list_batches() -> Response:
         return list_page(stores(), lambda store, batch_id: _describe(store.read(batch_id)), DEFAULT_LISTED, MAX_LISTED)
 
     @blueprint.get("/v1/batches/<batch_id>")
+    @described("Describe a batch")
     def get_batch(batch_id: str) -> Response:
         return json_response(_describe(holder_of(stores(), batch_id).read(batch_id)))
 
     @blueprint.post("/v1/batches/<batch_id>/cancel")
+    @described("Cancel a batch")
     def cancel_batch(batch_id: str) -> Response:
         return json_response(_describe(holder_of(stores(), batch_id).cancel(batch_id)))
 

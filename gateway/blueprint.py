@@ -15,6 +15,7 @@ from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import answer
 from headrace.gateway.file_routes import add_file_routes
 from headrace.gateway.job_routes import add_job_routes
+from headrace.gateway.openapi import EVENTS, JSON, build_document, described
 from headrace.gateway.responses import error_response, json_response
 from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.status import cause_of, describe_engines
@@ -50,25 +51,30 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
         return run_auth_hooks(backends.auth_hooks)
 
     @blueprint.post("/v1/completions")
+    @described("Continue a prompt", CompletionBody, replies=(JSON, EVENTS))
     def completions() -> Response:
         return complete(CompletionBody)
 
     @blueprint.post("/v1/chat/completions")
+    @described("Answer a conversation", ChatBody, replies=(JSON, EVENTS))
     def chat_completions() -> Response:
         return complete(ChatBody)
 
     @blueprint.get("/v1/models")
+    @described("List the models")
     def models() -> Response:
         return json_response({"object": "list", "data": [model_card(backend) for backend in served()]})
 
     # A folder's name begins with a slash, which the `path` converter alone would not take.
     @blueprint.get("/v1/models/<path:model_id>")
     @blueprint.get("/v1/models//<path:model_id>", merge_slashes=False)
+    @described("Describe a model")
     def model(model_id: str) -> Response:
         is_folder = request.path.endswith(f"//{model_id}")
         return json_response(model_card(choose_model(served(), f"/{model_id}" if is_folder else model_id)))
 
     @blueprint.get("/health")
+    @described("200 while requests can be served")
     def health() -> Response:
         verdicts = [(backend.model_name, *_health_of(backend.transport)) for backend in served()]
         for model_name, state, cause in verdicts:
@@ -77,8 +83,14 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
         return json_response({"state": next((state for _, state, _ in verdicts if state != "ready"), "ready")})
 
     @blueprint.get("/status")
+    @described("The state of each engine")
     def status() -> Response:
         return json_response(describe_engines(engine for backend in served() for engine in backend.transport.status()))
+
+    @blueprint.get("/openapi.json")
+    @described("This description")
+    def openapi() -> Response:
+        return json_response(build_document(needs_key=bool(backends.current().settings.api_keys)))
 
     add_job_routes(blueprint, served)
     add_file_routes(blueprint, served)

@@ -5,7 +5,7 @@ from typing import Any
 
 from flask import Response
 
-from headrace.bridge.results import Chunk, FinishReason, Usage
+from headrace.bridge.results import Chunk, Completion, FinishReason, Usage
 from headrace.gateway.backends import Backend
 from headrace.gateway.calls import Call, Stream
 from headrace.gateway.disconnects import ClientWatch
@@ -62,13 +62,11 @@ def answer(backend: Backend, body: CompletionBody | ChatBody) -> Response:
     return json_response(envelope | choices | _usage(completion.usage))
 
 
-def whole_answer(
-    request_id: str, created: int, model: str, text: str, finish_reason: FinishReason, usage: Usage, is_chat: bool
-) -> Json:
+def whole_answer(request_id: str, created: int, model: str, completion: Completion, is_chat: bool) -> Json:
     """The body that `answer` would send, for an answer that is already there."""
     form = _ChatFormat() if is_chat else _TextFormat()
     envelope = {"id": f"{form.id_prefix}-{request_id}", "object": form.whole_object, "created": created, "model": model}
-    return envelope | _choices(form.whole(text), finish_reason) | _usage(usage)
+    return envelope | _choices(form.whole(completion.text), completion.finish_reason) | _usage(completion.usage)
 
 
 def _events(chunks: Iterable[Chunk], form: _TextFormat, envelope: Json, include_usage: bool) -> Iterator[bytes]:

@@ -7,12 +7,13 @@ import msgspec
 from flask import Blueprint, Response, request
 
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
-from headrace.bridge.results import Usage
+from headrace.bridge.results import Completion, Usage
 from headrace.gateway.backends import Backend
 from headrace.gateway.batch_input import CHAT_ENDPOINT
 from headrace.gateway.batch_output import answer_line, error_line
 from headrace.gateway.completions import Json, whole_answer
 from headrace.gateway.listing import holder_of, list_page
+from headrace.gateway.openapi import described
 from headrace.gateway.responses import json_response
 from headrace.gateway.upload import Upload
 
@@ -31,6 +32,15 @@ class _Form(msgspec.Struct, frozen=True):
     expires_after: ExpiresAfter | None
 
 
+def _form_schema() -> Json:
+    expiry = {
+        f"expires_after[{field.name}]": msgspec.json.schema(field.type)
+        for field in msgspec.structs.fields(ExpiresAfter)
+    }
+    required = {"file": {"type": "string", "format": "binary"}, "purpose": {"enum": ["batch"]}}
+    return {"type": "object", "properties": required | expiry, "required": list(required)}
+
+
 def file_stores(served: list[Backend]) -> list["FileStore"]:
     stores = [backend.job_store() for backend in served]
     from headrace.bridge.redis.files import FileStore  # apps without Redis never import its client
@@ -44,12 +54,14 @@ def add_file_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -
         return store, store.read(file_id)
 
     @blueprint.post("/v1/files")
+    @described("Upload a batch's input", form=_form_schema())
     def create_file() -> Response:
         store, upload = file_stores(served())[0], Upload()
         file = store.store(upload.chunks(), lambda: _name_and_ttl(upload, served()[0].settings.job_ttl))
         return json_response(_describe(store, file))
 
     @blueprint.get("/v1/files")
+    @described("List the files", query={"purpose": str, "after": str, "limit": int, "order": Literal["asc", "desc"]})
     def list_files() -> Response:
         def describe(store: "FileStore", file_id: str) -> Json | None:
             file = store.read(file_id)
@@ -58,10 +70,12 @@ def add_file_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -
         return list_page(file_stores(served()), describe, MAX_LISTED, MAX_LISTED)
 
     @blueprint.get("/v1/files/<file_id>")
+    @described("Describe a file")
     def get_file(file_id: str) -> Response:
         return json_response(_describe(*find(file_id)))
 
     @blueprint.get("/v1/files/<file_id>/content")
+    @described("Download a file", replies=("application/octet-stream",))
     def get_file_content(file_id: str) -> Response:
         store, file = find(file_id)
         # With the length, a client notices a download that breaks off.
@@ -69,6 +83,7 @@ def add_file_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -
         return Response(_content(store, file), mimetype="application/octet-stream", headers=headers)
 
     @blueprint.delete("/v1/files/<file_id>")
+    @described("Delete a file")
     def delete_file(file_id: str) -> Response:
         store, file = find(file_id)
         store.delete(file)
@@ -117,9 +132,8 @@ def _result_lines(store: "FileStore", file: "FileRecord") -> Iterator[bytes]:
         request_id = f"{stem}_{number}"
         if isinstance(outcome, Answer):
             usage, is_chat = Usage(outcome.prompt_tokens, outcome.completion_tokens), file.endpoint == CHAT_ENDPOINT
-            body = whole_answer(
-                request_id, outcome.ended_ms // 1000, file.model, outcome.text, outcome.finish_reason, usage, is_chat
-            )
+            completion = Completion(outcome.text, [], outcome.finish_reason, usage)
+            body = whole_answer(request_id, outcome.ended_ms // 1000, file.model, completion, is_chat)
             yield answer_line(request_id, custom_id, body)
         else:
             yield error_line(request_id, custom_id, number, outcome or stopped)

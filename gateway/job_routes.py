@@ -3,14 +3,16 @@
 import contextlib
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from flask import Blueprint, Response, request
+from msgspec import Meta
 
 from headrace.bridge.errors import InvalidRequest, NotFound, RequestTimeout
 from headrace.gateway.backends import Backend, choose_model
 from headrace.gateway.body import read_json_object
 from headrace.gateway.disconnects import ClientWatch
+from headrace.gateway.openapi import EVENTS, described
 from headrace.gateway.responses import describe_error, json_response
 from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.sse import chunk_events, sse_response
@@ -56,6 +58,7 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
         return json_response(body, status)
 
     @blueprint.post("/v1/jobs")
+    @described("Queue a durable job", CompletionBody | ChatBody, headers={"Idempotency-Key": str}, status=202)
     def create_job() -> Response:
         fields = read_json_object(served()[0].settings.max_body_bytes)
         body = (CompletionBody if fields.get("messages") is None else ChatBody).parse(fields)
@@ -66,6 +69,7 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
         return describe(store, job_id, 202)
 
     @blueprint.get("/v1/jobs")
+    @described("List the dead jobs", query={"status": Literal["dead"]})
     def list_jobs() -> Response:
         stores = [backend.job_store() for backend in served()]
         if request.args.get("status") != "dead":
@@ -74,6 +78,7 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
         return json_response({"object": "list", "data": data})
 
     @blueprint.get("/v1/jobs/<job_id>")
+    @described("Read a job, or wait for it", query={"wait": Annotated[float, Meta(ge=0, le=MAX_WAIT_S)]})
     def get_job(job_id: str) -> Response:
         if "wait" in request.args:
             wait_s = request.args.get("wait", -1.0, float)
@@ -84,16 +89,19 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
         return describe(store_of(job_id), job_id)
 
     @blueprint.get("/v1/jobs/<job_id>/stream")
+    @described("Follow a job's answer", replies=(EVENTS,))
     def stream_job(job_id: str) -> Response:
         chunks = job(job_id).stream()
         return sse_response(chunk_events(chunks), chunks)
 
     @blueprint.post("/v1/jobs/<job_id>/cancel")
+    @described("Cancel a job")
     def cancel_job(job_id: str) -> Response:
         job(job_id).cancel()
         return describe(store_of(job_id), job_id)
 
     @blueprint.post("/v1/jobs/<job_id>/retry")
+    @described("Run a dead job again")
     def retry_job(job_id: str) -> Response:
         job(job_id).retry()
         return describe(store_of(job_id), job_id)
