@@ -104,7 +104,7 @@ def _answer_open_lines(settings: Settings, ledger: Ledger, output: BinaryIO, max
                 _tell(line.number, outcome.message)
                 output.write(error_line(request_id, line.custom_id, line.number, outcome))
             else:
-                text, reason, is_chat = outcome.text, outcome.finish_reason, line.endpoint == CHAT_ENDPOINT
+                is_chat = line.endpoint == CHAT_ENDPOINT
                 body = whole_answer(request_id, int(time.time()), line.model, outcome, is_chat)
                 output.write(answer_line(request_id, line.custom_id, body))
             output.flush()
