@@ -21,7 +21,7 @@ class Ticket:
 
     @property
     def is_resumed(self) -> bool:
-        return self.request.generated is not None
+        return self.request.generated is not None and not self.request.awaits_admission
 
     @property
     def may_be_refused(self) -> bool:

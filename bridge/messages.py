@@ -77,6 +77,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     is_background: bool = False  # it gives up its place to any request that is not
     # Set when an engine had accepted the request: what the caller has received, with the text of those tokens.
     generated: list[int] | None = None
+    awaits_admission: bool = False  # `generated` is only an HTTP caller's word, so it buys no exemption from limits
     task: Task = "generate"
 
     @classmethod

@@ -23,13 +23,15 @@ class Resumable:
         return self.generated is not None
 
     def request(self) -> Request:
-        return msgspec.structs.replace(self.ticket.request, generated=self.generated)
+        if self.generated is None:
+            return self.ticket.request
+        return msgspec.structs.replace(self.ticket.request, generated=self.generated, awaits_admission=False)
 
     def deliver(self, event: Event) -> None:
         if isinstance(event, Accepted):
             if self.generated is not None:
                 return
-            self.generated = []
+            self.generated = list(self.ticket.request.generated or ())
         elif isinstance(event, Output) and self.generated is not None:
             self.generated += event.token_ids
             self.num_losses = 0

@@ -15,10 +15,12 @@ from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import answer
 from headrace.gateway.file_routes import add_file_routes
 from headrace.gateway.job_routes import add_job_routes
+from headrace.gateway.native_routes import add_native_routes
 from headrace.gateway.openapi import EVENTS, JSON, build_document, described
 from headrace.gateway.responses import error_response, json_response
 from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.status import cause_of, describe_engines
+from headrace.gateway.token_routes import add_token_routes
 
 
 def build_blueprint(name: str, backends: Backends, *further: Backends) -> Blueprint:
@@ -92,6 +94,8 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     def openapi() -> Response:
         return json_response(build_document(needs_key=bool(backends.current().settings.api_keys)))
 
+    add_native_routes(blueprint, served, backends.server_checks)
+    add_token_routes(blueprint, served)
     add_job_routes(blueprint, served)
     add_file_routes(blueprint, served)
     add_batch_routes(blueprint, served)

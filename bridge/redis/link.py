@@ -112,7 +112,7 @@ class RedisLink:
     def _take(self, item: Ticket | Replies | None) -> None:
         if isinstance(item, Ticket):
             if not item.cancelled:
-                call = self._calls[item] = Resumable(item, item.request.generated)
+                call = self._calls[item] = Resumable(item)
                 self._unsent[call] = time.monotonic()
                 self._next_tick = self._next_tick if self._caller and not self._refusal else 0.0
             elif item in self._calls:

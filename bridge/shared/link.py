@@ -126,7 +126,7 @@ class Link:
         while self._changed:
             ticket = self._changed.popleft()
             if not ticket.cancelled:
-                call = self._calls[ticket.request.id] = Resumable(ticket, ticket.request.generated)
+                call = self._calls[ticket.request.id] = Resumable(ticket)
                 if self._connection:
                     self._send(call)
             elif ticket.request.id in self._calls:

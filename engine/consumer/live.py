@@ -97,7 +97,8 @@ class LiveWork:
     async def _line_up(self, accepted: Accepted) -> Failed | None:
         attempt, settings = accepted.request_id, self._settings
         ticket, num_tokens = self.tickets[attempt], accepted.num_prompt_tokens
-        request = msgspec.structs.replace(ticket.request, generated=ticket.request.generated or [])
+        generated = ticket.request.generated or []
+        request = msgspec.structs.replace(ticket.request, generated=generated, awaits_admission=False)
         order = order_of(request.created, request.priority, num_tokens)
         limits = (0, 0) if ticket.is_resumed else (settings.max_waiting, settings.max_waiting_tokens)
         encoded, notice = msgspec.msgpack.encode(request), msgspec.msgpack.encode([accepted])
