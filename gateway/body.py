@@ -1,6 +1,7 @@
 """Reads a request's JSON body within limits."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import msgspec
 from flask import request
@@ -12,6 +13,8 @@ from headrace.bridge.messages import MAX_NESTING, is_too_deep
 MAX_CONTAINERS = 100_000  # Each costs a hundred bytes of memory for two of body, and stalls a gevent worker.
 READ_BYTES = 1 << 16
 _NOT_MARKS = bytes(byte for byte in range(256) if byte not in b'[{"')
+
+Body = TypeVar("Body", bound=msgspec.Struct)
 
 
 def read_json_object(max_bytes: int) -> dict[str, Any]:
@@ -37,6 +40,16 @@ def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
     if num_openers > MAX_NESTING and is_too_deep(body):
         raise _too_deep(what)
     return body
+
+
+def convert_body(fields: Mapping[str, Any], schema: type[Body]) -> Body:
+    """Null is the same as leaving a field out."""
+    try:
+        return msgspec.convert(
+            {name: value for name, value in fields.items() if value is not None}, schema, str_keys=True
+        )
+    except msgspec.ValidationError as error:
+        raise InvalidRequest.from_validation(error) from None
 
 
 def _read(max_bytes: int) -> bytes:

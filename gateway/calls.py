@@ -2,11 +2,11 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from headrace.bridge.errors import HeadraceError
-from headrace.bridge.messages import Event, Output, Request
+from headrace.bridge.messages import Accepted, Event, Output, Request
 from headrace.bridge.results import Chunk, Completion
 from headrace.bridge.transport import Cancel, Transport
 from headrace.gateway.disconnects import ClientWatch, wait_for
@@ -18,8 +18,8 @@ MAX_QUEUED_CHUNKS = 16  # a reader that is further behind gets the rest merged
 class _Mailbox:
     """The half of a call that the transport holds, so that dropping the other half can cancel."""
 
-    def __init__(self, request: Request, *, is_chunked: bool) -> None:
-        self.changed = threading.Condition()
+    def __init__(self, request: Request, changed: threading.Condition, *, is_chunked: bool) -> None:
+        self.changed = changed
         self.transcript = Transcript(len(request.generated or ()))
         self.chunks: deque[Chunk] = deque()
         self.is_closed = False
@@ -50,15 +50,25 @@ class Call:
     _open: tuple[Transport, Cancel] | None = None  # holds the transport, which may outlive its `Headrace`
 
     def __init__(
-        self, transport: Transport, request: Request, client: ClientWatch | None, *, is_chunked: bool = False
+        self,
+        transport: Transport,
+        request: Request,
+        client: ClientWatch | None,
+        *,
+        is_chunked: bool = False,
+        changed: threading.Condition | None = None,
     ) -> None:
         self._client = client
-        self._mailbox = _Mailbox(request, is_chunked=is_chunked)
+        self._mailbox = _Mailbox(request, changed or threading.Condition(), is_chunked=is_chunked)
         self._open = transport, transport.submit(request, self._mailbox.deliver)
 
     @property
     def is_over(self) -> bool:
         return self._mailbox.is_over()
+
+    @property
+    def accepted(self) -> Accepted | None:
+        return self._mailbox.transcript.accepted
 
     @property
     def has_queued_chunks(self) -> bool:
@@ -149,5 +159,69 @@ class Stream:
         self.close()
 
 
+class CallGroup:
+    """Requests that one reader waits for together. A failure of one, closing or dropping it cancels them all."""
+
+    def __init__(
+        self, transport: Transport, requests: Sequence[Request], client: ClientWatch | None, *, is_chunked: bool = False
+    ) -> None:
+        self._client = client
+        self._changed = threading.Condition()
+        self._calls = [Call(transport, each, client, is_chunked=is_chunked, changed=self._changed) for each in requests]
+        self._mailboxes = [call._mailbox for call in self._calls]
+        self._ready: deque[int] = deque()  # calls with a chunk to take, each once, so that they take turns
+
+    def refusal(self) -> tuple[int, HeadraceError] | None:
+        """Wait until the engine accepts every request, or return the first that it did not, and why."""
+        for index, call in enumerate(self._calls):
+            self._wait(call._mailbox.has_verdict)
+            if error := call.refusal():
+                self.close()
+                return index, error
+        return None
+
+    def completions(self) -> list[Completion]:
+        def failed() -> Call | None:
+            return next((call for call in self._calls if call._mailbox.transcript.error), None)
+
+        self._wait(lambda: failed() is not None or all(mailbox.is_over() for mailbox in self._mailboxes))
+        self.close()
+        if call := failed():
+            call.end()
+        return [mailbox.transcript.take_completion() for mailbox in self._mailboxes]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[int, Chunk]:
+        """A chunk, after the index of its request."""
+        if not self._ready:
+            unread = [(index, mailbox) for index, mailbox in enumerate(self._mailboxes) if not mailbox.is_closed]
+            self._wait(lambda: not unread or any(mailbox.has_news() for _, mailbox in unread))
+            self._ready.extend(index for index, mailbox in unread if mailbox.has_news())
+        try:
+            chunk = self._calls[index := self._ready.popleft()].next_chunk() if self._ready else None
+        except BaseException:
+            self.close()
+            raise
+        if chunk is None:
+            raise StopIteration
+        return index, chunk
+
+    def close(self) -> None:
+        for call in self._calls:
+            call.close()
+
+    def _wait(self, is_ready: Callable[[], bool]) -> None:
+        try:
+            with self._changed:
+                wait_for(self._changed, is_ready, self._client)
+        except BaseException:
+            self.close()
+            raise
+
+
 def has_queued_chunks(chunks: object) -> bool:
+    if isinstance(chunks, CallGroup):
+        return bool(chunks._ready)
     return isinstance(chunks, Stream) and chunks._call.has_queued_chunks

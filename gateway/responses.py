@@ -1,6 +1,7 @@
 """JSON responses, written without the host app's JSON provider, and errors in OpenAI's shape."""
 
 import math
+import re
 from typing import Any
 
 import msgspec
@@ -31,3 +32,11 @@ def error_response(error: HeadraceError) -> Response:
     if isinstance(error, Unauthorized):
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+def rename_field(error: HeadraceError, ours: str, theirs: str) -> HeadraceError:
+    """Makes an error about the internal request's field `ours` name the field that the caller sent."""
+    if error.param is None or ours == theirs or re.split(r"[.\[]", error.param)[0] != ours:
+        return error
+    message = f"{theirs}: {error.message.removeprefix(f'{error.param}: ')}"
+    return type(error)(message, param=theirs, retry_after=error.retry_after)

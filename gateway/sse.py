@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 
+import msgspec
 from flask import Response
 
 from headrace.bridge.errors import ClientDisconnected, HeadraceError
@@ -28,16 +28,25 @@ class TextEvent:
         return self._head + json.dumps(text).encode() + self._tail
 
 
+def is_plain(chunk: Chunk) -> bool:
+    """Whether its text is all that it has to tell."""
+    return not (chunk.usage or chunk.logprobs or chunk.tool_calls or chunk.reasoning)
+
+
 def chunk_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
     template = TextEvent({"text": TextEvent.SLOT})
     for chunk in chunks:
-        if chunk.usage is None:
+        if is_plain(chunk):
             yield template.fill(chunk.text)
-        else:
-            yield event({"text": chunk.text, "finish_reason": chunk.finish_reason, "usage": asdict(chunk.usage)})
+            continue
+        data: dict[str, object] = {"text": chunk.text}
+        for name in ("reasoning", "tool_calls", "logprobs", "finish_reason", "usage"):
+            if value := getattr(chunk, name):
+                data[name] = value
+        yield event(msgspec.to_builtins(data))
 
 
-def sse_response(events: Iterator[bytes], source: Iterable[Chunk]) -> Response:
+def sse_response(events: Iterator[bytes], source: Iterable[object]) -> Response:
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
     response = Response(_writes(_with_ending(events), source), mimetype="text/event-stream", headers=headers)
     if close := getattr(source, "close", None):
@@ -45,7 +54,7 @@ def sse_response(events: Iterator[bytes], source: Iterable[Chunk]) -> Response:
     return response
 
 
-def _writes(events: Iterator[bytes], source: Iterable[Chunk]) -> Iterator[bytes]:
+def _writes(events: Iterator[bytes], source: Iterable[object]) -> Iterator[bytes]:
     """Events that are ready together leave in one write, so a busy worker spends less on each token."""
     yield b""  # sends the headers while the request is still queued
     ready = b""

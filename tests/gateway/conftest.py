@@ -11,8 +11,8 @@ from headrace.testing import ScriptedTransport
 def make_app():
     """An app with the blueprint under /llm and scripted answers: returns its client, extension and transport."""
 
-    def make(*answers, **settings):
-        app, transport = Flask(__name__), ScriptedTransport(*answers)
+    def make(*answers, transport=None, **settings):
+        app, transport = Flask(__name__), transport or ScriptedTransport(*answers)
         llm = Headrace(app, transport=transport, **settings)
         app.register_blueprint(llm.blueprint, url_prefix="/llm")
         return app.test_client(), llm, transport

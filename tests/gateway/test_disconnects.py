@@ -9,6 +9,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from headrace import Headrace
@@ -93,6 +94,27 @@ def test_leaving_the_queue(server, call):
             wait_until(lambda: server.engine()["waiting"])
         server.wait_for_engine(CANCEL_TIMEOUT_S, running=1, waiting=0)
     expect_idle(server)
+
+
+@pytest.mark.parametrize("call", OUR_CALLS)
+def test_leaving_stops_all_three_choices(server, call):
+    with calling(server, call, ENDLESS | {"n": 3}):
+        server.wait_for_engine(running=1, waiting=2)
+    expect_idle(server)
+
+
+@pytest.mark.full
+def test_hundreds_of_hang_ups_leave_nothing_behind(server):
+    def memory_after(num_hang_ups):
+        for _ in range(num_hang_ups):
+            with calling(server, "/v1/completions?stream", ENDLESS | {"n": 3}) as connection:
+                assert b" 200 " in connection.recv(100)
+        expect_idle(server)
+        processes = [*server.web_processes(), psutil.Process(server.engine()["pid"])]
+        return sum(process.memory_info().rss for process in processes)
+
+    warmed_up = memory_after(100)
+    assert memory_after(300) - warmed_up < 8 << 20
 
 
 def test_pipelined_bytes_neither_cancel_nor_hide_a_disconnect(server):

@@ -4,6 +4,7 @@ import logging
 import signal
 import socket
 
+import msgspec
 import pytest
 from flask import Flask, redirect, request
 
@@ -16,6 +17,7 @@ from headrace.testing import ScriptedTransport
 
 CHAT, TEXT = "/llm/v1/chat/completions", "/llm/v1/completions"
 BODIES = {CHAT: {"messages": [{"role": "user", "content": "Hi there"}]}, TEXT: {"prompt": "Hi there"}}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
 
 
 def events(response):
@@ -64,11 +66,19 @@ def test_a_refusal_comes_before_the_stream_and_a_failure_inside_it(make_app):
 
 def test_every_sampling_field_reaches_the_engine(make_app):
     client, _, transport = make_app("ok")
-    fields = dict.fromkeys(Sampling.__struct_fields__, 1) | {"stop": "END", "stop_token_ids": [4], "ignore_eos": True}
-    client.post(TEXT, json={"prompt": [[5, 6]], "priority": -3, "timeout": 9} | fields)
-    client.post(CHAT, json=BODIES[CHAT] | {"max_completion_tokens": 5, "max_tokens": 9})
+    numbers = "temperature top_p top_k min_p seed presence_penalty frequency_penalty repetition_penalty max_tokens"
+    plain = dict.fromkeys([*numbers.split(), "min_tokens", "top_logprobs"], 1)
+    plain |= dict.fromkeys(["ignore_eos", "logprobs", "echo", "add_special_tokens"], True)
+    plain |= {"stop": ["END"], "stop_token_ids": [4], "logit_bias": {"7": -3.5}, "cache_salt": "tenant"}
+    for_chats = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 2}
+    for_chats |= {"response_format": {"type": "json_object"}, "chat_template_kwargs": {"enable_thinking": False}}
+    for_chats |= {"continue_final_message": True, "add_generation_prompt": False}
+    assert {*plain, *for_chats} == {*Sampling.__struct_fields__}
+    client.post(TEXT, json={"prompt": [[5, 6]], "priority": -3, "timeout": 9} | plain | {"stop": "END"})
+    client.post(CHAT, json=BODIES[CHAT] | for_chats | {"max_completion_tokens": 5, "max_tokens": 9})
     text, chat = transport.requests
-    assert text.sampling == Sampling(**fields | {"stop": ("END",), "stop_token_ids": (4,)})
+    assert json.loads(msgspec.json.encode(text.sampling)) == plain
+    assert json.loads(msgspec.json.encode(chat.sampling)) == for_chats | {"max_tokens": 5}
     assert (text.prompt, text.priority, text.timeout, chat.sampling.max_tokens) == ([5, 6], -3, 9, 5)
 
 
@@ -78,9 +88,31 @@ def test_nulls_harmless_fields_and_neutral_values_change_nothing(make_app, route
     nulls = dict.fromkeys([*Sampling.__struct_fields__, "stream", "stream_options", "model", "timeout", "audio"])
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "n": 1, "logprobs": False, "logit_bias": {}}
     harmless |= {"response_format": {"type": "text"}, "tools": [], "tool_choice": "none"}
+    harmless |= {"echo": False, "top_logprobs": 0, "parallel_tool_calls": False, "best_of": 1, "suffix": ""}
+    harmless |= {"functions": [], "function_call": "auto", "modalities": ["text"], "reasoning_effort": "none"}
+    harmless |= {"stop": "", "length_penalty": 1.0, "skip_special_tokens": True, "structured_outputs": {}}
     for extra in ({}, nulls, harmless):
         assert client.post(route, json=BODIES[route] | extra | {"seed": 1}).status_code == 200
-    assert len({request.sampling for request in transport.requests}) == 1
+    assert len({msgspec.json.encode(request.sampling) for request in transport.requests}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "expected"),
+    [
+        ("json", {"type": "integer"}, {"type": "json_schema", "json_schema": {"schema": {"type": "integer"}}}),
+        ("json", '{"type": "integer"}', {"type": "json_schema", "json_schema": {"schema": {"type": "integer"}}}),
+        ("regex", "a+", {"type": "regex", "regex": "a+"}),
+        ("choice", ["a", "b"], {"type": "choice", "choices": ["a", "b"]}),
+    ],
+)
+def test_vllms_spellings_of_a_format(make_app, name, value, expected):
+    client, _, transport = make_app(headrace.InvalidRequest("response_format: no good", param="response_format"))
+    spellings = {f"guided_{name}": {f"guided_{name}": value}}
+    spellings[f"structured_outputs.{name}"] = {"structured_outputs": {name: value}}
+    for param, fields in spellings.items():
+        error = client.post(CHAT, json=BODIES[CHAT] | fields).json["error"]
+        assert (error["param"], error["message"]) == (param, f"{param}: no good")
+        assert msgspec.to_builtins(transport.requests[-1].sampling.response_format) == expected
 
 
 @pytest.mark.parametrize(
@@ -101,14 +133,32 @@ def test_nulls_harmless_fields_and_neutral_values_change_nothing(make_app, route
         (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         (CHAT, {"priority": 1000}, "priority"),
         (CHAT, {"timeout": 0}, "timeout"),
-        (CHAT, {"n": 2}, "n"),
-        (CHAT, {"logit_bias": {"900000": 3}}, "logit_bias"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-        (CHAT, {"guided_regex": "a+"}, "guided_regex"),
-        (TEXT, {"logprobs": 0}, "logprobs"),
+        (CHAT, {"n": 0}, "n"),
+        (CHAT, {"n": 257}, "n"),
+        (CHAT, {"best_of": 2}, "best_of"),
+        (CHAT, {"best_of": True}, "best_of"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions"),
+        (CHAT, {"echo": True}, "echo"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"logprobs": 2}, "logprobs"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logit_bias": {"word": 3}}, "logit_bias"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format.type"),
+        (CHAT, {"guided_regex": "a+", "response_format": {"type": "json_object"}}, "guided_regex"),
+        (CHAT, {"guided_json": "{"}, "guided_json"),
+        (CHAT, {"guided_choice": ["a"] * 5000}, "guided_choice"),
+        (CHAT, {"guided_grammar": "root ::= x"}, "guided_grammar"),
+        (CHAT, {"structured_outputs": {"grammar": "root ::= x"}}, "structured_outputs.grammar"),
+        (TEXT, {"logprobs": 21}, "logprobs"),
+        (TEXT, {"suffix": "end"}, "suffix"),
+        (TEXT, {"tools": TOOLS}, "tools"),
+        (TEXT, {"prompt": ["a"] * 257}, "prompt"),
+        (TEXT, {"prompt": ["a"] * 100, "n": 3}, "n"),
         (TEXT, {"prompt": [-5]}, "prompt[0]"),
-        (TEXT, {"prompt": ["a", "b"]}, "prompt"),
+        (TEXT, {"prompt": ["a", 5]}, "prompt"),
         (TEXT, {"min_tokens": 17}, "min_tokens"),
     ],
 )
