@@ -4,22 +4,25 @@ import asyncio
 import contextlib
 import logging
 import signal
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
 from headrace.bridge.inbox import Inbox, Ticket, too_many_tokens, too_many_waiting
-from headrace.bridge.messages import Accepted, EngineStatus
+from headrace.bridge.messages import Accepted, EngineStatus, Event
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.fleet import DeviceWait, Fleet
 from headrace.engine.ledger import Ledger
 from headrace.engine.models.spec import Report
+from headrace.engine.text.grammar import Shape
 
 logger = logging.getLogger("headrace")
 
 LONG_PROMPT_BYTES = 32 << 10
 MAX_UNTOKENISED_BYTES = 256 << 20
+GRAMMAR_THREADS = 4
 DRAIN_POLL_S = 0.05
 
 
@@ -31,9 +34,10 @@ class Engine:
         self._settings = settings
         self._ledger = Ledger()
         self._fleet = Fleet(settings, self._ledger, report, wait_for_devices)
-        # Long prompts have a lane of their own, so that short ones never queue behind them.
+        # Long prompts and grammars have lanes of their own, so that short prompts never queue behind them.
         self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
+        self._grammar_lane = ThreadPoolExecutor(GRAMMAR_THREADS, "headrace-grammars")
         self._num_untokenised_bytes = 0
         self._draining: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
@@ -49,7 +53,7 @@ class Engine:
                 for task in tasks:
                     task.cancel()
         finally:
-            for lane in (self._short_lane, self._long_lane):
+            for lane in (self._short_lane, self._long_lane, self._grammar_lane):
                 lane.shutdown(wait=False, cancel_futures=True)
 
     def stop(self) -> None:
@@ -129,11 +133,15 @@ class Engine:
 
     async def _prepare(self, ticket: Ticket, is_long: bool) -> None:
         intake, pool_tokens = await self._fleet.intake()
+        request, run = ticket.request, asyncio.get_running_loop().run_in_executor
         lane = self._long_lane if is_long else self._short_lane
         try:
-            generation = await asyncio.get_running_loop().run_in_executor(
-                lane, intake.prepare, ticket.request, pool_tokens
-            )
+            if request.task != "generate":
+                return self._answer(ticket, await run(lane, intake.look_up, request))
+            prompt = None
+            if Shape.of(request.sampling).is_guided:
+                prompt, lane = await run(lane, intake.read, request), self._grammar_lane
+            generation = await run(lane, intake.prepare, request, pool_tokens, prompt)
         except HeadraceError as error:
             return self._ledger.fail(ticket, error)
         except Exception as error:
@@ -148,3 +156,9 @@ class Engine:
             return self._ledger.fail(ticket, too_many_tokens(num_ahead, limit))
         self._ledger.accept(ticket, generation)
         return self._fleet.place(generation.sequence)
+
+    def _answer(self, ticket: Ticket, events: Iterable[Event]) -> None:
+        self._ledger.close(ticket)
+        for event in events:
+            if not ticket.cancelled:
+                ticket.deliver(event)

@@ -1,34 +1,129 @@
-"""One request's answer: tokens become text, and the text decides when it ends."""
+"""One request's answer: tokens become text, reasoning and tool calls, and these decide when it ends."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from headrace.bridge.messages import Output
-from headrace.bridge.results import FinishReason
+from headrace.bridge.results import FinishReason, Logprob, ToolCallDelta
 from headrace.engine.sequence import Sequence
+from headrace.engine.text.call_parser import CallParser
 from headrace.engine.text.detokenizer import Detokenizer
+from headrace.engine.text.guide import Guide
+from headrace.engine.text.logprobs import logprob_of
+from headrace.engine.text.reasoning import ReasoningSplitter
+from headrace.engine.text.vocabulary import Vocabulary
 from headrace.engine.worker.protocol import Score
 
 
+@dataclass(slots=True)
+class Echo:
+    """The prompt, as it goes out with the first token."""
+
+    text: str
+    is_all: bool  # no token was asked for, so the one that is sampled is dropped
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
 class Generation:
-    def __init__(
-        self, request_id: str, sequence: Sequence, detokenizer: Detokenizer, end_ids: set[int], silent_ids: set[int]
-    ) -> None:
-        self.sequence = sequence
-        self._request_id = request_id
-        self._detokenizer = detokenizer
-        self._end_ids = end_ids
-        self._silent_ids = silent_ids
-        self._length = sequence.choice.num_prompt_tokens
+    request_id: str
+    sequence: Sequence
+    vocabulary: Vocabulary
+    detokenizer: Detokenizer
+    end_ids: set[int]
+    silent_ids: set[int]
+    echo: Echo | None = None
+    guide: Guide | None = None
+    splitter: ReasoningSplitter | None = None
+    parser: CallParser | None = None
+    _num_tokens: int = 0
+    _num_reasoning_tokens: int = 0
 
     def push(self, token_id: int, score: Score | None = None) -> Output:
-        """Depends on the tokens alone, so pushing them again rebuilds a lost request's held-back text."""
-        self._length += 1
-        sequence, detokenizer = self.sequence, self._detokenizer
+        """Depends on the tokens alone, so pushing them again rebuilds a lost request's state."""
+        self.note_prompt_scores()
+        echo, self.echo = self.echo, None
+        if echo and echo.is_all:
+            return Output(self.request_id, [], echo.text, "length", self._num_cached, logprobs=tuple(echo.logprobs))
+        output = self._advance(token_id, score)
+        if not output.finish_reason:
+            self._set_mask()
+        if echo:
+            return replace(output, text=echo.text + output.text, logprobs=(*echo.logprobs, *output.logprobs))
+        return output
+
+    def begin(self, generated: list[int]) -> bool:
+        """Catch up with what the caller has already, and mask the next token; false if the answer has ended."""
+        if any(self._advance(token_id, None).finish_reason for token_id in generated):
+            return False
+        self._set_mask()
+        return True
+
+    def note_prompt_scores(self) -> None:
+        """Called as each chunk of the prompt is scored, since all of a long one would hold up the loop."""
+        sequence = self.sequence
+        if self.echo and sequence.choice.top_logprobs is not None:
+            logprobs, scores = self.echo.logprobs, sequence.prompt_scores
+            for index in range(len(logprobs), len(scores) + 1):
+                score = scores[index - 1] if index else None
+                logprobs.append(logprob_of(self.vocabulary, sequence.token_ids[index], score))
+
+    @property
+    def _num_cached(self) -> int:
+        return self.sequence.num_cached or 0
+
+    def _set_mask(self) -> None:
+        if self.guide:
+            self.sequence.guide_mask = self.guide.mask()
+
+    def _advance(self, token_id: int, score: Score | None) -> Output:
+        self._num_tokens += 1
+        text, reason = self._read(token_id)
+        reasoning, text = self._split(text, is_last=reason is not None)
+        deltas: list[ToolCallDelta] = []
+        if parser := self.parser:
+            text, deltas = parser.push(text)
+            if deltas and self.guide:
+                self.guide.narrow_to("tools")
+            if reason:
+                text += parser.flush()
+            if reason == "stop" and parser.has_whole_calls:
+                reason = "tool_calls"
+        return Output(
+            self.request_id,
+            [token_id],
+            text,
+            reason,
+            self._num_cached,
+            reasoning,
+            tuple(deltas),
+            (logprob_of(self.vocabulary, token_id, score),) if score else (),
+            self.detokenizer.stop_string,
+            self._num_reasoning_tokens,
+        )
+
+    def _read(self, token_id: int) -> tuple[str, FinishReason | None]:
+        sequence, detokenizer = self.sequence, self.detokenizer
+        length = sequence.choice.num_prompt_tokens + self._num_tokens
         text = ""
-        if token_id not in self._silent_ids:
-            text = detokenizer.push(token_id, may_stop=self._length >= sequence.min_len)
-        reason: FinishReason | None = None
+        if token_id not in self.silent_ids:
+            text = detokenizer.push(token_id, may_stop=length >= sequence.min_len)
         if detokenizer.stopped:
-            reason = "stop"
-        elif token_id in self._end_ids or self._length >= sequence.max_len:
-            text += detokenizer.flush()
-            reason = "stop" if token_id in self._end_ids or detokenizer.stopped else "length"
-        return Output(self._request_id, [token_id], text, reason, sequence.num_cached or 0)
+            return text, "stop"
+        has_ended = token_id in self.end_ids
+        if self.guide and not has_ended:
+            self.guide.push(token_id)
+            has_ended = self.guide.is_finished
+        if has_ended or length >= sequence.max_len:
+            return text + detokenizer.flush(), "stop" if has_ended else "length"
+        return text, None
+
+    def _split(self, text: str, *, is_last: bool) -> tuple[str, str]:
+        if not self.splitter:
+            return "", text
+        reasoning, text = self.splitter.push(text)
+        if self.splitter.was_thinking:
+            self._num_reasoning_tokens = self._num_tokens
+        held_reasoning, held_text = self.splitter.flush() if is_last else ("", "")
+        return reasoning + held_reasoning, text + held_text

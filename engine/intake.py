@@ -1,15 +1,21 @@
 """From a request to something that the scheduler can run. It runs on pool threads, never on the loop."""
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from headrace.bridge.errors import InvalidRequest, PromptTooLong
-from headrace.bridge.messages import Request, Sampling
-from headrace.engine.generation import Generation
+from headrace.bridge.messages import Accepted, Output, Request, Sampling
+from headrace.engine.generation import Echo, Generation
 from headrace.engine.models.spec import ModelSpec
 from headrace.engine.sequence import Sequence
 from headrace.engine.text.detokenizer import Detokenizer
-from headrace.engine.text.prompts import PromptEncoder
+from headrace.engine.text.call_parser import CallParser
+from headrace.engine.text.grammar import Shape, calls_grammar, format_grammar
+from headrace.engine.text.guide import Guide, GuideMaker
+from headrace.engine.text.prompts import Prompt, PromptEncoder
+from headrace.engine.text.reasoning import ReasoningSplitter, Thinking
+from headrace.engine.text.vocabulary import Vocabulary
 from headrace.engine.worker.protocol import Choice
 
 Number = TypeVar("Number", int, float)
@@ -21,16 +27,53 @@ class Intake:
         self._vocab_size = model.decoder.vocab_size
         self._eos_ids = set(model.eos_token_ids)
         self._defaults = model.defaults
-        self._encoder = PromptEncoder(model.tokenizer, self._vocab_size, context)
+        self._encoder = encoder = PromptEncoder(model.tokenizer, self._vocab_size, context)
+        self._vocabulary = Vocabulary(encoder.tokenizer)
+        # llguidance holds the GIL while it indexes a vocabulary, so that is done now, while no stream is open.
+        pool = ThreadPoolExecutor(1, "headrace-vocabulary")
+        self._guides = pool.submit(GuideMaker, encoder.tokenizer, self._vocab_size, self._eos_ids, encoder.markers)
+        pool.shutdown(wait=False)
 
-    def prepare(self, request: Request, pool_tokens: int) -> Generation:
+    def look_up(self, request: Request) -> tuple[Accepted, Output]:
+        """The whole answer to a task that needs no model."""
+        token_ids, text, _ = self._encoder.read(request)
+        if request.task == "detokenize":
+            text = self._encoder.decode(token_ids)
+        return Accepted(request.id, len(token_ids), self._context), Output(request.id, token_ids, text, "stop")
+
+    def read(self, request: Request) -> Prompt:
+        return self._encoder.read(request)
+
+    def prepare(self, request: Request, pool_tokens: int, prompt: Prompt | None = None) -> Generation:
+        sampling, generated = request.sampling, request.generated or []
+        prompt, shape = prompt or self.read(request), Shape.of(sampling)
+        end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos and not shape.is_guided else self._eos_ids)}
+        generation = Generation(
+            request_id=request.id,
+            sequence=self._sequence(request, prompt.token_ids, end_ids, pool_tokens, is_guided=shape.is_guided),
+            vocabulary=self._vocabulary,
+            detokenizer=self._detokenizer(request, prompt, shape),
+            end_ids=end_ids,
+            silent_ids=end_ids | self._eos_ids,
+            guide=self._guide(shape, prompt.thinking) if shape.is_guided else None,
+            splitter=None if prompt.thinking == "none" else ReasoningSplitter(prompt.thinking),
+            parser=self._parser(request, shape) if shape.functions else None,
+        )
+        if sampling.echo and not generated:
+            generation.echo = Echo(prompt.text or self._encoder.decode(prompt.token_ids), sampling.max_tokens == 0)
+        if not generation.begin(generated):
+            raise InvalidRequest("generated: the answer to resume has already ended", param="generated")
+        return generation
+
+    def _sequence(
+        self, request: Request, prompt: list[int], end_ids: set[int], pool_tokens: int, *, is_guided: bool
+    ) -> Sequence:
         sampling = request.sampling
-        prompt = self._encoder.encode(request)
         max_len = self._max_len(request, len(prompt), pool_tokens)
         self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("generated", request.generated or ())
-        end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else self._eos_ids)}
-        sequence = Sequence(
+        return Sequence(
             prompt + (request.generated or []),
             self._choice(sampling, len(prompt)),
             max_len=max_len,
@@ -39,19 +82,38 @@ class Intake:
             arrival=request.created,
             priority=request.priority,
             is_background=request.is_background,
+            salt=(sampling.cache_salt or "").encode(),
+            scores_prompt=sampling.echo and sampling.logprobs and not request.generated,
+            is_guided=is_guided,
         )
-        is_completion = request.messages is None
-        detokenizer = Detokenizer(
-            self._encoder.tokenizer,
-            prompt,
-            sampling.stop,
-            continues_prompt=is_completion,
-            trims_start=self._encoder.replies_open_with_metadata and not is_completion,
+
+    def _detokenizer(self, request: Request, prompt: Prompt, shape: Shape) -> Detokenizer:
+        encoder = self._encoder
+        continues_prompt = request.messages is None or request.sampling.continue_final_message
+        return Detokenizer(
+            encoder.tokenizer,
+            prompt.token_ids,
+            request.sampling.stop,
+            continues_prompt=continues_prompt,
+            trims_start=encoder.replies_open_with_metadata and not continues_prompt,
+            is_verbatim=not shape.allows_free_text,
+            markers=encoder.markers if shape.is_guided or prompt.thinking != "none" else {},
         )
-        generation = Generation(request.id, sequence, detokenizer, end_ids, end_ids | self._eos_ids)
-        if any(generation.push(token_id).finish_reason for token_id in request.generated or ()):
-            raise InvalidRequest("generated: the answer to resume has already ended", param="generated")
-        return generation
+
+    def _guide(self, shape: Shape, thinking: Thinking) -> Guide:
+        maker, matchers = self._guides.result(), {}
+        if shape.functions:
+            matchers["tools"] = maker.compile("tools", calls_grammar(shape, self._encoder.call_format, thinking))
+        if shape.format:
+            matchers["response_format"] = maker.compile("response_format", format_grammar(shape.format, thinking))
+        guide = maker.guide(matchers)
+        if shape.must_call:
+            guide.narrow_to("tools")
+        return guide
+
+    def _parser(self, request: Request, shape: Shape) -> CallParser:
+        style, names = self._encoder.call_format, [function.name for function in shape.functions]
+        return CallParser(style, names, request.id, may_follow_text=style.may_follow_text and shape.allows_free_text)
 
     def _max_len(self, request: Request, num_prompt_tokens: int, pool_tokens: int) -> int:
         sampling, context = request.sampling, self._context
@@ -59,6 +121,8 @@ class Intake:
         where = f"the model's context of {context} tokens"
         if pool_tokens < context:
             where = f"the KV cache's {pool_tokens} tokens (kv_cache_bytes)"
+        if sampling.max_tokens == 0 and num_prompt_tokens <= limit:
+            return num_prompt_tokens + 1  # a last token is sampled, but never computed
         if num_prompt_tokens >= limit:
             param = "prompt" if request.messages is None else "messages"
             raise PromptTooLong(f"{param}: {num_prompt_tokens} tokens leave no room to answer in {where}", param=param)
@@ -82,6 +146,8 @@ class Intake:
             presence_penalty=given.presence_penalty,
             frequency_penalty=given.frequency_penalty,
             num_prompt_tokens=num_prompt_tokens,
+            logit_bias=tuple(given.logit_bias.items()),
+            top_logprobs=given.top_logprobs if given.logprobs else None,
         )
 
     def _check_ids(self, param: str, token_ids: Iterable[int]) -> None:

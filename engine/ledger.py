@@ -65,6 +65,10 @@ class Ledger:
             ticket.deliver(output)
         return None
 
+    def note_prompt_scores(self, sequence: Sequence) -> None:
+        if accepted := self._accepted.get(sequence):
+            accepted[1].note_prompt_scores()
+
     def close(self, ticket: Ticket) -> bool:
         """Forget the request and free its blocks; false if it had ended already."""
         entry = self._entries.pop(ticket, None)

@@ -83,6 +83,9 @@ class Stepper:
                 self._ledger.fail_sequence(sequence, GenerationFailed("the model's logits were not finite numbers"))
             else:
                 self._ledger.emit(sequence, token_id, score)
+        for row, (sequence, _) in zip(plan.rows, plan.owners, strict=True):
+            if row.targets:
+                self._ledger.note_prompt_scores(sequence)
         if sampled.token_ids:
             self._on_token()
         if not self._scheduler.implicated:

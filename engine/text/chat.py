@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from headrace.bridge.errors import InvalidRequest
 
 MAX_REASON_CHARS = 500
+RESERVED_NAMES = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
 
 
 class ChatTemplate:
@@ -32,13 +33,24 @@ class ChatTemplate:
             except jinja2.TemplateSyntaxError as error:
                 self._defect = f"this model's chat template is broken (line {error.lineno}: {error.message})"
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        """The conversation as text, ending where the assistant's next turn begins."""
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[dict[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The conversation as text, by default ending where the assistant's next turn begins."""
+        for name in variables or ():
+            if name in RESERVED_NAMES or name in self._special_tokens or name in ("raise_exception", "strftime_now"):
+                raise InvalidRequest(f"chat_template_kwargs: {name!r} cannot be set here", param="chat_template_kwargs")
         if self._template is None:
             raise InvalidRequest(f"messages: {self._defect}; send a plain prompt instead", param="messages")
         try:
+            given = {"documents": None, **(variables or {}), **self._special_tokens}
             return self._template.render(
-                self._special_tokens, messages=messages, tools=None, documents=None, add_generation_prompt=True
+                given, messages=messages, tools=tools, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # a template is a program, and can fail in any way on a conversation
             reason = str(error)[:MAX_REASON_CHARS] or type(error).__name__

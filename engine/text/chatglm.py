@@ -41,11 +41,11 @@ class ChatGlmFormat:
         token_ids: list[int] = self._pieces.encode(text)
         return token_ids
 
-    def encode_chat(self, turns: list[Turn]) -> list[int]:
+    def encode_chat(self, turns: list[Turn], *, add_generation_prompt: bool = True) -> list[int]:
         token_ids = list(self.prefix_ids)
         for role, metadata, content in turns:
             token_ids += [self._ids[ROLE_TOKENS[role]], *self.encode(f"{metadata}\n"), *self.encode(content)]
-        return [*token_ids, self._ids["<|assistant|>"]]
+        return [*token_ids, self._ids["<|assistant|>"]] if add_generation_prompt else token_ids
 
     def decoding_tokenizer(self) -> Tokenizer:
         """For the detokenizer: it has no merges, so it cannot encode. The extra ids are unknown to it, so textless."""

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.messages import MAX_NESTING, is_too_deep
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -29,6 +30,12 @@ def _normalize_message(message: dict[str, Any], param: str) -> dict[str, Any]:
     if calls:
         fields["tool_calls"] = [_parse_call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)]
         fields.setdefault("content", "")  # many templates join it to other text without a check
+    for name in ("reasoning_content", "reasoning"):  # clients and templates differ on the name
+        if name in fields:
+            if not isinstance(reasoning := fields[name], str):
+                raise _invalid(f"{param}.{name}", "expected text")
+            fields |= {"reasoning_content": reasoning, "reasoning": reasoning, "content": fields.get("content", "")}
+            break
     fields["content"] = _content_text(fields.get("content"), f"{param}.content")
     return fields
 
@@ -44,6 +51,8 @@ def _content_text(content: object, param: str) -> str:
 def _part_text(part: object, param: str) -> str:
     if not isinstance(part, dict):
         raise _invalid(param, "expected an object with a type and a text")
+    if part.get("type") == "refusal" and isinstance(refusal := part.get("refusal"), str):
+        return refusal
     if part.get("type") != "text":
         raise _invalid(f"{param}.type", f"only 'text' parts are supported, got {part.get('type')!r:.80}")
     if not isinstance(text := part.get("text"), str):
@@ -65,6 +74,8 @@ def _parse_call(call: object, param: str) -> dict[str, Any]:
             raise _invalid(f"{param}.function.arguments", f"expected a JSON object ({error})") from None
     if not isinstance(arguments, dict):
         raise _invalid(f"{param}.function.arguments", "expected a JSON object")
+    if is_too_deep(arguments):
+        raise _invalid(f"{param}.function.arguments", f"nested more than {MAX_NESTING} levels deep")
     return call | {"function": function | {"arguments": arguments}}
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Mapping
 from types import MappingProxyType
 
 from tokenizers import Tokenizer
@@ -27,6 +28,7 @@ class Detokenizer:
     and invalid bytes come out as U+FFFD as soon as they are known to be invalid.
     With `continues_prompt` the text reads on from the prompt, leading space included; without, it starts afresh.
     With `trims_start`, whitespace before the first word is dropped, and no stop string sees it.
+    With `is_verbatim` even a first token keeps its space, as a grammar sees it. `markers` show though special.
     """
 
     def __init__(
@@ -37,12 +39,15 @@ class Detokenizer:
         *,
         continues_prompt: bool = True,
         trims_start: bool = False,
+        is_verbatim: bool = False,
+        markers: Mapping[int, bytes] = MappingProxyType({}),
     ) -> None:
         self._tokenizer = tokenizer
         self._stop_filter = StopFilter(stop)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._is_trimming = trims_start
-        self._has_begun = False
+        self._is_trimming = trims_start and not is_verbatim
+        self._has_begun = is_verbatim
+        self._markers = markers
         self._previous: tuple[int, int] | None = None  # the last token of whole characters, and its length alone
         if continues_prompt:
             for token_id in prompt_ids[-PROMPT_CONTEXT_TOKENS:]:
@@ -51,7 +56,11 @@ class Detokenizer:
     @property
     def stopped(self) -> bool:
         """A stop string has matched; the text ended before it."""
-        return self._stop_filter.stopped
+        return self.stop_string is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stop_filter.match
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Return the text that is newly safe to send. Without `may_stop`, a match that ends here is passed over."""
@@ -67,12 +76,15 @@ class Detokenizer:
         return self._stop_filter.push(unfinished_character, may_stop=False) + self._stop_filter.flush()
 
     def _next_bytes(self, token_id: int) -> bytes:
+        if marker := self._markers.get(token_id):
+            self._has_begun = True
+            return marker
         decode = self._tokenizer.decode
         alone: str = decode([token_id])
         if not alone and self._is_textless(token_id):
             return b""
         is_first, self._has_begun = not self._has_begun, True
-        if "\ufffd" in alone and (fragment := _spelled_bytes(self._tokenizer.id_to_token(token_id) or "")):
+        if "\ufffd" in alone and (fragment := spelled_bytes(self._tokenizer.id_to_token(token_id) or "")):
             return fragment
         # Decoders treat a text's first token specially, so a later one is decoded behind another.
         previous_id, previous_length = self._previous or (token_id, len(alone))
@@ -86,7 +98,7 @@ class Detokenizer:
         return is_unknown or bool(self._tokenizer.decode([token_id], skip_special_tokens=False))
 
 
-def _spelled_bytes(token: str) -> bytes | None:
+def spelled_bytes(token: str) -> bytes | None:
     """The bytes of a byte-fallback or byte-level token, which `decode` loses when they are part of a character."""
     if match := _FALLBACK_BYTE.fullmatch(token):
         return bytes.fromhex(match[1])

@@ -3,19 +3,31 @@
 import itertools
 import os
 import sys
-from typing import Any
+from typing import NamedTuple
 
+import msgspec
 from tokenizers import Tokenizer
 
 from headrace.bridge.errors import InvalidRequest, PromptTooLong
-from headrace.bridge.messages import Request
+from headrace.bridge.messages import Request, Sampling
 from headrace.engine.models.spec import TokenizerSpec
 from headrace.engine.text.chat import ChatTemplate
 from headrace.engine.text.chatglm import ChatGlmFormat, turns_of
 from headrace.engine.text.conversation import normalize_messages
+from headrace.engine.text.dialect import Dialect
+from headrace.engine.text.reasoning import CLOSING, OPENING, Thinking
+from headrace.engine.text.tool_prompts import Message
 
 SLICE_CHARS = 1 << 17
 SEAM_TOKENS = 256  # the most that cutting a word in two is taken to add
+MAX_LOOKUP_TOKENS = 1 << 20  # for a text that is only tokenised, unless the context is longer
+CUT = "HEADRACE_CUTS_HERE "  # its space shows whether the template trims a message
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    text: str = ""  # as it was tokenised, if it was
+    thinking: Thinking = "none"
 
 
 class PromptEncoder:
@@ -30,6 +42,12 @@ class PromptEncoder:
         self._required_bos_id = spec.required_bos_id
         self._vocab_size = vocab_size
         self._context = context
+        source = spec.chat_template or ""
+        self._dialect = Dialect(self._template, source, is_chatglm=self._chatglm is not None)
+        self._can_think = OPENING in source or CLOSING in source or self.tokenizer.token_to_id(CLOSING) is not None
+        self.call_format = self._dialect.call_format
+        ids = {marker: self.tokenizer.token_to_id(marker) for marker in (*self.call_format.markers, OPENING, CLOSING)}
+        self.markers = {token_id: marker.encode() for marker, token_id in ids.items() if token_id is not None}
 
     @property
     def replies_open_with_metadata(self) -> bool:
@@ -37,35 +55,74 @@ class PromptEncoder:
         return self._chatglm is not None
 
     def encode(self, request: Request) -> list[int]:
-        if request.messages is not None:
-            return self._checked(self._encode_chat(normalize_messages(request.messages)), "messages")
-        if isinstance(request.prompt, str):
-            self._refuse_huge(request.prompt, "prompt")
-            return self._checked(self._with_bos(self._tokenize(request.prompt, add_special_tokens=True)), "prompt")
-        return self._checked(list(request.prompt), "prompt")
+        return self.read(request).token_ids
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    def read(self, request: Request) -> Prompt:
+        param = "prompt" if request.messages is None else "messages"
+        is_lookup, add_special_tokens = request.task != "generate", request.sampling.add_special_tokens
+        limit = max(self._context, MAX_LOOKUP_TOKENS) if is_lookup else self._context
+        if request.messages is not None:
+            prompt = self._read_chat(normalize_messages(request.messages), request.sampling, limit)
+        elif isinstance(text := request.prompt, str):
+            self._refuse_huge(text, param, limit)
+            token_ids = self._tokenize(text, add_special_tokens=add_special_tokens is not False)
+            prompt = Prompt(token_ids if add_special_tokens is False else self._with_bos(token_ids), text)
+        else:
+            prompt = Prompt(list(text))
+        if prompt.token_ids or not is_lookup:
+            self._check(prompt.token_ids, param)
+        return prompt
+
+    def decode(self, token_ids: list[int]) -> str:
+        """Special tokens included. Like the batch call that encodes, this one releases the GIL."""
+        texts: list[str] = self.tokenizer.decode_batch([token_ids], skip_special_tokens=False)
+        return texts[0]
+
+    def _read_chat(self, messages: list[Message], sampling: Sampling, limit: int) -> Prompt:
+        is_continued, last = sampling.continue_final_message, messages[-1]
+        if is_continued and (last["role"] == "tool" or "tool_calls" in last):
+            raise _not_continuable("the final message is a tool call or result")
+        opens_turn = not is_continued and sampling.add_generation_prompt is not False
+        offered = [] if sampling.tool_choice == "none" else msgspec.to_builtins(sampling.tools)
+        messages, tools = self._dialect.adapt(messages, offered)
         if self._chatglm:
             turns = list(turns_of(messages))
-            self._refuse_huge("".join(turn.metadata + turn.content for turn in turns), "messages")
-            return self._chatglm.encode_chat(turns)
-        # The template writes the special tokens itself.
-        text = self._template.render(messages)
-        self._refuse_huge(text, "messages")
-        return self._with_bos(self._tokenize(text, add_special_tokens=False))
+            self._refuse_huge("".join(turn.metadata + turn.content for turn in turns), "messages", limit)
+            return Prompt(self._chatglm.encode_chat(turns, add_generation_prompt=opens_turn))
+        if is_continued:
+            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + CUT}]
+        text = self._template.render(messages, tools, sampling.chat_template_kwargs, add_generation_prompt=opens_turn)
+        if is_continued:
+            text, cut, rest = text.rpartition(CUT.rstrip())
+            if not cut:
+                raise _not_continuable("the chat template leaves out the end of the final message")
+            text = text if rest.startswith(" ") else text.rstrip()
+        self._refuse_huge(text, "messages", limit)
+        # By default the template alone writes the special tokens.
+        token_ids = self._with_bos(self._tokenize(text, add_special_tokens=bool(sampling.add_special_tokens)))
+        return Prompt(token_ids, text, self._thinking(text, last["content"] if is_continued else ""))
+
+    def _thinking(self, text: str, answer_so_far: str) -> Thinking:
+        if not self._can_think:
+            return "none"
+        if answer_so_far.strip():
+            return "open" if answer_so_far.lstrip().startswith(OPENING) and CLOSING not in answer_so_far else "none"
+        text = text.rstrip()
+        return "open" if text.endswith(OPENING) else "none" if text.endswith(CLOSING) else "possible"
 
     def _with_bos(self, token_ids: list[int]) -> list[int]:
         if (bos_id := self._required_bos_id) is None:
             return token_ids
         return [bos_id, *itertools.dropwhile(lambda token_id: token_id == bos_id, token_ids)]
 
-    def _refuse_huge(self, text: str, param: str) -> None:
+    def _refuse_huge(self, text: str, param: str, limit: int) -> None:
         """Tokenising megabytes takes seconds and gigabytes, so count by slices and stop once past the context."""
         num_tokens = 0
         for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
             num_tokens += len(self._tokenize(text[end - SLICE_CHARS : end], add_special_tokens=False)) - SEAM_TOKENS
-            if num_tokens > self._context:
-                reason = f"over {num_tokens} tokens do not fit the model's context of {self._context} tokens"
+            if num_tokens > limit:
+                where = "the model's context" if limit == self._context else "the limit"
+                reason = f"over {num_tokens} tokens do not fit {where} of {limit} tokens"
                 raise PromptTooLong(f"{param}: {reason}", param=param)
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -76,7 +133,7 @@ class PromptEncoder:
         token_ids: list[int] = encoding.ids
         return token_ids
 
-    def _checked(self, token_ids: list[int], param: str) -> list[int]:
+    def _check(self, token_ids: list[int], param: str) -> None:
         """Text is checked too: a tokenizer can have added tokens that the model has no row for."""
         if not token_ids:
             raise InvalidRequest(f"{param}: is empty; the model needs at least one token", param=param)
@@ -84,4 +141,7 @@ class PromptEncoder:
             if not 0 <= token_id < self._vocab_size:
                 message = f"{param}: token id {token_id} is outside the vocabulary of {self._vocab_size} tokens"
                 raise InvalidRequest(message, param=param)
-        return token_ids
+
+
+def _not_continuable(reason: str) -> InvalidRequest:
+    return InvalidRequest(f"continue_final_message: {reason}", param="continue_final_message")

@@ -1,0 +1,140 @@
+"""A request's response format and tools as grammars, in llguidance's dialect of Lark."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.formats import (
+    AllowedTools,
+    ChoiceFormat,
+    Function,
+    JsonSchemaFormat,
+    NamedTool,
+    RegexFormat,
+    ResponseFormat,
+    TextFormat,
+)
+from headrace.bridge.messages import Sampling
+from headrace.engine.text.call_formats import GAP, CallFormat, any_name
+from headrace.engine.text.reasoning import CLOSING, MAX_NEWLINES, OPENING, Thinking
+
+_COMBINING_KEYWORDS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What an answer may be: a text, in `format` if there is one, or calls to `functions`."""
+
+    format: ResponseFormat | None
+    functions: list[Function]
+    must_call: bool
+    may_call_several: bool
+
+    @classmethod
+    def of(cls, sampling: Sampling) -> "Shape":
+        choice, functions = sampling.tool_choice, [tool.function for tool in sampling.tools]
+        must_call = choice == "required"
+        if isinstance(choice, NamedTool | AllowedTools):
+            chosen = [choice] if isinstance(choice, NamedTool) else choice.allowed_tools.tools
+            names = {tool.function.name for tool in chosen}
+            functions = [function for function in functions if function.name in names]
+            must_call = isinstance(choice, NamedTool) or choice.allowed_tools.mode == "required"
+        return cls(
+            None if isinstance(sampling.response_format, TextFormat) else sampling.response_format,
+            [] if choice == "none" else functions,
+            must_call,
+            sampling.parallel_tool_calls and not isinstance(choice, NamedTool),
+        )
+
+    @property
+    def is_guided(self) -> bool:
+        return bool(self.format or self.functions)
+
+    @property
+    def allows_free_text(self) -> bool:
+        return not (self.format or self.must_call)
+
+
+def format_grammar(response_format: ResponseFormat, thinking: Thinking) -> str:
+    if isinstance(response_format, RegexFormat):
+        rules = ["answer: TEXT", f"TEXT: {_pattern(response_format.regex)}{_no_thought(thinking)}"]
+    elif isinstance(response_format, ChoiceFormat):
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in response_format.choices)
+        rules = ["answer: TEXT", f"TEXT: ({choices}){_no_thought(thinking)}"]
+    elif isinstance(response_format, JsonSchemaFormat):
+        rules = [f"answer: {_json(response_format.json_schema.schema, is_strict=True)}"]
+    else:
+        rules = [f"answer: {_json({'type': 'object'}, is_strict=True)}"]
+    return _after_thought(rules, thinking)
+
+
+def calls_grammar(shape: Shape, style: CallFormat, thinking: Thinking) -> str:
+    """The lexer is greedy and never backs up, so the text before a call and the call's head are one lexeme."""
+    indexes = range(len(shape.functions))
+    calls = f"({' | '.join(f'FIRST_{index} arguments_{index}' for index in indexes)})"
+    if shape.may_call_several:
+        calls += f" ({' | '.join(f'NEXT_{index} arguments_{index}' for index in indexes)})*"
+    if end := style.closing + style.ending:
+        calls += f" {_pattern(end)}"
+    rules, lead = [f"answer: {calls}"], _pattern(GAP)
+    if shape.allows_free_text:
+        trigger = _pattern(style.trigger_for(function.name for function in shape.functions))
+        before = "ANY" if style.may_follow_text else _pattern(GAP)
+        rules = [f"answer: TEXT | {calls}", f"TEXT: ANY & ~({before} {trigger} ANY){_no_thought(thinking)}"]
+        lead = "TEXT" if style.may_follow_text else lead
+    elif thinking == "none":
+        lead = ""
+    for index, function in enumerate(shape.functions):
+        head = any_name([function.name]) + style.middle
+        rules += [
+            f"FIRST_{index}: {lead} {_pattern(style.opening + head)}",
+            f"NEXT_{index}: {_pattern(style.closing + style.joint + head)}",
+            f"arguments_{index}: {_json(_arguments_schema(function), is_strict=bool(function.strict))}",
+        ]
+    return _after_thought(rules, thinking)
+
+
+def _after_thought(rules: list[str], thinking: Thinking) -> str:
+    start = {"none": "answer", "open": "THOUGHT answer", "possible": "WHOLE_THOUGHT? answer"}[thinking]
+    shared = [
+        "ANY: /(?s:.*)/",
+        f"THOUGHT_OPENING: {_pattern(GAP + OPENING)}",
+        f'THOUGHT: (ANY & ~(ANY "{CLOSING}" ANY)) "{CLOSING}" /\\n{{0,{MAX_NEWLINES}}}/',
+        "WHOLE_THOUGHT: THOUGHT_OPENING THOUGHT",
+    ]
+    return "\n".join([f"start: {start}", *shared, *rules, ""])
+
+
+def _no_thought(thinking: Thinking) -> str:
+    return " & ~(THOUGHT_OPENING ANY)" if thinking == "possible" else ""
+
+
+def _pattern(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/" if pattern else '""'
+
+
+def _json(schema: dict[str, Any], *, is_strict: bool) -> str:
+    """The only whitespace is one optional space after a comma or colon, so no model can get lost in it."""
+    options = {
+        "whitespace_flexible": False,
+        "item_separator": ", ?",
+        "key_separator": ": ?",
+        "lenient": not is_strict,
+        "coerce_one_of": not is_strict,
+    }
+    return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False, separators=(",", ":"))
+
+
+def _arguments_schema(function: Function) -> dict[str, Any]:
+    """A function has no use for arguments that it does not list."""
+    schema = {"type": "object"} | ({"properties": {}} if function.parameters is None else function.parameters)
+    if schema["type"] != "object":
+        raise InvalidRequest(f"tools: the parameters of {function.name!r} must be of type 'object'", param="tools")
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list) or schema.keys() & _COMBINING_KEYWORDS:
+        return schema
+    is_complete = all(isinstance(name, str) and name in listed for name in required)
+    return {"additionalProperties": False} | schema if is_complete else schema
