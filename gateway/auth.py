@@ -11,12 +11,15 @@ from headrace.bridge.errors import Unauthorized
 
 
 def require_api_key(api_keys: Iterable[str]) -> None:
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
-        raise Unauthorized("send an API key in the header `Authorization: Bearer KEY`")
+    """Anthropic's clients send `x-api-key`, at times beside a bearer token from their environment. Either admits."""
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    tokens = request.headers.getlist("x-api-key") + ([bearer] if scheme.lower() == "bearer" else [])
+    if not tokens:
+        raise Unauthorized("send an API key in the header `Authorization: Bearer KEY` or `x-api-key: KEY`")
     # Digests hide the keys' lengths, and `sum` hides which key matched. WSGI decodes header bytes as Latin-1.
-    offered = hashlib.sha256(token.strip(" ").encode("latin-1", "replace")).digest()
-    if not sum(hmac.compare_digest(offered, hashlib.sha256(key.encode()).digest()) for key in api_keys):
+    offers = [hashlib.sha256(token.strip(" ").encode("latin-1", "replace")).digest() for token in tokens]
+    digests = [hashlib.sha256(key.encode()).digest() for key in api_keys]
+    if not sum(hmac.compare_digest(offered, digest) for offered in offers for digest in digests):
         raise Unauthorized("the API key is not valid")
 
 

@@ -15,9 +15,11 @@ from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import answer
 from headrace.gateway.file_routes import add_file_routes
 from headrace.gateway.job_routes import add_job_routes
+from headrace.gateway.messages_api.routes import add_message_routes, error_response_for_route
 from headrace.gateway.native_routes import add_native_routes
 from headrace.gateway.openapi import EVENTS, JSON, build_document, described
-from headrace.gateway.responses import error_response, json_response
+from headrace.gateway.responses import json_response
+from headrace.gateway.responses_api.routes import add_response_routes
 from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.status import cause_of, describe_engines
 from headrace.gateway.token_routes import add_token_routes
@@ -26,7 +28,7 @@ from headrace.gateway.token_routes import add_token_routes
 def build_blueprint(name: str, backends: Backends, *further: Backends) -> Blueprint:
     """Each of `further` adds a model. The keys, checks and limits are those of `backends`."""
     blueprint = Blueprint(name, __name__)
-    blueprint.register_error_handler(HeadraceError, error_response)
+    blueprint.register_error_handler(HeadraceError, error_response_for_route)
     created = int(time.time())
 
     def served() -> list[Backend]:
@@ -96,6 +98,8 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
 
     add_native_routes(blueprint, served, backends.server_checks)
     add_token_routes(blueprint, served)
+    add_response_routes(blueprint, served, backends.server_checks)
+    add_message_routes(blueprint, served, backends.server_checks)
     add_job_routes(blueprint, served)
     add_file_routes(blueprint, served)
     add_batch_routes(blueprint, served)

@@ -221,6 +221,11 @@ class CallGroup:
             raise
 
 
+def num_prompt_tokens(stream: Stream) -> int:
+    accepted = stream._call.accepted
+    return accepted.num_prompt_tokens if accepted else 0
+
+
 def has_queued_chunks(chunks: object) -> bool:
     if isinstance(chunks, CallGroup):
         return bool(chunks._ready)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 from flask import Response
@@ -14,6 +15,10 @@ from headrace.gateway.responses import describe_error
 
 def event(data: object) -> bytes:
     return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
 
 
 class TextEvent:
@@ -47,8 +52,13 @@ def chunk_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
 
 
 def sse_response(events: Iterator[bytes], source: Iterable[object]) -> Response:
+    return event_stream(_with_ending(events), source)
+
+
+def event_stream(events: Iterator[bytes], source: Iterable[object]) -> Response:
+    """For `events` that bring their own ending, and report their own errors."""
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    response = Response(_writes(_with_ending(events), source), mimetype="text/event-stream", headers=headers)
+    response = Response(_writes(events, source), mimetype="text/event-stream", headers=headers)
     if close := getattr(source, "close", None):
         response.call_on_close(close)  # A generator that never started would run no `finally`.
     return response
