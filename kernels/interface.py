@@ -9,13 +9,15 @@ cached keys and values, never on the other rows, their number, the chunking or t
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 BLOCK_SIZE = 16  # tokens in a KV block
+MAX_BIASES = 1024  # for a row of logits
+MAX_TOP = 20  # likeliest tokens in a score
 
 Activation = Literal["silu", "gelu_tanh"]
 Matrix = TypeVar("Matrix")
@@ -104,7 +106,7 @@ class Attention:
 class SamplingBatch:
     """How to choose a token from each row of logits. Tensors are [rows] unless noted, float32 or int32.
 
-    In order: the penalties, the mask, then the first largest logit if the temperature is 0. Otherwise
+    In order: the biases, the penalties, the mask, then the first largest logit if the temperature is 0. Otherwise
     weights are exp((logit - largest) / temperature); top_k, then top_p of what is left, then min_p each
     set a least weight (ties with it stay); and the token is the first, by id, at which the running sum of
     the remaining weights exceeds `uniform` times their total.
@@ -124,6 +126,29 @@ class SamplingBatch:
     prompt_lens: Tensor
     masks: Tensor  # [rows, ceil(vocabulary / 32)]: bit i % 32 of word i // 32 allows token i
     has_mask: Tensor
+    bias_ids: Tensor  # [rows, MAX_BIASES]: each token at most once
+    biases: Tensor  # [rows, MAX_BIASES]: added to those tokens' logits
+    bias_lens: Tensor
+    num_top: Tensor  # how many likeliest tokens to score, at most MAX_TOP and the vocabulary; -1: no score at all
+    targets: Tensor  # the token to score in place of the chosen one, or -1
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Log-probabilities, for the rows of logits that ask for them."""
+
+    logprobs: Tensor  # [rows] float32
+    top_ids: Tensor  # [rows, MAX_TOP] int32: the largest logit first, and the lower id first in a tie
+    top_logprobs: Tensor  # [rows, MAX_TOP] float32
+
+    @classmethod
+    def allocate(cls, rows: int, empty: Callable[..., Tensor]) -> Self:
+        """`empty` is `torch.empty`, told where."""
+        return cls(
+            empty(rows, dtype=torch.float32),
+            empty(rows, MAX_TOP, dtype=torch.int32),
+            empty(rows, MAX_TOP, dtype=torch.float32),
+        )
 
 
 class Kernels(Protocol[Matrix, Cache]):
@@ -179,8 +204,17 @@ class Kernels(Protocol[Matrix, Cache]):
     def gather(self, rows: Count, indices: Tensor, x: Tensor, out: Tensor) -> None:
         """out = x[indices]."""
 
-    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
-        """Write one int32 token id a row, or -1 where no allowed logit is finite or one is NaN. Spoils `logits`."""
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor, kept: Tensor | None = None) -> None:
+        """Write one int32 token id a row, or -1 where no allowed logit is finite or one is NaN.
+
+        Spoils `logits`, so it first copies each row that asks for a score to the same row of `kept`.
+        """
+
+    def score(self, sampling: SamplingBatch, logits: Tensor, tokens: Tensor, out: Scores) -> None:
+        """For each row that asks: put its target, if any, in `tokens`, and score that token and the likeliest.
+
+        Where the token is outside the vocabulary or the softmax is undefined, the token becomes -1 instead.
+        """
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Return a faster equivalent of `forward`, which makes the same kernel calls each time and nothing else."""

@@ -17,6 +17,7 @@ from headrace.kernels.interface import (
     Count,
     Int4Weight,
     SamplingBatch,
+    Scores,
     Weight,
 )
 
@@ -128,14 +129,32 @@ class ReferenceKernels:
         self._calls += 1
         out[: rows.value] = x[indices[: rows.value]]
 
-    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor, kept: Tensor | None = None) -> None:
         for row in range(sampling.rows.value):
             self._calls += 1
+            if kept is not None and sampling.num_top[row] >= 0:
+                kept[row] = logits[row]
+            if count := int(sampling.bias_lens[row]):
+                logits[row, sampling.bias_ids[row, :count]] += sampling.biases[row, :count]
             _penalise(logits[row], sampling, row)
             if sampling.has_mask[row]:
                 ids = torch.arange(logits.shape[1], device=self.device)
                 logits[row, (sampling.masks[row, ids // 32] >> (ids % 32)) & 1 == 0] = -math.inf
             out[row] = _choose(logits[row], sampling, row)
+
+    def score(self, sampling: SamplingBatch, logits: Tensor, tokens: Tensor, out: Scores) -> None:
+        for row, count in enumerate(sampling.num_top[: sampling.rows.value].tolist()):
+            if count < 0:
+                continue
+            self._calls += 1
+            token = int(sampling.targets[row] if sampling.targets[row] >= 0 else tokens[row])
+            if not (0 <= token < logits.shape[1] and logits[row].max().isfinite()):
+                tokens[row] = -1
+                continue
+            logprobs = logits[row].double().log_softmax(0)
+            top_ids = logits[row].sort(descending=True, stable=True).indices[:count]
+            tokens[row], out.logprobs[row] = token, logprobs[token]
+            out.top_ids[row, :count], out.top_logprobs[row, :count] = top_ids, logprobs[top_ids]
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         return forward

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.engine.models.exchange import Exchange, Ranks
 from headrace.engine.models.layers import Layer, Model, Norm, table_rows
-from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, SamplingBatch
+from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, SamplingBatch, Scores
 
 Call = Callable[[], None]
 
@@ -71,8 +71,11 @@ class Decoder(Generic[Matrix, Cache]):
         self.sampled = buffer(max_samples, dtype=torch.int32)
         self._table_ids = buffer(max_tokens, dtype=torch.int32) if ranks else inputs.token_ids
         self._own_logits = buffer(max_samples, table_rows(shard), dtype=torch.float32) if ranks else self.logits
+        self.scores = Scores.allocate(max_samples, buffer)
+        kept_logits = buffer(max_samples, spec.vocab_size, dtype=torch.float32)
         self._calls = list(self._logits_calls())
-        self._calls.append(partial(kernels.sample, inputs.sampling, self.logits, self.sampled))
+        self._calls.append(partial(kernels.sample, inputs.sampling, self.logits, self.sampled, kept_logits))
+        self._score = partial(kernels.score, inputs.sampling, kept_logits, self.sampled, self.scores)
 
     def forward(self) -> None:
         """Fill `sampled`. Sampling spoils `logits`."""
@@ -81,6 +84,14 @@ class Decoder(Generic[Matrix, Cache]):
     def compute_logits(self) -> None:
         """Store the keys and values of every token, and fill one row of `logits` for each sample."""
         _run(self._calls[:-1])
+
+    def score(self) -> None:
+        """After `forward`, in a step that asks for scores: fill `scores`, and put the targets in `sampled`."""
+        self._score()
+
+    def record_score(self) -> Call:
+        """A faster `score`."""
+        return self._kernels.record(self._score)
 
     def record(self) -> Call:
         """A faster `forward`, in which the back end has recorded each stretch of kernel calls."""

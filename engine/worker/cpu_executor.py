@@ -10,8 +10,9 @@ from headrace.engine.models.spec import Report
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes
-from headrace.engine.worker.protocol import Choice, Load, Row, Sampled, Step
+from headrace.engine.worker.protocol import Choice, Load, Row, Step
 from headrace.engine.worker.ranks import Group
+from headrace.engine.worker.scores import SampleReader, is_scored
 from headrace.kernels.interface import Kernels
 
 DEFAULT_BATCH_TOKENS = 256
@@ -44,16 +45,20 @@ class CpuExecutor:
         report("warming up")
         self._kernels = kernels
         self._forward = self.decoder.record()
-        self._sampled = self.decoder.sampled.numpy()
+        self._score = self.decoder.record_score()
+        self._reader = SampleReader(self.decoder.sampled, self.decoder.scores, limits.vocab_size)
         self._previous_samples: list[int] = []
         # Whatever a back end leaves to its first call is paid for here, where a pause is not taken for a stall.
         self.launch(Step([Row([0], 0, array("i", [0]).tobytes(), Choice(seed=0, temperature=1.0), num_samples=1)]))
 
     def launch(self, step: Step) -> Pending:
-        num_samples = self._writer.write(step.rows, self._previous_samples)
+        self._writer.write(step.rows, self._previous_samples)
         self._forward()
-        self._previous_samples = samples = self._sampled[:num_samples].tolist()
-        return lambda: Sampled(samples)
+        if any(map(is_scored, step.rows)):
+            self._score()
+        sampled = self._reader.read(step.rows)
+        self._previous_samples = sampled.token_ids.copy()
+        return lambda: sampled
 
     def progress(self) -> int:
         return self._kernels.progress()

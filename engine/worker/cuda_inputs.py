@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headrace.engine.models.decoder import Inputs
 from headrace.engine.worker.cuda_packet import Contents, Head, Ragged, aligned, most_carried, packet_words
-from headrace.engine.worker.inputs import Limits
+from headrace.engine.worker.inputs import Limits, SampleTables
 from headrace.kernels.interface import Batch, Count
 
 
@@ -18,7 +18,8 @@ class DeviceInputs:
         self._int64s = self._packet.view(torch.int64)
         self._tokens = ints(3, aligned(limits.tokens))
         self._carried = ints(most_carried(limits))
-        head = Head(self._packet, limits, ints(limits.rows, limits.context), ints(limits.rows, limits.mask_words))
+        self._tables = SampleTables.allocate(limits, ints)
+        head = Head(self._packet, limits, self._tables)
         token_ids, positions, slots = self._tokens[:, : limits.tokens].unbind()
         block_tables = ints(limits.rows, limits.table_blocks)
         batch = Batch(Count(), Count(), positions, slots, head.query_starts, head.context_lens, block_tables)
@@ -33,8 +34,10 @@ class DeviceInputs:
         tokens = packet[contents.tokens_at : contents.tokens_at + 3 * num_tokens]
         self._tokens[:, :num_tokens].copy_(tokens.view(3, num_tokens))
         self._spread(contents.block_tables, inputs.batch.block_tables)
-        self._spread(contents.history, inputs.sampling.history)
-        self._spread(contents.masks, inputs.sampling.masks)
+        self._spread(contents.history, self._tables.history)
+        self._spread(contents.masks, self._tables.masks)
+        self._spread(contents.bias_ids, self._tables.bias_ids)
+        self._spread(contents.biases, self._tables.biases)
         self.set_counts(num_tokens, contents.num_sequences, contents.num_samples)
 
     def set_counts(self, num_tokens: int, num_sequences: int, num_samples: int) -> None:

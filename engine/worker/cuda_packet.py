@@ -1,7 +1,7 @@
 """A step's inputs as one run of 32-bit words, so that one copy takes them to the GPU.
 
 The head has a fixed layout, and the kernels read it in place. What follows has only the live part of everything
-that is long: tokens, block tables, histories and masks.
+that is long: tokens, block tables, histories, masks and biases.
 """
 
 from array import array
@@ -13,14 +13,22 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.engine.worker.inputs import ChoiceWriter, Limits, fitted_mask, sampling_batch
-from headrace.engine.worker.protocol import Choice, Row
-from headrace.kernels.interface import BLOCK_SIZE
+from headrace.engine.worker.inputs import (
+    PLAIN_ROW,
+    ChoiceWriter,
+    Limits,
+    SampleTables,
+    fitted_mask,
+    samples_of,
+    sampling_batch,
+    split_biases,
+)
+from headrace.engine.worker.protocol import Row
+from headrace.kernels.interface import BLOCK_SIZE, MAX_BIASES
 
 ALIGNMENT = 4  # words: Triton compiles another variant for an address that is no multiple of 16 bytes
-NUM_HEAD_FIELDS = 14
-NUM_SECTIONS = 9  # after the head, each of which may be padded to the alignment
-PADDING = Row([0], 0, bytes(4), Choice(seed=0))
+NUM_HEAD_FIELDS = 17
+NUM_SECTIONS = 13  # after the head, each of which may be padded to the alignment
 
 
 def aligned(num_words: int) -> int:
@@ -29,30 +37,31 @@ def aligned(num_words: int) -> int:
 
 def most_carried(limits: Limits) -> int:
     """A row carries one sample at most, which each of its own samples may also have in its history."""
-    return 2 * limits.rows
+    return limits.rows + limits.samples
 
 
 def packet_words(limits: Limits) -> int:
     """Room for the largest step."""
-    rows = limits.rows * (limits.table_blocks + limits.context + limits.mask_words)
-    offsets = 3 * 2 * limits.rows
+    rows = limits.rows * limits.table_blocks + limits.samples * (limits.context + limits.mask_words + 2 * MAX_BIASES)
+    offsets = 2 * (limits.rows + 4 * limits.samples)
     carried = 2 * 2 * most_carried(limits)
     # Every row of a table is read at the longest one's width, so the last may reach past its own end.
-    reach = max(limits.context, limits.mask_words)
-    head = NUM_HEAD_FIELDS * aligned(limits.rows + 1)
+    reach = max(limits.context, limits.mask_words, MAX_BIASES)
+    head = NUM_HEAD_FIELDS * aligned(limits.samples + 1)
     return aligned(head + 3 * limits.tokens + rows + offsets + carried + reach + NUM_SECTIONS * ALIGNMENT)
 
 
 class Head:
     """The fields with one number for each sequence or sample, as views of a packet."""
 
-    def __init__(self, packet: Tensor, limits: Limits, history: Tensor, masks: Tensor) -> None:
-        stride = aligned(limits.rows + 1)
+    def __init__(self, packet: Tensor, limits: Limits, tables: SampleTables) -> None:
+        stride = aligned(limits.samples + 1)
         self.num_words = NUM_HEAD_FIELDS * stride
         fields = packet[: self.num_words].view(NUM_HEAD_FIELDS, stride)
         self.query_starts = fields[0, : limits.rows + 1]
-        self.context_lens, self.sample_indices, *rest = fields[1:, : limits.rows].unbind()
-        self.sampling = sampling_batch(iter(rest).__next__, history, masks)
+        self.context_lens = fields[1, : limits.rows]
+        self.sample_indices, *rest = fields[2:, : limits.samples].unbind()
+        self.sampling = sampling_batch(iter(rest).__next__, tables)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,13 +87,15 @@ class Contents:
     block_tables: Ragged
     history: Ragged
     masks: Ragged
+    bias_ids: Ragged
+    biases: Ragged
 
 
 class PacketWriter:
     def __init__(self, packet: Tensor, limits: Limits) -> None:
         self._limits = limits
         self._words: NDArray[np.int32] = packet.numpy()
-        head = Head(packet, limits, history=packet[:0], masks=packet[:0])
+        head = Head(packet, limits, SampleTables(*[packet[:0]] * 4))
         self._query_starts = head.query_starts.numpy()
         self._context_lens = head.context_lens.numpy()
         self._sample_indices = head.sample_indices.numpy()
@@ -95,7 +106,7 @@ class PacketWriter:
     def write(self, rows: Sequence[Row], padded_size: int = 0) -> Contents:
         """A step of one token a row may be padded to so many sequences and samples."""
         self._end = self._head_words
-        padded = [*rows, *[PADDING] * (padded_size - len(rows))]
+        padded = [*rows, *[PLAIN_ROW] * (padded_size - len(rows))]
         starts = [0, *accumulate(len(row.token_ids) for row in padded)]
         self._query_starts[: len(starts)] = starts
         context_lens = [row.start + len(row.token_ids) for row in padded]
@@ -110,13 +121,15 @@ class PacketWriter:
         tokens[2, starts[len(rows)] :] = -1
         awaiting = [tokens_at + np.flatnonzero(tokens[0] < 0)]
 
-        num_samples, histories, masks = self._write_samples(rows, starts, padded_size)
+        num_samples, histories, masks, biased = self._write_samples(rows, starts, padded_size)
         history_at = self._end
         history, _ = self._append_ragged(histories)
         if history.width:
             history_words = self._words[history_at : history_at + sum(map(len, histories)) // 4]
             awaiting.append(history_at + np.flatnonzero(history_words < 0))
         mask_rows, _ = self._append_ragged(masks)
+        bias_ids, _ = self._append_ragged([ids for ids, _ in biased])
+        biases, _ = self._append_ragged([values for _, values in biased])
 
         targets = np.concatenate(awaiting)
         carried_at = self._append_int64(np.concatenate([targets, ~self._words[targets]]))
@@ -131,6 +144,8 @@ class PacketWriter:
             block_tables=block_tables,
             history=history,
             masks=mask_rows,
+            bias_ids=bias_ids,
+            biases=biases,
         )
 
     def _write_tokens(self, tokens: NDArray[np.int32], rows: list[Row], table_offsets: NDArray[np.int64]) -> None:
@@ -145,21 +160,23 @@ class PacketWriter:
 
     def _write_samples(
         self, rows: Sequence[Row], starts: list[int], padded_size: int
-    ) -> tuple[int, list[bytes], list[bytes]]:
-        """Returns their number, and each one's history and mask."""
+    ) -> tuple[int, list[bytes], list[bytes], list[tuple[bytes, ...]]]:
+        """Returns their number, and each one's history, mask, and biased tokens with their biases."""
         indices: list[int] = []
-        histories, masks = [], []
+        histories, masks, biased = [], [], []
         for row, first in zip(rows, starts, strict=False):
-            for length in range(len(row.token_ids) - row.num_samples + 1, len(row.token_ids) + 1):
-                has_history = self._choices.write(len(indices), row, row.start + length)
+            for length, target in samples_of(row):
+                rules = self._choices.write(len(indices), row, row.start + length, target)
+                has_history, has_biases = rules.choice.has_penalties, bool(rules.choice.logit_bias)
                 indices.append(first + length - 1)
                 histories.append(row.history + array("i", row.token_ids[:length]).tobytes() if has_history else b"")
-                masks.append(row.mask and fitted_mask(row.mask, 4 * self._limits.mask_words))
+                masks.append(rules.mask and fitted_mask(rules.mask, 4 * self._limits.mask_words))
+                biased.append(tuple(map(bytes, split_biases(rules.choice))) if has_biases else (b"", b""))
         while len(indices) < padded_size:
-            self._choices.write(len(indices), PADDING, 1)
+            self._choices.write(len(indices), PLAIN_ROW, 1)
             indices.append(0)
         self._sample_indices[: len(indices)] = indices
-        return len(indices), histories, masks
+        return len(indices), histories, masks, biased
 
     def _append_ragged(self, rows: list[bytes]) -> tuple[Ragged, NDArray[np.int64]]:
         if not any(rows):

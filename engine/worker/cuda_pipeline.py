@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,7 +17,8 @@ from headrace.engine.worker.cuda_progress import MarkedKernels
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import Limits
 from headrace.engine.worker.protocol import Sampled, Step
-from headrace.kernels.interface import Kernels
+from headrace.engine.worker.scores import SampleReader, is_scored
+from headrace.kernels.interface import Kernels, Scores
 
 STEPS_IN_FLIGHT = 2
 
@@ -27,8 +29,9 @@ class _Stage:
     def __init__(self, limits: Limits) -> None:
         self.packet = torch.empty(packet_words(limits), dtype=torch.int32, pin_memory=True)
         self.writer = PacketWriter(self.packet, limits)
-        self.samples = torch.empty(limits.rows, dtype=torch.int32, pin_memory=True)
-        self.sample_values = self.samples.numpy()
+        self.samples = torch.empty(limits.samples, dtype=torch.int32, pin_memory=True)
+        self.scores = Scores.allocate(limits.samples, partial(torch.empty, pin_memory=True))
+        self.reader = SampleReader(self.samples, self.scores, limits.vocab_size)
         self.done = torch.cuda.Event()
         self.is_in_use = False
 
@@ -66,13 +69,14 @@ class Pipeline:
             raise RuntimeError(f"a step was launched while {STEPS_IN_FLIGHT} were in flight")
         size = self._graph_size(step)
         contents = stage.writer.write(step.rows, size)
-        num_samples = sum(row.num_samples for row in step.rows)
         try:
             self._inputs.upload(stage.packet, contents, self.decoder.sampled)
             if size:
                 self._graphs[size].replay()
             else:
                 self.decoder.forward()
+            if any(map(is_scored, step.rows)):
+                self._score(stage.scores)
             stage.samples.copy_(self.decoder.sampled, non_blocking=True)
         except Exception:
             torch.cuda.synchronize()  # nobody will wait for this step, and its packet may not have been read yet
@@ -80,7 +84,7 @@ class Pipeline:
         stage.done.record()
         self._num_launched += 1
         stage.is_in_use = True
-        return lambda: self._collect(stage, num_samples)
+        return lambda: self._collect(stage, step)
 
     def progress(self) -> int:
         return self._num_launched + self._kernels.progress()
@@ -91,9 +95,15 @@ class Pipeline:
         is_decode = all(len(row.token_ids) == 1 for row in step.rows)
         return self._graph_sizes[index] if is_decode and index < len(self._graph_sizes) else 0
 
-    def _collect(self, stage: _Stage, num_samples: int) -> Sampled:
+    def _score(self, pinned: Scores) -> None:
+        """Outside the graphs, so that other steps pay nothing for it."""
+        self.decoder.score()
+        for target, source in zip(vars(pinned).values(), vars(self.decoder.scores).values(), strict=True):
+            target.copy_(source, non_blocking=True)
+
+    def _collect(self, stage: _Stage, step: Step) -> Sampled:
         torch.cuda.set_device(self._device)  # or the waiting thread would open a context on GPU 0
         stage.done.synchronize()
-        sampled = Sampled(stage.sample_values[:num_samples].tolist())
+        sampled = stage.reader.read(step.rows)
         stage.is_in_use = False
         return sampled

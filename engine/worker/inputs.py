@@ -4,8 +4,9 @@ The writes go through memoryviews, which cost far less than indexing a tensor.
 """
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Self
 
 import torch
@@ -14,9 +15,12 @@ from torch import Tensor
 from headrace.engine.models.decoder import Inputs
 from headrace.engine.worker.noise import uniform
 from headrace.engine.worker.protocol import Choice, Load, Row
-from headrace.kernels.interface import BLOCK_SIZE, Batch, Count, SamplingBatch
+from headrace.kernels.interface import BLOCK_SIZE, MAX_BIASES, Batch, Count, SamplingBatch
 
 GREEDY_BELOW = 1e-5  # a temperature
+LEAST_SAMPLES = 32  # or a small max_running would have a prompt scored a few tokens a step
+NO_TARGET = -1
+PLAIN_ROW = Row([0], 0, bytes(4), Choice(seed=0))
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Limits:
     """The most that a step may hold."""
 
     tokens: int
-    rows: int  # sequences, and also samples
+    rows: int  # sequences
     context: int
     vocab_size: int
 
@@ -35,12 +39,31 @@ class Limits:
         return cls(tokens, min(max_running, tokens), context, load.decoder.vocab_size)
 
     @property
+    def samples(self) -> int:
+        return max(self.rows, min(LEAST_SAMPLES, self.tokens))
+
+    @property
     def table_blocks(self) -> int:
         return -(-self.context // BLOCK_SIZE)
 
     @property
     def mask_words(self) -> int:
         return -(-self.vocab_size // 32)
+
+
+@dataclass(frozen=True)
+class SampleTables:
+    """The fields of a `SamplingBatch` that hold many numbers a sample, all as int32."""
+
+    history: Tensor
+    masks: Tensor
+    bias_ids: Tensor
+    biases: Tensor
+
+    @classmethod
+    def allocate(cls, limits: Limits, new_ints: Callable[[int, int], Tensor]) -> Self:
+        widths = limits.context, limits.mask_words, MAX_BIASES, MAX_BIASES
+        return cls(*(new_ints(limits.samples, width) for width in widths))
 
 
 class InputWriter:
@@ -58,7 +81,7 @@ class InputWriter:
             block_tables=_ints(max_rows, limits.table_blocks),
         )
         self._samples = _SampleWriter(limits)
-        self.inputs = Inputs(_ints(max_tokens), batch, _ints(max_rows), self._samples.sampling)
+        self.inputs = Inputs(_ints(max_tokens), batch, _ints(limits.samples), self._samples.sampling)
         self._token_ids = _view(self.inputs.token_ids)
         self._sample_indices = _view(self.inputs.sample_indices)
         self._positions = _view(batch.positions)
@@ -74,9 +97,9 @@ class InputWriter:
             # A failed sample, -1, may be carried here before the engine hears of it. Any real id can stand in.
             token_ids = [id_ if id_ >= 0 else max(previous_samples[~id_], 0) for id_ in row.token_ids]
             self._write_sequence(sequence, num_tokens, row, token_ids)
-            for length in range(len(token_ids) - row.num_samples + 1, len(token_ids) + 1):
+            for length, target in samples_of(row):
                 self._sample_indices[num_samples] = num_tokens + length - 1
-                self._samples.write(num_samples, row, token_ids[:length])
+                self._samples.write(num_samples, row, token_ids[:length], target)
                 num_samples += 1
             num_tokens += len(token_ids)
         self.inputs.batch.tokens.value = num_tokens
@@ -100,20 +123,26 @@ class InputWriter:
 
 class _SampleWriter:
     def __init__(self, limits: Limits) -> None:
-        history, masks = _ints(limits.rows, limits.context), _ints(limits.rows, limits.mask_words)
-        self.sampling = sampling_batch(lambda: _ints(limits.rows), history, masks)
+        tables = SampleTables.allocate(limits, _ints)
+        self.sampling = sampling_batch(lambda: _ints(limits.samples), tables)
         self._choices = ChoiceWriter(self.sampling, limits.vocab_size)
-        self._history = _row_views(history)
-        self._masks = [words.cast("B") for words in _row_views(masks)]
+        self._history = _row_views(tables.history)
+        self._masks = [words.cast("B") for words in _row_views(tables.masks)]
+        self._bias_ids = _row_views(tables.bias_ids)
+        self._biases = _row_views(self.sampling.biases)
 
-    def write(self, index: int, row: Row, token_ids: list[int]) -> None:
+    def write(self, index: int, row: Row, token_ids: list[int], target: int) -> None:
         """`token_ids` are those of the row that come before the sample."""
         position = row.start + len(token_ids)
-        if self._choices.write(index, row, position):
+        row = self._choices.write(index, row, position, target)
+        if row.choice.has_penalties:
             self._history[index][: row.start] = memoryview(row.history).cast("i")
             self._history[index][row.start : position] = array("i", token_ids)
         if row.mask:
             self._masks[index][:] = fitted_mask(row.mask, len(self._masks[index]))
+        if row.choice.logit_bias:
+            ids, biases = split_biases(row.choice)
+            self._bias_ids[index][: len(ids)], self._biases[index][: len(ids)] = ids, biases
 
 
 class ChoiceWriter:
@@ -132,15 +161,23 @@ class ChoiceWriter:
         self._history_lens = _view(sampling.history_lens)
         self._prompt_lens = _view(sampling.prompt_lens)
         self._has_mask = _view(sampling.has_mask)
+        self._bias_lens = _view(sampling.bias_lens)
+        self._num_top = _view(sampling.num_top)
+        self._targets = _view(sampling.targets)
 
-    def write(self, index: int, row: Row, position: int) -> bool:
-        """True if the sample needs its history: the `position` tokens before it."""
+    def write(self, index: int, row: Row, position: int, target: int = NO_TARGET) -> Row:
+        """Returns the row whose penalties, mask and biases apply. For a target, that is one without any."""
+        num_top = row.choice.top_logprobs
+        if target != NO_TARGET:
+            row, num_top = PLAIN_ROW, num_top or 0
         choice = row.choice
-        has_penalties = choice.has_penalties
+        self._targets[index] = target
+        self._num_top[index] = -1 if num_top is None else min(num_top, self._vocab_size)
+        self._bias_lens[index] = len(choice.logit_bias)
         self._write_draw(index, choice, position)
-        self._write_penalties(index, choice, position if has_penalties else 0)
+        self._write_penalties(index, choice, position if choice.has_penalties else 0)
         self._has_mask[index] = bool(row.mask)
-        return has_penalties
+        return row
 
     def _write_draw(self, index: int, choice: Choice, position: int) -> None:
         # The best token has at least its even share of the probability, so a top_p below that keeps no other.
@@ -159,7 +196,7 @@ class ChoiceWriter:
         self._prompt_lens[index] = min(choice.num_prompt_tokens, length)
 
 
-def sampling_batch(new_ints: Callable[[], Tensor], history: Tensor, masks: Tensor) -> SamplingBatch:
+def sampling_batch(new_ints: Callable[[], Tensor], tables: SampleTables) -> SamplingBatch:
     """`new_ints` gives the int32 memory for each field that holds one number a sample."""
 
     def new_floats() -> Tensor:
@@ -175,12 +212,27 @@ def sampling_batch(new_ints: Callable[[], Tensor], history: Tensor, masks: Tenso
         repetition_penalty=new_floats(),
         presence_penalty=new_floats(),
         frequency_penalty=new_floats(),
-        history=history,
+        history=tables.history,
         history_lens=new_ints(),
         prompt_lens=new_ints(),
-        masks=masks,
+        masks=tables.masks,
         has_mask=new_ints(),
+        bias_ids=tables.bias_ids,
+        biases=tables.biases.view(torch.float32),
+        bias_lens=new_ints(),
+        num_top=new_ints(),
+        targets=new_ints(),
     )
+
+
+def samples_of(row: Row) -> Iterator[tuple[int, int]]:
+    """For each sample: how many of the row's tokens come before it, and its target."""
+    lengths = range(len(row.token_ids) - row.num_samples + 1, len(row.token_ids) + 1)
+    return zip_longest(lengths, row.targets, fillvalue=NO_TARGET)
+
+
+def split_biases(choice: Choice) -> tuple["array[int]", "array[float]"]:
+    return array("i", [id_ for id_, _ in choice.logit_bias]), array("f", [bias for _, bias in choice.logit_bias])
 
 
 def fitted_mask(mask: bytes, num_bytes: int) -> bytes:

@@ -11,6 +11,7 @@ from headrace.engine.worker.cuda_executor import CudaExecutor
 from headrace.engine.worker.cuda_memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.executor import Executor, Pending
+from headrace.engine.worker.inputs import LEAST_SAMPLES
 from headrace.engine.worker.local_copy import find_local_copy
 from headrace.engine.worker.protocol import Load, Ready, Sampled, Step
 from headrace.engine.worker.ranks import Announce, join_group
@@ -22,7 +23,7 @@ from headrace.kernels.selftest import checked
 class Runner:
     """Keeps nothing from step to step but the KV pool and the last step's samples.
 
-    A step holds at most `ready.max_batch_tokens` tokens, and no more rows or samples than that or `max_running`.
+    A step holds at most `ready.max_batch_tokens` tokens, `ready.max_samples` samples and `max_running` rows.
     """
 
     def __init__(self, load: Load, report: Report, announce: Announce = lambda meeting: None) -> None:
@@ -40,7 +41,9 @@ class Runner:
         group.wait_for_all()  # or one rank's weights would count against another's check
 
         report("preparing kernels")
-        shapes = shapes_of(spec, settings.max_running, rank=load.rank, size=settings.tensor_parallel)
+        shapes = shapes_of(
+            spec, max(settings.max_running, LEAST_SAMPLES), rank=load.rank, size=settings.tensor_parallel
+        )
         with memory.needed_for("the self-test") if memory else nullcontext():
             kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
         with memory.needed_for("the weights") if memory else nullcontext():

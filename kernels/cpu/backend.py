@@ -18,7 +18,19 @@ from headrace.kernels.cpu.pool import Pool
 from headrace.kernels.cpu.program import Program
 from headrace.kernels.cpu.sampling import Sample
 from headrace.kernels.cpu.sampling import scratch_bytes as sampling_scratch_bytes
-from headrace.kernels.interface import Activation, AnyWeight, Attention, Batch, Count, Int4Weight, SamplingBatch, Weight
+from headrace.kernels.cpu.scoring import Score
+from headrace.kernels.interface import (
+    MAX_TOP,
+    Activation,
+    AnyWeight,
+    Attention,
+    Batch,
+    Count,
+    Int4Weight,
+    SamplingBatch,
+    Scores,
+    Weight,
+)
 
 _NO_WINDOW = 1 << 40
 
@@ -149,11 +161,13 @@ class CpuKernels:
             live = _live(program, rows, indices, out)
             program.add(rowwise.Gather(live, Ints(indices), Floats(x), Floats(out), x.shape[-1]))
 
-    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor, kept: Tensor | None = None) -> None:
+        _check_width(logits.shape[1], kept=kept)
+        _check_width(sampling.bias_ids.shape[1], biases=sampling.biases)
         settings = [value for value in vars(sampling).values() if isinstance(value, Tensor)]
         with self._program() as program:
             op = Sample(
-                rows=_live(program, sampling.rows, logits, out, *settings),
+                rows=_live(program, sampling.rows, logits, out, kept, *settings),
                 temperature=Floats(sampling.temperature),
                 top_k=Ints(sampling.top_k),
                 top_p=Floats(sampling.top_p),
@@ -167,13 +181,36 @@ class CpuKernels:
                 prompt_lens=Ints(sampling.prompt_lens),
                 masks=Ints(sampling.masks),
                 has_mask=Ints(sampling.has_mask),
+                bias_ids=Ints(sampling.bias_ids),
+                biases=Floats(sampling.biases),
+                bias_lens=Ints(sampling.bias_lens),
+                num_top=Ints(sampling.num_top),
                 logits=Floats(logits),
+                kept=Floats(kept),
                 out=Ints(out),
                 vocabulary=logits.shape[1],
                 history_width=sampling.history.shape[1],
                 mask_width=sampling.masks.shape[1],
+                bias_width=sampling.bias_ids.shape[1],
             )
             program.add(op, sampling_scratch_bytes(op.vocabulary))
+
+    def score(self, sampling: SamplingBatch, logits: Tensor, tokens: Tensor, out: Scores) -> None:
+        _check_width(MAX_TOP, top_ids=out.top_ids, top_logprobs=out.top_logprobs)
+        buffers = sampling.num_top, sampling.targets, logits, tokens, *vars(out).values()
+        with self._program() as program:
+            op = Score(
+                rows=_live(program, sampling.rows, *buffers),
+                num_top=Ints(sampling.num_top),
+                targets=Ints(sampling.targets),
+                logits=Floats(logits),
+                tokens=Ints(tokens),
+                logprobs=Floats(out.logprobs),
+                top_ids=Ints(out.top_ids),
+                top_logprobs=Floats(out.top_logprobs),
+                vocabulary=logits.shape[1],
+            )
+            program.add(op)
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Nothing runs while recording. A replay is one native call, without the GIL."""

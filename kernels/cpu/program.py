@@ -25,13 +25,16 @@ from headrace.kernels.cpu.rowwise import (
     run_pick_columns,
 )
 from headrace.kernels.cpu.sampling import Sample, count_sample, run_sample
+from headrace.kernels.cpu.scoring import Score, count_score, run_score
 from headrace.kernels.interface import Count
 
-Op: TypeAlias = Linear | Attend | Sample | Pack | PackInt4 | PickColumns | Embed | Norm | Curve | Gather | RotaryStore
+Op: TypeAlias = (
+    Linear | Attend | Sample | Score | Pack | PackInt4 | PickColumns | Embed | Norm | Curve | Gather | RotaryStore
+)
 
-_KINDS = (Linear, Attend, Sample, Pack, PackInt4, PickColumns, Embed, Norm, Curve, Gather, RotaryStore)
-_LINEAR, _ATTEND, _SAMPLE, _PACK, _PACK_INT4, _PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE = range(
-    len(_KINDS)
+_KINDS = (Linear, Attend, Sample, Score, Pack, PackInt4, PickColumns, Embed, Norm, Curve, Gather, RotaryStore)
+_LINEAR, _ATTEND, _SAMPLE, _SCORE, _PACK, _PACK_INT4, _PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE = (
+    range(len(_KINDS))
 )
 _ROW_WORDS = 1 + max(len(kind._fields) for kind in _KINDS)
 ROW_BYTES = 8 * _ROW_WORDS
@@ -72,6 +75,8 @@ def count_tasks(row: Longs) -> int:
         return count_attend(decode_op(Attend, fields))
     if kind == _SAMPLE:
         return count_sample(decode_op(Sample, fields))
+    if kind == _SCORE:
+        return count_score(decode_op(Score, fields))
     if kind == _PACK:
         return count_pack(decode_op(Pack, fields))
     if kind == _PACK_INT4:
@@ -88,6 +93,8 @@ def run_task(row: Longs, task: int, scratch: Floats) -> None:
         run_attend(decode_op(Attend, fields), task, scratch)
     elif kind == _SAMPLE:
         run_sample(decode_op(Sample, fields), task, scratch)
+    elif kind == _SCORE:
+        run_score(decode_op(Score, fields), task)
     elif kind == _PACK:
         run_pack(decode_op(Pack, fields), task)
     elif kind == _PACK_INT4:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from headrace.kernels.cpu.jit import inline, native
-from headrace.kernels.cpu.pointers import Doubles, Floats, Ints, Longs, as_doubles, as_floats, as_ints
+from headrace.kernels.cpu.pointers import Doubles, Floats, Ints, Longs, as_doubles, as_floats, as_ints, is_set
 from headrace.kernels.cpu.target import LANES
 from headrace.kernels.cpu.vector import (
     LOG2_E,
@@ -41,11 +41,17 @@ class Sample(NamedTuple):
     prompt_lens: Ints
     masks: Ints
     has_mask: Ints
+    bias_ids: Ints
+    biases: Floats
+    bias_lens: Ints
+    num_top: Ints
     logits: Floats
+    kept: Floats
     out: Ints
     vocabulary: int
     history_width: int
     mask_width: int
+    bias_width: int
 
 
 def scratch_bytes(vocabulary: int) -> int:
@@ -86,7 +92,7 @@ def _apply_mask(logits: Floats, size: int, mask: Ints) -> None:
 
 
 @inline
-def _largest(logits: Floats, size: int) -> float:
+def largest_logit(logits: Floats, size: int) -> float:
     """NaN if any logit is."""
     peak = broadcast(-math.inf)
     for i in range(0, size, LANES):
@@ -179,10 +185,16 @@ def _draw(weights: Floats, size: int, least: float, uniform: float) -> int:
 @native
 def run_sample(op: Sample, row: int, scratch: Floats) -> None:
     size, logits = op.vocabulary, op.logits + row * op.vocabulary
+    if is_set(op.kept) and op.num_top[row] >= 0:
+        for i in range(0, size, LANES):
+            store_up_to(op.kept + row * size + i, size - i, load_up_to(logits + i, size - i, 0.0))
+    for i in range(row * op.bias_width, row * op.bias_width + op.bias_lens[row]):
+        if 0 <= op.bias_ids[i] < size:
+            logits[op.bias_ids[i]] += op.biases[i]
     _penalise(op, row, logits, as_ints(scratch))
     if op.has_mask[row]:
         _apply_mask(logits, size, op.masks + row * op.mask_width)
-    largest = _largest(logits, size)
+    largest = largest_logit(logits, size)
     if largest == math.inf:
         largest = _favour_infinite(logits, size)
     if not math.isfinite(largest):

@@ -38,6 +38,7 @@ class PatchedKernels:
         self.attend = reference.attend if "attend" in replaced else tuned.attend
         self.gather = reference.gather if "gather" in replaced else tuned.gather
         self.sample = reference.sample if "sample" in replaced else tuned.sample
+        self.score = reference.score if "score" in replaced else tuned.score
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         return forward

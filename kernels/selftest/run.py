@@ -28,6 +28,7 @@ CHECKS = MappingProxyType(
         "attend": attention.check_attend,
         "gather": rowwise.check_gather,
         "sample": sampling.check_sample,
+        "score": sampling.check_score,
     }
 )
 

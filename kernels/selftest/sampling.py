@@ -1,4 +1,4 @@
-"""The check of sampling.
+"""The checks of sampling and scoring.
 
 Rounding may move a draw that falls near the edge of a token's share. So five tokens hold all the probability,
 and each case draws well inside a share, at a point where ignoring its setting would give another token.
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.interface import Count, Kernels, SamplingBatch
+from headrace.kernels.interface import MAX_TOP, Count, Kernels, SamplingBatch, Scores
 from headrace.kernels.selftest.shapes import Shapes
 from headrace.kernels.selftest.trial import USUAL_STRIDE, Disagreement, Trial
 
@@ -20,6 +20,7 @@ SHARES = (0.10, 0.30, 0.05, 0.20, 0.35)  # in the order of the tokens' ids
 BEST = len(SHARES) - 1
 NARROW_VOCABULARY = 4096
 UNWRITTEN = -2
+LOGPROB_TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Case:
     frequency_penalty: float = 0.0
     history: tuple[int, ...] = ()  # indices into SHARES; the first is the prompt
     masks_best: bool = False
+    biases: tuple[float, ...] = ()  # in the order of SHARES
+    num_top: int = -1
+    target: int = -1
 
 
 CASES = (
@@ -47,20 +51,23 @@ CASES = (
     Case("a repetition penalty", repetition_penalty=2, history=(BEST,)),
     Case("a presence penalty", presence_penalty=1, history=(1, BEST)),
     Case("a frequency penalty", frequency_penalty=0.1, history=(1, BEST, BEST)),
-    Case("a mask", masks_best=True),
+    Case("a mask", masks_best=True, num_top=0),
+    Case("a bias", biases=(0, -1, 0, 1), num_top=1),
+    Case("a bias and a penalty", biases=(0, 0, 0, 0, 2.2), repetition_penalty=2, history=(BEST,)),
     Case("a NaN"),
 )
 
 
 def check_sample(trial: Trial, shapes: Shapes) -> None:
-    vocabulary = max(shapes.vocab_size, len(SHARES))
-    if not trial.is_full_size:
-        vocabulary = min(vocabulary, NARROW_VOCABULARY + vocabulary % NARROW_VOCABULARY)
-    ids = [index * (vocabulary - 1) // BEST for index in range(len(SHARES))]
+    vocabulary, ids = _vocabulary(trial, shapes)
 
     def run(kernels: Kernels[Any, Any], cases: Sequence[Case], logits: Tensor) -> Tensor:
         out = trial.ints([UNWRITTEN] * (len(cases) + 1))
-        kernels.sample(_batch(trial, cases, ids), trial.buffer_of(logits), out)
+        kept = trial.blank(*logits.shape, dtype=torch.float32)
+        kernels.sample(_batch(trial, cases, ids), trial.buffer_of(logits), out, kept)
+        for row, case in enumerate(cases):
+            if case.num_top >= 0 and not torch.equal(kept[row], logits[row]):
+                raise Disagreement(f"it did not keep the logits for {case.name}")
         if int(out[-1]) != UNWRITTEN:
             raise Disagreement("it wrote past the live rows")
         return out[:-1]
@@ -80,6 +87,49 @@ def check_sample(trial: Trial, shapes: Shapes) -> None:
     trial.expect_same(torch.cat(alone), run(trial.kernels, draws, flat), "a draw among nearly equal logits")
 
 
+def check_score(trial: Trial, shapes: Shapes) -> None:
+    vocabulary, ids = _vocabulary(trial, shapes)
+    most = min(MAX_TOP, vocabulary)
+    cases = [
+        Case("a chosen token", num_top=most),
+        Case("a target", num_top=0, target=ids[BEST]),
+        Case("a tie", num_top=len(ids) - 1),
+        Case("a row that asks for nothing"),
+        Case("a NaN", num_top=1),
+    ]
+    logits = 3 * trial.noise(len(cases), vocabulary, dtype=torch.float32)
+    logits[2, ids] = 20.0
+    logits[-1, vocabulary // 3] = math.nan
+
+    def zeros(*shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=logits.device)
+
+    def run(kernels: Kernels[Any, Any], first: int, end: int) -> tuple[Tensor, Tensor]:
+        """The tokens and their log-probabilities, each with a spare row."""
+        tokens, out = trial.ints([ids[1]] * (end - first + 1)), Scores.allocate(end - first + 1, zeros)
+        kernels.score(_batch(trial, cases[first:end], ids), trial.buffer_of(logits[first:end]), tokens, out)
+        return torch.cat([tokens[:, None], out.top_ids], 1), torch.cat([out.logprobs[:, None], out.top_logprobs], 1)
+
+    our_ids, ours = run(trial.kernels, 0, len(cases))
+    their_ids, theirs = run(trial.reference, 0, len(cases))
+    for row, name in enumerate([*(case.name for case in cases), "a row that is not live"]):
+        if not torch.equal(our_ids[row], their_ids[row]):
+            raise Disagreement(f"it scored the wrong tokens for {name}")
+        error = float((ours[row] - theirs[row]).abs().max()) / LOGPROB_TOLERANCE
+        if not error <= 1:
+            raise Disagreement(f"it is off by {error:.3g} times the tolerance for {name}")
+        trial.error = max(trial.error, error)
+    trial.expect_same(run(trial.kernels, 1, 2)[1][0], ours[1], "a target's log-probability")
+
+
+def _vocabulary(trial: Trial, shapes: Shapes) -> tuple[int, list[int]]:
+    """Its size, and a token for each share, from its first to its last."""
+    vocabulary = max(shapes.vocab_size, len(SHARES))
+    if not trial.is_full_size:
+        vocabulary = min(vocabulary, NARROW_VOCABULARY + vocabulary % NARROW_VOCABULARY)
+    return vocabulary, [index * (vocabulary - 1) // BEST for index in range(len(SHARES))]
+
+
 def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch:
     """The last of `ids` is the last of the vocabulary."""
 
@@ -87,6 +137,7 @@ def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch
         return torch.tensor([getattr(case, name) for case in cases], dtype=torch.float32, device=trial.kernels.device)
 
     histories = [(*case.history, *[0] * (USUAL_STRIDE - len(case.history))) for case in cases]
+    biases = [(*case.biases, *[0] * (USUAL_STRIDE - len(case.biases))) for case in cases]
     masks = torch.full((len(cases), ids[BEST] // 32 + 1), -1, dtype=torch.int32, device=trial.kernels.device)
     masks[:, -1] = (1 << ids[BEST] % 32) - 1
     return SamplingBatch(
@@ -104,4 +155,9 @@ def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch
         prompt_lens=trial.ints([min(1, len(case.history)) for case in cases]),
         masks=masks,
         has_mask=trial.ints([int(case.masks_best) for case in cases]),
+        bias_ids=trial.ints([[*ids, *[0] * (USUAL_STRIDE - len(ids))]] * len(cases)),
+        biases=torch.tensor(biases, dtype=torch.float32, device=trial.kernels.device),
+        bias_lens=trial.ints([len(case.biases) for case in cases]),
+        num_top=trial.ints([case.num_top for case in cases]),
+        targets=trial.ints([case.target for case in cases]),
     )

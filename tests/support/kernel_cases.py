@@ -1,6 +1,7 @@
 """Seeded inputs for the kernels, and drivers that run them on any back end and return float32 on the CPU."""
 
 import dataclasses
+import functools
 import math
 import random
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from headrace.kernels.interface import (
     Int4Weight,
     Kernels,
     SamplingBatch,
+    Scores,
     Weight,
 )
 
@@ -170,6 +172,7 @@ def sampling_batch(rows: int, vocabulary: int, *, allowed: Tensor | None = None,
     floats = {"temperature": 1, "top_p": 1, "min_p": 0, "uniform": torch.special.ndtr(noise(rows, seed=4))}
     floats |= {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
     whole = {"top_k": 0, "history_lens": 0, "prompt_lens": 0, "has_mask": allowed is not None}
+    whole |= {"bias_lens": 0, "num_top": -1, "targets": -1}
     columns = {
         name: torch.as_tensor(settings.pop(name, default)).to(dtype).expand(rows).contiguous()
         for defaults, dtype in ((floats, torch.float32), (whole, torch.int32))
@@ -180,13 +183,26 @@ def sampling_batch(rows: int, vocabulary: int, *, allowed: Tensor | None = None,
         bits[:, :vocabulary] = allowed
     masks = (bits.view(rows, -1, 32) << torch.arange(32)).sum(-1).int()
     history = settings.pop("history", torch.zeros(rows, 1)).int()
-    return SamplingBatch(rows=Count(rows), history=history, masks=masks, **columns, **settings)
+    bias_ids = settings.pop("bias_ids", torch.zeros(rows, 1)).int().contiguous()
+    biases = settings.pop("biases", torch.zeros(rows, 1))
+    tables = {"history": history, "masks": masks, "bias_ids": bias_ids, "biases": biases}
+    return SamplingBatch(rows=Count(rows), **tables, **columns, **settings)
 
 
 def run_sample(kernels: AnyKernels, sampling: SamplingBatch, logits: Tensor) -> list[int]:
     out = ints(kernels, [-2] * len(logits))
     kernels.sample(_moved(sampling, kernels.device), logits.to(kernels.device, copy=True), out)
     return out.tolist()
+
+
+def run_score(kernels: AnyKernels, sampling: SamplingBatch, logits: Tensor) -> tuple[list[int], Scores]:
+    """Sample, then score. What no kernel wrote is 0."""
+    sampling, out = _moved(sampling, kernels.device), ints(kernels, [-2] * len(logits))
+    kept = blank(kernels, *logits.shape).float()
+    scores = Scores.allocate(len(logits), functools.partial(torch.zeros, device=kernels.device))
+    kernels.sample(sampling, logits.to(kernels.device, copy=True), out, kept)
+    kernels.score(sampling, kept, out, scores)
+    return out.tolist(), _moved(scores, torch.device("cpu"))
 
 
 def _moved(fields: Any, device: torch.device) -> Any:

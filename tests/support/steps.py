@@ -29,8 +29,10 @@ def int32_bytes(values):
     return array("i", values).tobytes()
 
 
-def make_row(token_ids, start=0, blocks=range(16), choice=GREEDY, num_samples=1, history=(), mask=b""):
-    return Row(list(token_ids), start, int32_bytes(blocks), choice, num_samples, int32_bytes(history), mask)
+def make_row(token_ids, start=0, blocks=range(16), choice=GREEDY, num_samples=1, history=(), mask=b"", targets=()):
+    return Row(
+        list(token_ids), start, int32_bytes(blocks), choice, num_samples, int32_bytes(history), mask, list(targets)
+    )
 
 
 def run(runner, *rows):

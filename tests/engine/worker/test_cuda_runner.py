@@ -70,7 +70,7 @@ def runner(card, model):
 
 class TestSteps:
     def test_ready_describes_the_gpu(self, runner):
-        assert runner.ready == Ready("cuda:1", "triton", 8, 16, 24, steps_in_flight=2)
+        assert runner.ready == Ready("cuda:1", "triton", 8, 16, 24, 24, steps_in_flight=2)
 
     def test_a_mixed_step_gives_transformers_logits(self, runner, model):
         other = random_prompt(18, seed=1)

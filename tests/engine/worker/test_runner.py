@@ -50,7 +50,9 @@ def answer(runner, num_tokens, choice=GREEDY):
 def test_ready_describes_the_worker_and_the_load_reports_progress(tiny_model, kernels):
     lines = []
     ready = Runner(make_load(tiny_model, kernels=kernels, num_blocks=9, kv_cache_bytes=1), lines.append).ready
-    assert ready == Ready("cpu", {"auto": "cpu"}.get(kernels, kernels), 9, 16, 256, deterministic=kernels == "auto")
+    assert ready == Ready(
+        "cpu", {"auto": "cpu"}.get(kernels, kernels), 9, 16, 256, 9 * 16, deterministic=kernels == "auto"
+    )
     assert lines[0] == "preparing kernels"
     assert "loading weights: 100%" in lines
 
