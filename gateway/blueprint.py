@@ -94,7 +94,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     @blueprint.get("/openapi.json")
     @described("This description")
     def openapi() -> Response:
-        return json_response(build_document(needs_key=bool(backends.current().settings.api_keys)))
+        return json_response(build_document(backends.current().settings))
 
     add_native_routes(blueprint, served, backends.server_checks)
     add_token_routes(blueprint, served)

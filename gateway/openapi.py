@@ -1,20 +1,23 @@
 """/openapi.json, made from the app's routes and the schemas that validate their requests."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, get_args
 
 import msgspec
 from flask import current_app, request
+from werkzeug.routing import Rule
 
 import headrace
+from headrace.bridge.settings import Settings
 
 Json = dict[str, Any]
 View = TypeVar("View", bound=Callable[..., object])
 
 JSON = "application/json"
 EVENTS = "text/event-stream"
+_REDIS_PATHS = ("/v1/jobs", "/v1/files", "/v1/batches")
 _TAG = "headrace_operation"
 _PLACEHOLDER = re.compile(r"<(?:[^<>]*:)?(\w+)>")
 
@@ -54,40 +57,47 @@ def allow_nulls(schema: Json) -> None:
             schema["properties"][name] = {"anyOf": [*value.get("anyOf", [value]), null], **default}
 
 
-def build_document(needs_key: bool) -> Json:
-    """Describes the blueprint that serves the current request, wherever it is mounted."""
-    prefix = str(request.url_rule).removesuffix("/openapi.json")
-    routes = [
-        (rule, operation)
-        for rule in current_app.url_map.iter_rules()
-        if rule.endpoint.rpartition(".")[0] == request.blueprint and "//" not in rule.rule.removeprefix(prefix)
-        if (operation := getattr(current_app.view_functions[rule.endpoint], _TAG, None))
-    ]
-    kinds = list(dict.fromkeys(kind for _, operation in routes for kind in operation.bodies))
+def build_document(settings: Settings) -> Json:
+    """Describes the blueprint that serves the current request, wherever it is mounted, and only what can work there."""
+    routes = list(_routes(settings))
+    kinds = list(dict.fromkeys(kind for _, _, operation in routes for kind in operation.bodies))
     references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     for kind, reference in zip(kinds, references, strict=True):
         if amend := getattr(kind, "amend_schema", None):
             amend(schemas[reference["$ref"].rpartition("/")[2]])
     reference_of = dict(zip(kinds, references, strict=True))
     paths: dict[str, Json] = {}
-    for rule, operation in routes:
-        path, name = rule.rule.removeprefix(prefix), rule.endpoint.rpartition(".")[2]
-        described = {"operationId": name} | _describe(operation, _PLACEHOLDER.findall(path), reference_of)
+    for path, rule, operation in routes:
+        name = rule.endpoint.rpartition(".")[2]
+        entry = {"operationId": name} | _describe(operation, _PLACEHOLDER.findall(path), reference_of)
         for method in sorted((rule.methods or set()) - {"HEAD", "OPTIONS"}):
-            paths.setdefault(_PLACEHOLDER.sub(r"{\1}", path), {})[method.lower()] = described
+            paths.setdefault(_PLACEHOLDER.sub(r"{\1}", path), {})[method.lower()] = entry
     return {
         "openapi": "3.1.0",
         "info": {"title": "headrace", "version": headrace.__version__},
         "servers": [{"url": (request.script_root + request.path).removesuffix("/openapi.json") or "/"}],
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}}},
-        "security": [{"apiKey": []}] if needs_key else [],
+        "security": [{"apiKey": []}] if settings.api_keys else [],
     }
+
+
+def _routes(settings: Settings) -> Iterator[tuple[str, Rule, _Operation]]:
+    prefix = str(request.url_rule).removesuffix("/openapi.json")
+    for rule in current_app.url_map.iter_rules():
+        path, operation = (
+            rule.rule.removeprefix(prefix),
+            getattr(current_app.view_functions.get(rule.endpoint), _TAG, None),
+        )
+        is_ours = rule.endpoint.rpartition(".")[0] == request.blueprint
+        is_alias = "//" in path  # for a path parameter that begins with a slash
+        if operation and is_ours and not is_alias and (settings.uses_redis or not path.startswith(_REDIS_PATHS)):
+            yield path, rule, operation
 
 
 def _describe(operation: _Operation, path_names: list[str], reference_of: Mapping[Any, Json]) -> Json:
     places = {"path": dict.fromkeys(path_names, str), "query": operation.query, "header": operation.headers}
-    described: Json = {
+    entry: Json = {
         "summary": operation.summary,
         "parameters": [
             {"name": name, "in": place, "required": place == "path", "schema": msgspec.json.schema(kind)}
@@ -101,7 +111,7 @@ def _describe(operation: _Operation, path_names: list[str], reference_of: Mappin
     }
     if bodies := [reference_of[kind] for kind in operation.bodies]:
         schema = bodies[0] if len(bodies) == 1 else {"anyOf": bodies}
-        described["requestBody"] = {"required": True, "content": {JSON: {"schema": schema}}}
+        entry["requestBody"] = {"required": True, "content": {JSON: {"schema": schema}}}
     elif operation.form:
-        described["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": operation.form}}}
-    return described
+        entry["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": operation.form}}}
+    return entry
