@@ -47,7 +47,7 @@ def examine(capsys):
 
 def test_without_a_model_it_tests_the_kernels():
     code, output = doctor("--device", "cpu", HF_HUB_OFFLINE="1")
-    assert code == 0 and "8 of 8 kernels match" in output and "none given" in output
+    assert code == 0 and "9 of 9 kernels match" in output and "none given" in output
     assert f"torch {torch.__version__.partition('+')[0]}" in output
 
 
@@ -113,7 +113,7 @@ def test_weights_larger_than_the_memory_are_refused(tiny_model, monkeypatch):
 def test_a_wrong_model_or_setting_is_one_problem(examine, tmp_path, spoil, settings, message):
     spoil(write_tiny_llama(tmp_path))
     problems, output = examine(tmp_path, **settings)
-    assert problems == 1 and message in output and "8 of 8 kernels match" in output
+    assert problems == 1 and message in output and "9 of 9 kernels match" in output
 
 
 def test_a_wrong_kernel_is_a_problem(examine, tiny_model, monkeypatch):
@@ -124,7 +124,7 @@ def test_a_wrong_kernel_is_a_problem(examine, tiny_model, monkeypatch):
 
     monkeypatch.setattr(examination, "open_back_end", open_broken)
     problems, output = examine(tiny_model)
-    assert problems == 1 and "7 of 8 kernels match" in output and "kernel gather failed" in output
+    assert problems == 1 and "8 of 9 kernels match" in output and "kernel gather failed" in output
 
 
 @pytest.mark.full

@@ -216,6 +216,11 @@ class Races:
             prompt_lens=zeros,
             masks=torch.zeros(rows, math.ceil(vocabulary / 32), dtype=torch.int32, device=DEVICE),
             has_mask=zeros,
+            bias_ids=zeros.view(rows, -1),
+            biases=zeros.view(rows, -1).float(),
+            bias_lens=zeros,
+            num_top=zeros - 1,
+            targets=zeros - 1,
         )
 
         def with_torch() -> Tensor:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.kernels.cuda import attention, int4, matmul, rotary, rowwise, sampling
+from headrace.kernels.cuda import attention, int4, matmul, rotary, rowwise, sampling, scoring
 from headrace.kernels.cuda.int4 import Int4Matrix
 from headrace.kernels.cuda.matmul import DenseMatrix
 from headrace.kernels.cuda.tiles import ROW_THRESHOLDS
-from headrace.kernels.interface import Activation, AnyWeight, Attention, Batch, Count, SamplingBatch, Weight
+from headrace.kernels.interface import Activation, AnyWeight, Attention, Batch, Count, SamplingBatch, Scores, Weight
 from headrace.kernels.reference import stack
 
 AnyMatrix = DenseMatrix | Int4Matrix
@@ -107,9 +107,13 @@ class TritonKernels:
         self._launches += 1
         rowwise.pick_rows(rows.value, indices, x, 1.0, out)
 
-    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor, kept: Tensor | None = None) -> None:
         self._launches += 1
-        self._sampler.sample(sampling, logits, out)
+        self._sampler.sample(sampling, logits, out, kept)
+
+    def score(self, sampling: SamplingBatch, logits: Tensor, tokens: Tensor, out: Scores) -> None:
+        self._launches += 1
+        scoring.score(sampling, logits, tokens, out)
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Row counts are baked into launches, so CUDA graphs are left to the runner, which pads to fixed sizes."""

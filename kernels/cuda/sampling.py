@@ -20,7 +20,7 @@ class Sampler:
         self._device = device
         self._surveys: dict[tuple[int, int], tuple[Tensor, ...]] = {}  # never freed: graphs hold their addresses
 
-    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor) -> None:
+    def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor, kept: Tensor | None = None) -> None:
         rows, (most_rows, vocabulary) = sampling.rows.value, logits.shape
         if rows == 0:
             return
@@ -30,6 +30,12 @@ class Sampler:
         survey = self._survey(most_rows, num_chunks)
         survey_chunks[(rows, num_chunks)](
             logits,
+            kept,
+            sampling.num_top,
+            sampling.bias_ids,
+            sampling.biases,
+            sampling.biases.stride(0),
+            sampling.bias_lens,
             sampling.repetition_penalty,
             sampling.presence_penalty,
             sampling.frequency_penalty,

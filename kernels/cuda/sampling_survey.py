@@ -1,4 +1,4 @@
-"""The first half of sampling, spread over the card: the penalties, the mask, and the best of each chunk of a row."""
+"""The first half of sampling, spread over the card: biases, penalties, the mask, and the best of each chunk."""
 
 import math
 
@@ -6,11 +6,36 @@ import triton
 import triton.language as tl
 
 from headrace.kernels.cuda.loops import steps
+from headrace.kernels.interface import MAX_BIASES
 
 # A row can be sampled if the gravest finding among its logits is FINITE.
 FINITE = tl.constexpr(1)
 _NAN = tl.constexpr(2)
 _HISTORY_STEP = tl.constexpr(1024)
+_MAX_BIASES = tl.constexpr(MAX_BIASES)
+
+
+@triton.jit
+def _add_biases(
+    row_logits: tl.tensor,
+    first: tl.tensor,
+    bias_ids: tl.tensor,
+    biases: tl.tensor,
+    bias_len: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> tl.tensor:
+    """Add those of the chunk in place, and read it again."""
+    ids, places = first + tl.arange(0, CHUNK), tl.arange(0, _MAX_BIASES)
+    tokens = tl.load(bias_ids + places, places < bias_len, other=-1)
+    ours = (tokens >= first) & (tokens < tl.minimum(first + CHUNK, VOCABULARY))
+    biased = tl.load(row_logits + tokens, ours, other=0.0) + tl.load(biases + places, ours, other=0.0)
+    tl.debug_barrier()
+    tl.store(row_logits + tokens, biased, ours)
+    tl.debug_barrier()
+    x = tl.load(row_logits + ids, ids < VOCABULARY, other=-math.inf, volatile=True)
+    tl.debug_barrier()
+    return x
 
 
 @triton.jit
@@ -46,9 +71,15 @@ def _tally(
     return tally
 
 
-@triton.jit(do_not_specialize=["history_stride", "mask_stride"])
+@triton.jit(do_not_specialize=["bias_stride", "history_stride", "mask_stride"])
 def survey_chunks(
     logits: tl.tensor,
+    kept: tl.tensor,
+    num_top: tl.tensor,
+    bias_ids: tl.tensor,
+    biases: tl.tensor,
+    bias_stride: tl.tensor,
+    bias_lens: tl.tensor,
     repetition_penalty: tl.tensor,
     presence_penalty: tl.tensor,
     frequency_penalty: tl.tensor,
@@ -71,7 +102,14 @@ def survey_chunks(
     real = ids < VOCABULARY
     x = tl.load(row_logits + ids, real, other=-math.inf)
     history_len, masked = tl.load(history_lens + row), tl.load(has_mask + row) != 0
+    bias_len = tl.load(bias_lens + row)
 
+    if kept is not None:  # noqa: SIM102 (this one is decided when it compiles)
+        if tl.load(num_top + row) >= 0:
+            tl.store(kept + row * VOCABULARY + ids, x, real)
+    if bias_len > 0:
+        row_ids, row_biases = bias_ids + row * bias_stride, biases + row * bias_stride
+        x = _add_biases(row_logits, chunk * CHUNK, row_ids, row_biases, bias_len, VOCABULARY, CHUNK)
     if history_len > 0:
         row_history, prompt_len = history + row * history_stride, tl.load(prompt_lens + row)
         tally = _tally(row_logits, chunk * CHUNK, row_history, history_len, prompt_len, VOCABULARY, CHUNK)

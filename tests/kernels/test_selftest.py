@@ -165,6 +165,13 @@ DEFECTS = {
     "prompt penalised": ("sample", without("prompt_lens", 0)),
     "no mask": ("sample", without("has_mask", 0)),
     "NaN overlooked": ("sample", given(1, torch.nan_to_num)),
+    "no logit bias": ("sample", without("bias_lens", 0)),
+    "logits not kept": ("sample", given(3, lambda kept: None)),
+    "no target": ("score", without("targets", -1)),
+    "nothing listed": ("score", without("num_top", 0)),
+    "NaN scored": ("score", given(1, torch.nan_to_num)),
+    "lists a spare row": ("score", afterwards(lambda _, out: out.top_ids[-1].add_(1))),
+    "scores slightly off": ("score", afterwards(lambda _, out: out.logprobs.mul_(1.001))),
 }
 
 

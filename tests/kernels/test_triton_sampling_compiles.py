@@ -1,12 +1,14 @@
-"""Sampling compiles for cards that are not here, once for any number of rows."""
+"""Sampling and scoring compile for cards that are not here, once for any number of rows."""
 
 import dataclasses
+from functools import partial
 
 import pytest
 import torch
 
 from headrace.kernels.cuda.sampling import Sampler
-from headrace.kernels.interface import Count
+from headrace.kernels.cuda.scoring import score
+from headrace.kernels.interface import Count, Scores
 from support import kernel_cases as cases
 from support.triton_compile import CARDS, compile_for_cards
 
@@ -19,7 +21,9 @@ def launch_rows(vocabularies):
     for vocabulary in vocabularies:
         for rows in (1, 3, 16):
             logits = torch.empty(16, vocabulary, device=META)
-            Sampler(META).sample(dataclasses.replace(sampling, rows=Count(rows)), logits, out)
+            live, kept = dataclasses.replace(sampling, rows=Count(rows)), torch.empty_like(logits)
+            Sampler(META).sample(live, logits, out, kept)
+            score(live, kept, out, Scores.allocate(16, partial(torch.empty, device=META)))
 
 
 @pytest.mark.parametrize(
@@ -27,7 +31,9 @@ def launch_rows(vocabularies):
 )
 def test_sampling_compiles(sms, vocabularies):
     for sm, kernels in compile_for_cards(launch_rows, sms, vocabularies).items():
-        assert [kernel.name for kernel in kernels] == ["survey_chunks", "choose_tokens"] * len(vocabularies)
+        assert [kernel.name for kernel in kernels] == ["survey_chunks", "choose_tokens", "score_rows"] * len(
+            vocabularies
+        )
         for kernel in kernels:
             assert kernel.shared_memory <= CARDS[sm].shared_memory, kernel
             assert kernel.spilled_bytes <= 64, kernel

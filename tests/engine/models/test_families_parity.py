@@ -63,8 +63,8 @@ def test_the_reference_and_the_cpu_match_transformers(tmp_path, family, options)
 class LogitKeepingKernels(TritonKernels):
     """Spares the slow interpreter a second pass for the logits."""
 
-    def sample(self, sampling, logits, out):
-        super().sample(sampling, logits.clone(), out)
+    def sample(self, sampling, logits, *outputs):
+        super().sample(sampling, logits.clone(), *outputs)
 
 
 @pytest.mark.full

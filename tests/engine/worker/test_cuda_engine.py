@@ -54,6 +54,7 @@ def test_it_gives_the_references_tokens_without_a_warning(tmp_path):
 
 def test_two_ranks_agree_on_a_pool_and_replay_their_collectives(tmp_path):
     with engine_on_gpu(tmp_path, num_layers=1, devices=(1, 0), tensor_parallel=2, max_running=1) as engine:
+        scored = engine.llm.generate(PROMPTS[0], max_tokens=2, temperature=0, echo=True, logprobs=True, top_logprobs=2)
         greedy, status = answers(engine, PROMPTS[:1], temperature=0), engine.status()
     assert ([worker.device for worker in status.workers], status.warnings, status.restarts) == (
         ["cuda:1", "cuda:0"],
@@ -61,6 +62,10 @@ def test_two_ranks_agree_on_a_pool_and_replay_their_collectives(tmp_path):
         0,
     )
     check_greedy(tmp_path, PROMPTS[:1], greedy)
+    tokens = [*PROMPTS[0][1:], *greedy[0][:2]]
+    expected = oracle_logits(load_oracle(tmp_path), PROMPTS[0][:1], tokens).log_softmax(-1)[range(4), tokens]
+    found = [entry.logprob for entry in (*scored.prompt_logprobs[1:], *scored.logprobs)]
+    assert found == pytest.approx(expected.tolist(), abs=NEAR_TIE)
 
 
 def test_a_lack_of_memory_keeps_the_worker_and_a_cuda_error_replaces_it(tmp_path):

@@ -110,9 +110,9 @@ class TestSteps:
         torch.cuda.reset_peak_memory_stats()
         allocated = card.allocated_bytes
         run(runner, make_row(token_ids, blocks=range(1000), choice=Choice(seed=0, presence_penalty=1.0), mask=b"\xff"))
-        assert card.downloads == [16]
+        assert card.downloads == [4 * runner.ready.max_samples]
         assert len(card.uploads) == 1
-        assert card.uploads[0] < 700
+        assert card.uploads[0] < 2300
         assert card.peak_bytes == allocated
 
     def test_the_next_step_is_launched_before_this_one_runs_and_carries_its_sample(self, runner, card):
@@ -136,6 +136,25 @@ class TestSteps:
         rows = make_row([5], blocks=[0]), make_row([5], blocks=[1], mask=(1 << 2).to_bytes(4, "little"))
         assert run(runner, *rows) == [plain[0], 2] != plain
         assert run(runner, make_row([5], blocks=[0]), make_row([5], blocks=[1])) == plain
+
+    def test_scores_match_transformers_and_are_the_same_from_a_graph_with_two_steps_in_flight(
+        self, runner, card, model
+    ):
+        prompt, choice = PROMPT[:6], Choice(seed=0, logit_bias=((9, 100.0),), top_logprobs=2)
+        whole = runner.run(Step([make_row([*prompt, 9], choice=choice, num_samples=7, targets=[*prompt[1:], 9])]))
+        assert whole.token_ids == [*prompt[1:], 9, 9]
+        expected = oracle_logits(load_oracle(model), prompt[:1], whole.token_ids).log_softmax(-1)
+        logprobs = [score.logprob for score in whole.scores]
+        assert logprobs == pytest.approx(expected[range(7), whole.token_ids].tolist(), abs=0.05)
+
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        replays, allocated = card.num_replays, card.allocated_bytes
+        first = runner.launch(Step([make_row(prompt, choice=choice, num_samples=6, targets=prompt[1:])]))
+        second = runner.launch(Step([make_row([7], blocks=[6]), make_row([~5], 6, choice=choice)]))
+        assert card.num_queued
+        assert first().scores + second().scores == whole.scores
+        assert (card.num_replays, card.peak_bytes) == (replays + 1, allocated)
 
     def test_progress_follows_the_card_after_the_last_launch(self, runner):
         pending = runner.launch(Step([make_row([3, 4])]))
@@ -242,4 +261,6 @@ def test_the_warm_up_reaches_every_variant_within_the_limits(limits):
     assert bands(map(len, steps)) == bands(range(1, limits.rows + 1))
     assert {len(step) for step in steps if max(step) == 1} >= set(bucket_sizes(limits.rows))
     assert (max(map(sum, steps)), max(map(len, steps))) == (limits.tokens, limits.rows)
+    samples = [sum(row.num_samples for row in step.rows) for step in warm_up_steps(limits, thresholds)]
+    assert (bands(samples), max(samples)) == (bands(range(1, limits.samples + 1)), limits.samples)
     assert all(1 <= length <= limits.context for step in steps for length in step)

@@ -72,6 +72,33 @@ def test_frequencies_over_seeds_match_the_probabilities(sample):
 
 
 @pytest.mark.parametrize(
+    ("choice", "weights"),
+    [
+        ({"temperature": 0.5}, [25, 1600, 1, 900, 576]),
+        ({"top_k": 3}, [0, 40, 0, 30, 24]),
+        ({"top_p": 0.65}, [0, 40, 0, 30, 0]),
+        ({"min_p": 0.1}, [5, 40, 0, 30, 24]),
+        ({"logit_bias": ((1, -100.0), (2, math.log(50)))}, [5, 0, 50, 30, 24]),
+        ({"logit_bias": ((2, 100.0), (0, 100.0))}, [5, 0, 1, 0, 0]),
+        ({"temperature": 0.5, "top_k": 3, "logit_bias": ((0, math.log(7)),)}, [1225, 1600, 0, 900, 0]),
+    ],
+    ids=str,
+)
+def test_frequencies_over_seeds_follow_each_setting(sample, choice, weights):
+    tokens = sample(np.log([0.05, 0.4, 0.01, 0.3, 0.24]), draws(2000, **{"temperature": 1.0} | choice))
+    counts, expected = np.bincount(tokens, minlength=5), 2000 * np.array(weights) / sum(weights)
+    assert not counts[expected == 0].any()
+    assert ((counts - expected) ** 2 / np.maximum(expected, 1)).sum() < 18.5
+
+
+def test_a_bias_comes_before_the_penalties_and_yields_to_a_mask(sample):
+    penalised = Choice(0, repetition_penalty=2.0, logit_bias=((0, 2.0),))
+    assert sample([1.0, 2.0, 0.0], [make_row([0], choice=penalised)]) == [1]
+    row = make_row([0], choice=Choice(0, logit_bias=((0, 100.0), (2, -100.0))), mask=b"\x04")
+    assert sample([1.0, 2.0, 0.0], [row]) == [2]
+
+
+@pytest.mark.parametrize(
     ("penalties", "expected"),
     [
         ({"presence_penalty": 0.4}, 1),
