@@ -17,7 +17,7 @@ View = TypeVar("View", bound=Callable[..., object])
 
 JSON = "application/json"
 EVENTS = "text/event-stream"
-_REDIS_PATHS = ("/v1/jobs", "/v1/files", "/v1/batches")
+_REDIS_PATHS = ("/v1/jobs", "/v1/enqueue", "/v1/files", "/v1/batches")
 _TAG = "headrace_operation"
 _PLACEHOLDER = re.compile(r"<(?:[^<>]*:)?(\w+)>")
 
