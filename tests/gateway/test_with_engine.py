@@ -1,5 +1,6 @@
 """The extension and its routes on a real engine."""
 
+import json
 import threading
 
 import pytest
@@ -8,10 +9,15 @@ from flask import Flask
 import headrace
 from headrace import Headrace
 from support.checkpoints import VOCAB_SIZE, write_tiny_llama
+from support.openai_wire import both_ways
 from support.servers import engines_in, runtime_folder, wait_until
 
 MAX_WAITING = 512
 LONG = {"max_tokens": 65_000, "ignore_eos": True}  # Only a cancel ends these in time.
+
+
+def held_to(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +116,10 @@ def test_a_timeout_is_a_504(app, engine):
         ({"prompt": [5] * 70000}, ["prompt", "70000", "65536"]),
         ({"prompt": [5] * 100, "max_tokens": 65500}, ["max_tokens", "100", "65500", "65536"]),
         ({"prompt": "a", "stop_token_ids": [VOCAB_SIZE]}, ["stop_token_ids"]),
+        ({"prompt": "a", "logit_bias": {"900000": 3}}, ["logit_bias", "900000"]),
+        ({"prompt": ["a", [VOCAB_SIZE]], "n": 2}, ["prompt[1]", str(VOCAB_SIZE)]),
+        ({"prompt": "a", "response_format": held_to({"type": "banana"})}, ["response_format", "banana"]),
+        ({"prompt": "a", "guided_regex": "("}, ["guided_regex"]),
         ({"messages": [{"role": "user", "content": "z" * 70000}]}, ["messages", "65536"]),
         ({"messages": [{"content": "Hi"}]}, ["messages", "role"]),
         ({"messages": [{"role": "user", "content": 5}]}, ["messages", "content"]),
@@ -136,3 +146,75 @@ def test_equivalent_spellings_give_the_same_answer(app, engine):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     turns = [{"role": "assistant", "content": None, "tool_calls": [call]}, {"role": "tool", "content": "4"}]
     assert chat(history=turns) != greedy
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sampled_choices_stream_as_they_come_whole(app, engine, seed):
+    """A random model cuts characters and stop strings anywhere."""
+    client, options = app.test_client(), {"seed": seed, "temperature": 1, "max_tokens": 20, "stop": ["e ", "th"]}
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 2} | options
+    choices = both_ways(client, "/v1/chat/completions", chat | {"n": 3})["choices"]
+    assert len({choice["message"]["content"] for choice in choices}) == 3
+    assert client.post("/v1/chat/completions", json=chat).json["choices"] == choices[:1]
+    both_ways(client, "/v1/completions", {"prompt": ["one 🦦", [5, 6]], "n": 2, "echo": True, "logprobs": 2} | options)
+
+
+def test_whitespace_is_bounded_where_the_model_favours_it(app, engine):
+    client = app.test_client()
+    spaces = [client.post("/tokenize", json={"prompt": space, "add_special_tokens": False}) for space in " \n\t"]
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+    body = {"prompt": "Hi", "temperature": 0, "max_tokens": 400}
+    body |= {"logit_bias": {str(space.json["tokens"][-1]): 100 for space in spaces}}
+    assert client.post("/v1/completions", json=body).json["choices"][0]["text"].isspace()
+    body["response_format"] = held_to(schema | {"additionalProperties": False})
+    (choice,) = client.post("/v1/completions", json=body).json["choices"]
+    assert choice["finish_reason"] == "stop" and isinstance(json.loads(choice["text"])["ok"], bool)
+
+
+def test_a_salt_keeps_prefixes_apart(app, engine):
+    def cached(salt):
+        body = {"prompt": list(range(300, 10, -1)), "max_tokens": 1, "cache_salt": salt}
+        usage = app.test_client().post("/v1/completions", json=body).json["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [cached(salt) for salt in ("a", "a", "b", None)] == [False, True, False, False]
+
+
+def test_tokenize_counts_as_usage_does_and_detokenize_undoes_it(app, engine):
+    client, chat = app.test_client(), {"messages": [{"role": "user", "content": "Hi 🦦"}]}
+    for route, body in (("/v1/chat/completions", chat), ("/v1/completions", {"prompt": "Hi 🦦"})):
+        found = client.post("/tokenize", json=body | {"model": "any", "add_special_tokens": None}).json
+        usage = client.post(route, json=body | {"max_tokens": 1}).json["usage"]
+        assert (found["count"], found["max_model_len"]) == (usage["prompt_tokens"], 65536)
+        assert "Hi 🦦" in client.post("/detokenize", json={"tokens": found["tokens"]}).json["prompt"]
+    counts = [client.post("/tokenize", json=chat | {"add_generation_prompt": on}).json["count"] for on in (False, True)]
+    assert counts[0] < counts[1]
+    assert client.post("/tokenize", json={"prompt": "", "add_special_tokens": False}).json["tokens"] == []
+    assert client.post("/tokenize", json={"prompt": "z" * 70000}).json["count"] > 65536
+    assert client.post("/detokenize", json={"tokens": []}).json == {"prompt": ""}
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "param"),
+    [
+        ("/tokenize", {}, "prompt"),
+        ("/tokenize", {"prompt": "a", "return_token_strs": True}, "return_token_strs"),
+        ("/tokenize", {"prompt": "a", "messages": [{"role": "user", "content": "Hi"}]}, "prompt"),
+        ("/detokenize", {"tokens": [-5]}, "tokens[0]"),
+        ("/detokenize", {"tokens": [VOCAB_SIZE]}, "tokens"),
+    ],
+)
+def test_a_bad_lookup_is_named(app, engine, route, body, param):
+    response = app.test_client().post(route, json=body)
+    assert (response.status_code, response.json["error"]["param"]) == (400, param)
+
+
+def test_a_changed_ending_is_answered_as_without_the_cache(app, engine):
+    def complete(ending, salt):
+        body = {"prompt": "one two three " * 30 + ending, "temperature": 0, "max_tokens": 20, "cache_salt": salt}
+        whole = app.test_client().post("/v1/completions", json=body).json
+        return whole["choices"][0]["text"], whole["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+    for number, ending in enumerate(["four", "four", "zebra"]):
+        fresh, was_cached = complete(ending, f"unused {number}")
+        assert not was_cached and complete(ending, "shared") == (fresh, number > 0)

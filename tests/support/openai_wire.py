@@ -10,7 +10,7 @@ KINDS = {"chat.completion": ChatCompletion, "chat.completion.chunk": ChatComplet
 
 
 def validated(body, is_chunk=False):
-    """The package's `Completion` lacks two nulls that the API has: an open choice's reason, and an echo's first score."""
+    """The package's `Completion` lacks two nulls of the API's: an open choice's reason, an echo's first score."""
     checked = copy.deepcopy(body)
     for choice in checked["choices"] if body["object"] == "text_completion" else ():
         if is_chunk and choice["finish_reason"] is None:
