@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from headrace.bridge.results import Chunk, Completion, FinishReason, Logprob, ToolCallDelta, Usage
+from headrace.bridge.results import Chunk, Completion, FinishReason, Logprob, ToolCallDelta, Usage, merge_deltas
 
 
 @dataclass(slots=True)
@@ -70,7 +70,7 @@ def changes_of(chunks: Iterable[Chunk]) -> Iterator[Change]:
 
     for chunk in chunks:
         logprobs += chunk.logprobs
-        calls = chunk.tool_calls
+        calls = merge_deltas(chunk.tool_calls)
         # A chunk keeps no order among its fields, but the rest of an open call came before anything else.
         if calls and parts and parts[-1].call.index == calls[0].index:
             yield from grow(calls[0].arguments, [])
@@ -85,8 +85,7 @@ def changes_of(chunks: Iterable[Chunk]) -> Iterator[Change]:
             yield from grow(chunk.text, logprobs)
             logprobs = []
         for call in calls:
-            if not parts or parts[-1].call.index != call.index:
-                yield from begin(Part(len(parts), "call", call))
+            yield from begin(Part(len(parts), "call", call))
             yield from grow(call.arguments, [])
         if chunk.finish_reason and chunk.usage:
             parts[-1].is_cut_short = chunk.finish_reason == "length"

@@ -26,7 +26,7 @@ class MessageWriter:
         return self._envelope | {"content": content, "usage": _usage(ended.usage)} | self._stop(ended)
 
     def events(self, chunks: Iterable[Chunk], num_prompt_tokens: int) -> Iterator[bytes]:
-        empty = {
+        empty: Json = {
             "content": [],
             "usage": _usage(Usage(num_prompt_tokens, 0)),
             "stop_reason": None,
