@@ -9,8 +9,8 @@ from headrace.bridge.messages import Accepted, Output, Request, Sampling
 from headrace.engine.generation import Echo, Generation
 from headrace.engine.models.spec import ModelSpec
 from headrace.engine.sequence import Sequence
-from headrace.engine.text.detokenizer import Detokenizer
 from headrace.engine.text.call_parser import CallParser
+from headrace.engine.text.detokenizer import Detokenizer
 from headrace.engine.text.grammar import Shape, calls_grammar, format_grammar
 from headrace.engine.text.guide import Guide, GuideMaker
 from headrace.engine.text.prompts import Prompt, PromptEncoder

@@ -21,6 +21,10 @@ from headrace.bridge.messages import Sampling
 from headrace.engine.text.call_formats import GAP, CallFormat, any_name
 from headrace.engine.text.reasoning import CLOSING, MAX_NEWLINES, OPENING, Thinking
 
+# The time to compile grows with the square of these.
+MAX_PATTERN_CHARS = 4096
+MAX_KEYS = 2048
+MAX_FORCING_CHARS = 32 << 10
 _COMBINING_KEYWORDS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
 
 
@@ -60,15 +64,17 @@ class Shape:
 
 def format_grammar(response_format: ResponseFormat, thinking: Thinking) -> str:
     if isinstance(response_format, RegexFormat):
+        _check_size("response_format", {"pattern": response_format.regex})
         rules = ["answer: TEXT", f"TEXT: {_pattern(response_format.regex)}{_no_thought(thinking)}"]
     elif isinstance(response_format, ChoiceFormat):
-        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in response_format.choices)
+        choices = " | ".join(map(_literal, response_format.choices))
         rules = ["answer: TEXT", f"TEXT: ({choices}){_no_thought(thinking)}"]
     elif isinstance(response_format, JsonSchemaFormat):
+        _check_size("response_format", response_format.json_schema.schema)
         rules = [f"answer: {_json(response_format.json_schema.schema, is_strict=True)}"]
     else:
         rules = [f"answer: {_json({'type': 'object'}, is_strict=True)}"]
-    return _after_thought(rules, thinking)
+    return _grammar(rules, thinking, has_regex=isinstance(response_format, RegexFormat))
 
 
 def calls_grammar(shape: Shape, style: CallFormat, thinking: Thinking) -> str:
@@ -88,16 +94,17 @@ def calls_grammar(shape: Shape, style: CallFormat, thinking: Thinking) -> str:
     elif thinking == "none":
         lead = ""
     for index, function in enumerate(shape.functions):
+        _check_size("tools", function.parameters)
         head = any_name([function.name]) + style.middle
         rules += [
             f"FIRST_{index}: {lead} {_pattern(style.opening + head)}",
             f"NEXT_{index}: {_pattern(style.closing + style.joint + head)}",
             f"arguments_{index}: {_json(_arguments_schema(function), is_strict=bool(function.strict))}",
         ]
-    return _after_thought(rules, thinking)
+    return _grammar(rules, thinking)
 
 
-def _after_thought(rules: list[str], thinking: Thinking) -> str:
+def _grammar(rules: list[str], thinking: Thinking, *, has_regex: bool = False) -> str:
     start = {"none": "answer", "open": "THOUGHT answer", "possible": "WHOLE_THOUGHT? answer"}[thinking]
     shared = [
         "ANY: /(?s:.*)/",
@@ -105,11 +112,36 @@ def _after_thought(rules: list[str], thinking: Thinking) -> str:
         f'THOUGHT: (ANY & ~(ANY "{CLOSING}" ANY)) "{CLOSING}" /\\n{{0,{MAX_NEWLINES}}}/',
         "WHOLE_THOUGHT: THOUGHT_OPENING THOUGHT",
     ]
-    return "\n".join([f"start: {start}", *shared, *rules, ""])
+    grammar = "\n".join([f"start: {start}", *shared, *rules, ""])
+    # Text that the grammar dictates is split into tokens as in training, which helps the model. But each step reads
+    # all of that text, and a short pattern can dictate millions of characters.
+    if has_regex or '"pattern' in grammar or len(grammar) > MAX_FORCING_CHARS:
+        return '%llguidance {"no_forcing": true}\n' + grammar
+    return grammar
+
+
+def _check_size(param: str, schema: object) -> None:
+    if isinstance(schema, dict):
+        required = schema.get("required")
+        if max(len(schema), len(required) if isinstance(required, list) else 0) > MAX_KEYS:
+            raise InvalidRequest(f"{param}: too large: an object has over {MAX_KEYS} keys", param=param)
+        keyed = schema.get("patternProperties")
+        for pattern in (schema.get("pattern"), *(keyed if isinstance(keyed, dict) else ())):
+            if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_CHARS:
+                raise InvalidRequest(
+                    f"{param}: too large: a regex has over {MAX_PATTERN_CHARS} characters", param=param
+                )
+    if isinstance(schema, dict | list | tuple):
+        for child in schema.values() if isinstance(schema, dict) else schema:
+            _check_size(param, child)
 
 
 def _no_thought(thinking: Thinking) -> str:
     return " & ~(THOUGHT_OPENING ANY)" if thinking == "possible" else ""
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _pattern(pattern: str) -> str:

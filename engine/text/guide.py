@@ -2,8 +2,10 @@
 
 import functools
 import operator
+import threading
 import time
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
@@ -13,6 +15,10 @@ from headrace.engine.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_CHARS = 256 << 10
 MAX_REASON_CHARS = 300
+MAX_PARSER_ITEMS = 10_000  # at one position; an optional property takes four
+# llguidance recurses along a chain of `$ref`s, and an overflow of its stack would end the process.
+STACK_BYTES = 8 << 20
+STACK_BYTES_PER_CHAR = 2048
 # Masks are made on the engine's loop. llguidance bounds the work on each, and these bound a run of slow ones.
 MASK_ALLOWANCE_S = 0.02
 MASK_RESERVE_S = 1.0
@@ -68,11 +74,20 @@ class GuideMaker:
         tokens = _Tokens(tokenizer, vocab_size, eos_ids, markers)
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.eos_ids)
         self._num_mask_bytes = -(-vocab_size // 32) * 4
+        self._sizing_stack = threading.Lock()
 
     def compile(self, param: str, grammar: str) -> LLMatcher:
         if len(grammar) > MAX_GRAMMAR_CHARS:
             raise _refusal(param, f"too large: {len(grammar)} characters as a grammar, of at most {MAX_GRAMMAR_CHARS}")
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
+        with ThreadPoolExecutor(1, "headrace-compiler") as pool:
+            with self._sizing_stack:
+                usual = threading.stack_size(STACK_BYTES + STACK_BYTES_PER_CHAR * len(grammar))
+                try:
+                    compiling = pool.submit(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
+                finally:
+                    threading.stack_size(usual)
+            matcher = compiling.result()
         if matcher.is_error():
             raise _refusal(param, matcher.get_error())
         return matcher
@@ -119,4 +134,6 @@ def _refusal(param: str, error: str) -> InvalidRequest:
     reason = " ".join(line.strip() for line in lines if " | " not in line[:8] and line.strip(" ^") != "<non-verbose/>")
     if reason.startswith("at ") and "): " in reason:
         reason = reason.partition("): ")[2]
+    if reason.startswith("NoExtension"):
+        reason = "no text can satisfy it"
     return InvalidRequest(f"{param}: cannot be enforced: {reason.strip(' ^')[:MAX_REASON_CHARS]}", param=param)
