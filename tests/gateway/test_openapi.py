@@ -1,16 +1,19 @@
 """/openapi.json tells the truth, and requests generated from it meet no server error."""
 
-import contextlib
+import collections
+import json
 import re
 import subprocess
 import sys
 
+import hypothesis
 import jsonschema
 import pytest
+import schemathesis
 
 from support.checkpoints import write_tiny_llama
 from support.redis_server import RedisServer, consumer
-from support.servers import headrace_serve, runtime_folder, wait_until
+from support.servers import headrace_serve, runtime_folder
 
 HI = {"messages": [{"role": "user", "content": "Hi"}]}
 TOOL = {"type": "function", "function": {"name": "f", "description": None}}
@@ -66,27 +69,64 @@ def test_the_document_and_the_route_agree(make_app, path, body, is_valid):
     assert client.post(f"/llm{path}", json=body).status_code == (200 if is_valid else 400)
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """Its short context bounds every answer."""
+    return write_tiny_llama(tmp_path_factory.mktemp("short"), max_position_embeddings=96)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with headrace_serve(model) as server:
+        yield server.wait_until_ready()
+
+
+def fuzz(server, folder, num_examples):
+    (folder / "schemathesis.toml").write_text(FUZZ_CONFIG)
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--phases", "fuzzing"]
+    command += ["--checks", "not_a_server_error", "--seed", "1", "--suppress-health-check", "all", "--no-shrink"]
+    run = subprocess.run([*command, "--max-examples", str(num_examples)], cwd=folder, capture_output=True, text=True)
+    print(run.stdout, run.stderr)
+    assert run.returncode == 0 and re.search(r"\d+ generated, \d+ passed", run.stdout)
+    assert "Traceback" not in server.log
+    assert server.engine()["restarts"] == 0
+
+
+def test_schemathesis_finds_no_server_error(server, tmp_path):
+    fuzz(server, tmp_path, 5)
+
+
+@pytest.mark.full
+def test_schemathesis_finds_no_server_error_with_redis(model, tmp_path):
+    with (
+        RedisServer() as redis,
+        runtime_folder() as folder,
+        consumer(model, redis.url, folder),
+        headrace_serve(model, bridge=redis.url) as server,
+    ):
+        fuzz(server.wait_until_ready(), tmp_path, 20)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("has_redis", "flags"),
-    [
-        (False, "--phases fuzzing --max-examples 5"),
-        pytest.param(True, "--phases coverage,fuzzing --max-examples 20", marks=pytest.mark.full),
-    ],
+    ("path", "base"),
+    [("/v1/chat/completions", HI), ("/v1/completions", {"prompt": "Hi"}), ("/tokenize", HI)],
 )
-def test_schemathesis_finds_no_server_error(tmp_path, has_redis, flags):
-    model = write_tiny_llama(tmp_path / "model", max_position_embeddings=96)
-    (tmp_path / "schemathesis.toml").write_text(FUZZ_CONFIG)
-    with contextlib.ExitStack() as stack:
-        settings = {}
-        if has_redis:
-            settings["bridge"] = stack.enter_context(RedisServer()).url
-            stack.enter_context(consumer(model, settings["bridge"], stack.enter_context(runtime_folder())))
-        server = stack.enter_context(headrace_serve(model, **settings))
-        wait_until(lambda: server.http.get("/health").status_code == 200, 180, "/health")
-        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *flags.split()]
-        command += ["--checks", "not_a_server_error", "--seed", "1", "--suppress-health-check", "all", "--no-shrink"]
-        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        print(run.stdout, run.stderr)
-        assert run.returncode == 0 and re.search(r"\d+ generated, \d+ passed", run.stdout)
-        assert "Traceback" not in server.log
-        assert server.engine()["restarts"] == 0
+def test_generated_fields_that_reach_the_engine(server, path, base):
+    """A wholly random body nearly always has some fault that the gateway refuses, so each field goes alone."""
+    statuses = collections.Counter()
+
+    @hypothesis.settings(max_examples=25, derandomize=True, deadline=None, suppress_health_check=hypothesis.HealthCheck)
+    @hypothesis.given(
+        schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())[path]["POST"].as_strategy()
+    )
+    def send(case):
+        for name in sorted(case.body.keys() - {"timeout", "n"}):
+            response = server.http.post(path, content=json.dumps(base | {name: case.body[name]}))
+            assert response.status_code < 500, (name, response.text)
+            statuses[response.status_code] += 1
+
+    send()
+    print(statuses)
+    assert statuses[200] > 20 and "Traceback" not in server.log
+    assert server.engine()["restarts"] == 0
