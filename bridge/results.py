@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+JobStatus = Literal["queued", "running", "completed", "cancelled", "dead"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,13 +35,13 @@ class NativeBody(Sampling, frozen=True, kw_only=True):
 class GenerateBody(NativeBody, frozen=True, kw_only=True):
     priority: int = 0
     timeout: float | None = None
-    generated: list[Int32] = []  # the token ids that an earlier call received
+    generated: tuple[Int32, ...] = ()  # the token ids that an earlier call received
 
     def to_request(self) -> Request:
         request = self._build(priority=self.priority, timeout=self.timeout)
         if not self.generated:
             return request
-        return msgspec.structs.replace(request, generated=self.generated, awaits_admission=True)
+        return msgspec.structs.replace(request, generated=list(self.generated), awaits_admission=True)
 
 
 class EnqueueBody(NativeBody, frozen=True, kw_only=True):

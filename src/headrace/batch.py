@@ -142,7 +142,7 @@ def _outcomes(
         error = transcript.error.to_error() if transcript.error else None
         if error is None or isinstance(error, InvalidRequest | GenerationFailed):
             window, unavailable_since = min(window + 1, max_in_flight), None
-            yield request_id, line, transcript.error or transcript.completion()
+            yield request_id, line, transcript.error or transcript.take_completion()
             continue
         unavailable_since = None if isinstance(error, Overloaded) else unavailable_since or time.monotonic()
         if not isinstance(error, Unavailable) or (

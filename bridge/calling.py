@@ -1,0 +1,65 @@
+"""What the extension's methods and the HTTP clients' have in common."""
+
+import re
+from collections.abc import Generator, Sized
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from headrace.bridge.errors import InvalidRequest, NotFound
+from headrace.bridge.messages import Request
+from headrace.bridge.results import Completion
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+Prompt = str | list[int]
+Messages = list[dict[str, Any]]
+
+
+def build_request(prompt: Prompt | Messages, sampling: dict[str, Any]) -> Request:
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict):
+        return Request.build(messages=prompt, **sampling)
+    return Request.build(prompt=prompt, **sampling)
+
+
+def build_chat(messages: str | Messages, sampling: dict[str, Any]) -> Request:
+    if messages is None:
+        raise InvalidRequest("messages: expected a text or a list of messages, got None", param="messages")
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    return Request.build(messages=turns, **sampling)
+
+
+def check_map(prompts: object, max_in_flight: int) -> None:
+    if isinstance(prompts, str):
+        raise InvalidRequest("prompts: expected an iterable of prompts, got one text", param="prompts")
+    if max_in_flight < 1:
+        raise InvalidRequest(f"max_in_flight: {max_in_flight} is less than 1", param="max_in_flight")
+
+
+def refuse_scheduling(request: Request) -> None:
+    for name in ("priority", "timeout"):
+        if getattr(request, name):
+            raise InvalidRequest(f"{name}: a job takes none; jobs run in order, for as long as they need", param=name)
+
+
+def checked_job_id(job_id: object) -> str:
+    if not (isinstance(job_id, str) and re.fullmatch(r"[\w.-]{1,128}", job_id, re.ASCII)):
+        raise no_such_job(job_id)
+    return job_id
+
+
+def no_such_job(job_id: object) -> NotFound:
+    return NotFound(f"there is no job {str(job_id)[:128]!r}; results expire after job_ttl")
+
+
+def progress_bar(prompts: object) -> "tqdm[NoReturn]":
+    from tqdm import tqdm
+
+    return tqdm(total=len(prompts) if isinstance(prompts, Sized) else None, unit="answer")
+
+
+def with_progress(answers: Generator[Completion, None, None], prompts: object) -> Generator[Completion, None, None]:
+    with closing(answers), progress_bar(prompts) as bar:
+        for answer in answers:
+            bar.update()
+            yield answer
