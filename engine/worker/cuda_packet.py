@@ -160,7 +160,7 @@ class PacketWriter:
 
     def _write_samples(
         self, rows: Sequence[Row], starts: list[int], padded_size: int
-    ) -> tuple[int, list[bytes], list[bytes], list[tuple[bytes, ...]]]:
+    ) -> tuple[int, list[bytes], list[bytes], list[list[bytes]]]:
         """Returns their number, and each one's history, mask, and biased tokens with their biases."""
         indices: list[int] = []
         histories, masks, biased = [], [], []
@@ -171,7 +171,7 @@ class PacketWriter:
                 indices.append(first + length - 1)
                 histories.append(row.history + array("i", row.token_ids[:length]).tobytes() if has_history else b"")
                 masks.append(rules.mask and fitted_mask(rules.mask, 4 * self._limits.mask_words))
-                biased.append(tuple(map(bytes, split_biases(rules.choice))) if has_biases else (b"", b""))
+                biased.append([part.tobytes() for part in split_biases(rules.choice)] if has_biases else [b"", b""])
         while len(indices) < padded_size:
             self._choices.write(len(indices), PLAIN_ROW, 1)
             indices.append(0)

@@ -59,7 +59,8 @@ def _next_in_lane(
     ids = token % LANES + LANES * tl.arange(0, DEPTH)
     x = tl.load(row + ids, ids < VOCABULARY, other=-math.inf)
     later = (ids < VOCABULARY) & ((x < logit) | ((x == logit) & (ids > token)))
-    return _first_best(tl.where(later, x, -math.inf), tl.where(later, ids, VOCABULARY), VOCABULARY)
+    best, first = _first_best(tl.where(later, x, -math.inf), tl.where(later, ids, VOCABULARY), VOCABULARY)
+    return best, first
 
 
 @triton.jit

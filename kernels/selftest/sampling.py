@@ -63,7 +63,7 @@ def check_sample(trial: Trial, shapes: Shapes) -> None:
 
     def run(kernels: Kernels[Any, Any], cases: Sequence[Case], logits: Tensor) -> Tensor:
         out = trial.ints([UNWRITTEN] * (len(cases) + 1))
-        kept = trial.blank(*logits.shape, dtype=torch.float32)
+        kept = trial.blank(len(logits), vocabulary, torch.float32)
         kernels.sample(_batch(trial, cases, ids), trial.buffer_of(logits), out, kept)
         for row, case in enumerate(cases):
             if case.num_top >= 0 and not torch.equal(kept[row], logits[row]):

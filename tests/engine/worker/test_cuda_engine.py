@@ -64,7 +64,7 @@ def test_two_ranks_agree_on_a_pool_and_replay_their_collectives(tmp_path):
     check_greedy(tmp_path, PROMPTS[:1], greedy)
     tokens = [*PROMPTS[0][1:], *greedy[0][:2]]
     expected = oracle_logits(load_oracle(tmp_path), PROMPTS[0][:1], tokens).log_softmax(-1)[range(4), tokens]
-    found = [entry.logprob for entry in (*scored.prompt_logprobs[1:], *scored.logprobs)]
+    found = [entry.logprob for entry in scored.logprobs[1:]]
     assert found == pytest.approx(expected.tolist(), abs=NEAR_TIE)
 
 
