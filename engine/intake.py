@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from headrace.bridge.errors import InvalidRequest, PromptTooLong
+from headrace.bridge.formats import ChoiceFormat, RegexFormat
 from headrace.bridge.messages import Accepted, Output, Request, Sampling
 from headrace.engine.generation import Echo, Generation
 from headrace.engine.models.spec import ModelSpec
@@ -106,7 +107,7 @@ class Intake:
             matchers["tools"] = maker.compile("tools", calls_grammar(shape, self._encoder.call_format, thinking))
         if shape.format:
             matchers["response_format"] = maker.compile("response_format", format_grammar(shape.format, thinking))
-        guide = maker.guide(matchers)
+        guide = maker.guide(matchers, is_json=not isinstance(shape.format, RegexFormat | ChoiceFormat))
         if shape.must_call:
             guide.narrow_to("tools")
         return guide

@@ -1,7 +1,6 @@
 """Hold an answer to its grammars, a token at a time."""
 
 import functools
-import operator
 import threading
 import time
 from collections.abc import Collection, Mapping
@@ -11,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from headrace.bridge.errors import InvalidRequest
+from headrace.engine.text.number_limit import NumberLimit
 from headrace.engine.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_CHARS = 256 << 10
@@ -27,9 +27,11 @@ MASK_RESERVE_S = 1.0
 class Guide:
     """The answer must fit one of the matchers, which go by the request field that each comes from."""
 
-    def __init__(self, matchers: dict[str, LLMatcher], num_mask_bytes: int) -> None:
+    def __init__(self, matchers: dict[str, LLMatcher], num_mask_bytes: int, numbers: NumberLimit | None) -> None:
         self._matchers = matchers
         self._num_mask_bytes = num_mask_bytes
+        self._numbers = numbers
+        self._num_digits = 0
         self._reserve_s = MASK_RESERVE_S
 
     @property
@@ -37,6 +39,8 @@ class Guide:
         return all(matcher.is_stopped() for matcher in self._matchers.values())
 
     def push(self, token_id: int) -> None:
+        if self._numbers:
+            self._num_digits = self._numbers.count(self._num_digits, token_id)
         matchers = self._matchers
         if len(matchers) > 1:
             fitting = {param: matcher for param, matcher in matchers.items() if matcher.validate_tokens([token_id])}
@@ -59,10 +63,8 @@ class Guide:
         self._reserve_s = min(self._reserve_s + MASK_ALLOWANCE_S - (time.thread_time() - began), MASK_RESERVE_S)
         if self._reserve_s < 0:
             raise _refusal(next(iter(self._matchers)), f"too complex: it takes over {MASK_ALLOWANCE_S} s a token")
-        if len(masks) == 1:
-            return masks[0]
-        allowed: int = functools.reduce(operator.or_, (int.from_bytes(mask, "little") for mask in masks))
-        return allowed.to_bytes(self._num_mask_bytes, "little")
+        mask = functools.reduce(_union, masks)
+        return self._numbers.restrict(mask, self._num_digits) if self._numbers else mask
 
 
 class GuideMaker:
@@ -74,6 +76,7 @@ class GuideMaker:
         tokens = _Tokens(tokenizer, vocab_size, eos_ids, markers)
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens), eos_token=tokens.eos_ids)
         self._num_mask_bytes = -(-vocab_size // 32) * 4
+        self._numbers = NumberLimit(tokens.tokens, tokens.eos_ids)
         self._sizing_stack = threading.Lock()
 
     def compile(self, param: str, grammar: str) -> LLMatcher:
@@ -92,8 +95,8 @@ class GuideMaker:
             raise _refusal(param, matcher.get_error())
         return matcher
 
-    def guide(self, matchers: dict[str, LLMatcher]) -> Guide:
-        return Guide(matchers, self._num_mask_bytes)
+    def guide(self, matchers: dict[str, LLMatcher], *, is_json: bool) -> Guide:
+        return Guide(matchers, self._num_mask_bytes, self._numbers if is_json else None)
 
 
 class _Tokens:
@@ -126,6 +129,10 @@ class _Tokens:
                 if b"".join(spellings[start:]) == wanted:
                     return token_ids[start:]
         return [self._byte_ids[byte] for byte in wanted if byte in self._byte_ids]
+
+
+def _union(first: bytes, second: bytes) -> bytes:
+    return (int.from_bytes(first, "little") | int.from_bytes(second, "little")).to_bytes(len(first), "little")
 
 
 def _refusal(param: str, error: str) -> InvalidRequest:

@@ -46,7 +46,7 @@ def look_up(transport, task, **fields):
     return received
 
 
-@pytest.mark.parametrize("victim", ["worker", "engine"])
+@pytest.mark.parametrize("victim", [pytest.param("worker", marks=pytest.mark.full), "engine"])
 def test_guided_answers_survive_a_crash(engine, victim):
     expected = [engine.llm.chat("go", **options) for options in CASES]
     jsonschema.validate(json.loads(expected[0].text), LONG)
@@ -145,9 +145,9 @@ def test_a_real_model_s_samples_fit_their_schemas(num_samples):
             for seed, (question, schema) in enumerate(cases)
         ]
         answers = [future.result() for future in futures]
-    num_cut = sum(answer.finish_reason == "length" for answer in answers)
-    print(f"{num_cut} of {len(answers)} ended with length")
-    assert num_cut <= len(answers) // 10
+    cut = [answer.text[:70] for answer in answers if answer.finish_reason == "length"]
+    print(f"{len(cut)} of {len(answers)} ended with length", *cut, sep="\n")
+    assert len(cut) <= len(answers) // 10
     for answer, (_, schema) in zip(answers, cases, strict=True):
         if answer.finish_reason != "length":
             jsonschema.validate(json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker())

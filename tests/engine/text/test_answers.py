@@ -231,6 +231,25 @@ def test_whitespace_is_bounded_whatever_the_schema_says(models):
 
 
 @pytest.mark.parametrize(
+    ("response_format", "text", "may_go_on"),
+    [
+        (format_of(record(a={"type": "number"})), '{"a": 1.' + "7" * 19, True),
+        (format_of(record(a={"type": "number"})), '{"a": 1.' + "7" * 20, False),
+        (format_of({"type": "integer"}), "7" * 20, False),
+        (format_of(record(a=TEXT)), '{"a": "' + "7" * 30, True),
+        (format_of({"type": "string", "pattern": "^[0-9]+$"}), '"' + "7" * 30, True),
+        ({"type": "regex", "regex": "[0-9]+"}, "7" * 30, True),
+    ],
+)
+def test_only_a_json_number_has_to_end(models, response_format, text, may_go_on):
+    model = models("plain")
+    generation = model.start(model.split(text, random.Random(0)), response_format=response_format)
+    allowed = int.from_bytes(generation.sequence.guide_mask, "little")
+    assert allowed
+    assert allowed >> model.ids[b"7"] & 1 == may_go_on
+
+
+@pytest.mark.parametrize(
     ("response_format", "reason"),
     [
         (format_of({"type": "banana"}), "banana"),
