@@ -7,7 +7,6 @@ import msgspec
 from flask import Blueprint, Response, request
 
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
-from headrace.bridge.results import Completion, Usage
 from headrace.gateway.backends import Backend
 from headrace.gateway.batch_input import CHAT_ENDPOINT
 from headrace.gateway.batch_output import answer_line, error_line
@@ -131,8 +130,7 @@ def _result_lines(store: "FileStore", file: "FileRecord") -> Iterator[bytes]:
         (number, custom_id), outcome = label_of(result), outcome_of(result)
         request_id = f"{stem}_{number}"
         if isinstance(outcome, Answer):
-            usage, is_chat = Usage(outcome.prompt_tokens, outcome.completion_tokens), file.endpoint == CHAT_ENDPOINT
-            completion = Completion(outcome.text, [], outcome.finish_reason, usage)
+            completion, is_chat = outcome.completion(), file.endpoint == CHAT_ENDPOINT
             body = whole_answer(request_id, outcome.ended_ms // 1000, file.model, completion, is_chat)
             yield answer_line(request_id, custom_id, body)
         else:

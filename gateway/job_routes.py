@@ -46,7 +46,7 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
 
     def describe(store: "JobStore", job_id: str, status: int = 200) -> Response:
         record = store.read(job_id)
-        answer = record.completion()
+        answer = store.completion(record)
         body = {
             "id": record.id,
             "object": "job",

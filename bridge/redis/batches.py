@@ -7,9 +7,10 @@ from typing import Literal
 import msgspec
 
 from headrace.bridge.errors import Conflict, ErrorRecord
-from headrace.bridge.messages import FinishReason
 from headrace.bridge.redis.catalogue import Draft, checked_id, indexed_ids, new_id, parse_record
+from headrace.bridge.redis.records import Part
 from headrace.bridge.redis.server import Scripts, explained
+from headrace.bridge.results import Chunk, Completion, FinishReason, Usage, join_chunks
 
 COMPLETION_WINDOW_MS = 24 * 3600 * 1000
 
@@ -38,6 +39,16 @@ class Answer(msgspec.Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int
     ended_ms: int
+    parts: list[str] = []
+    stop_string: str | None = None
+    reasoning_tokens: int = 0
+
+    def completion(self) -> Completion:
+        """Without token ids, which a batch does not keep."""
+        part = Part.join(self.parts)
+        usage = Usage(self.prompt_tokens, self.completion_tokens, reasoning_tokens=self.reasoning_tokens)
+        details = part.reasoning, part.tool_calls, part.logprobs, self.stop_string
+        return join_chunks([Chunk(self.text, [], self.finish_reason, usage, *details)])
 
 
 def label_of(entry: bytes) -> tuple[int, str]:

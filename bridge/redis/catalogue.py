@@ -11,7 +11,7 @@ import msgspec
 import redis
 
 from headrace.bridge.errors import EngineUnreachable, HeadraceError, NotFound
-from headrace.bridge.redis.records import VERSION
+from headrace.bridge.redis.records import VERSIONS
 from headrace.bridge.redis.server import Scripts, explained
 
 DRAFT_TTL_S = 600  # what a killed web worker had half written goes by itself
@@ -34,7 +34,7 @@ def checked_id(kind: str, record_id: str) -> str:
 def parse_record(kind: str, record_id: str, fields: Mapping[bytes, bytes], record: type[Record]) -> Record:
     if not fields:
         raise _not_found(kind, record_id)
-    if fields.get(b"v") != VERSION:
+    if fields.get(b"v") not in VERSIONS:
         raise HeadraceError(f"{kind} {record_id} was stored by a later release of headrace; upgrade this one")
     texts = {name.decode(): value.decode() for name, value in fields.items()}
     return msgspec.convert(texts | {"id": record_id}, record, strict=False)

@@ -1,19 +1,21 @@
 """Durable jobs, from the side of those who make them and wait for them."""
 
+import contextlib
 import hashlib
 import math
-import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from headrace.bridge.errors import Conflict, InvalidRequest, NotFound, Overloaded, RequestTimeout, Unavailable
+from headrace.bridge.calling import checked_job_id, no_such_job
+from headrace.bridge.errors import Conflict, InvalidRequest, Overloaded, RequestTimeout, Unavailable
 from headrace.bridge.messages import Request
-from headrace.bridge.redis.records import READ_FIELDS, JobRecord, JobStatus, encode_job_request
+from headrace.bridge.redis.records import READ_FIELDS, JobRecord, Part, encode_job_request
 from headrace.bridge.redis.server import Scripts, explained
 from headrace.bridge.redis.transport import RedisTransport
-from headrace.bridge.results import Chunk, Completion
+from headrace.bridge.results import Chunk, Completion, JobStatus, join_chunks
+from headrace.bridge.typed_output import with_parsed
 
 FIRST_POLL_S, MAX_POLL_S, STREAM_POLL_S = 0.01, 0.25, 0.05
 MAX_LISTED = 1000
@@ -47,14 +49,26 @@ class JobStore:
         return job_id
 
     def read(self, job_id: str) -> JobRecord:
-        scripts, fields = self._transport.scripts, None
-        if isinstance(job_id, str) and re.fullmatch(r"[\w.-]{1,128}", job_id, re.ASCII):
-            with explained():
-                values = scripts.client.hmget(f"{scripts.prefix}job:{job_id}", READ_FIELDS)
-            fields = {name: value for name, value in zip(READ_FIELDS, values, strict=True) if value is not None}
+        scripts = self._transport.scripts
+        with explained():
+            values = scripts.client.hmget(f"{scripts.prefix}job:{checked_job_id(job_id)}", READ_FIELDS)
+        fields = {name: value for name, value in zip(READ_FIELDS, values, strict=True) if value is not None}
         if not fields:
-            raise NotFound(f"there is no job {str(job_id)[:128]!r}; results expire after job_ttl")
+            raise no_such_job(job_id)
         return JobRecord.parse(job_id, fields)
+
+    def read_parts(self, record: JobRecord, start: int = 0) -> Part:
+        if start >= record.num_parts:
+            return Part()
+        scripts, names = self.scripts, [f"part:{number}" for number in range(start, record.num_parts)]
+        with explained():
+            stored = scripts.client.hmget(f"{scripts.prefix}job:{record.id}", names)
+        if None in stored:
+            raise no_such_job(record.id)
+        return Part.join(stored)
+
+    def completion(self, record: JobRecord) -> Completion | None:
+        return join_chunks([record.chunk(self.read_parts(record))]) if record.finish_reason else None
 
     def cancel(self, job_id: str) -> bool:
         return bool(self._run("job_cancel", self.read(job_id).id))
@@ -76,10 +90,17 @@ class JobStore:
 class Job:
     """A request that is kept in Redis until it has an answer. It outlives this object and this process."""
 
-    def __init__(self, store: JobStore, job_id: str, check_client: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self,
+        store: JobStore,
+        job_id: str,
+        check_client: Callable[[], object] = lambda: None,
+        response_format: object = None,
+    ) -> None:
         self.id = job_id
         self._store = store
         self._check_client = check_client
+        self._response_format = response_format
 
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
@@ -91,18 +112,21 @@ class Job:
 
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the answer. A dead job raises its cause; after a `RequestTimeout` the job goes on."""
-        return _completion(self._wait(timeout))
+        record = self._wait(timeout)
+        _check_completed(record)
+        return with_parsed(join_chunks([record.chunk(self._read_parts(record, 0))]), self._response_format)
 
     def stream(self) -> Iterator[Chunk]:
         """The answer from its beginning, as it is stored. Closing this does not cancel the job."""
-        num_chars = num_tokens = 0
+        num_chars = num_tokens = num_parts = 0
         for record in self._follow(STREAM_POLL_S, None):
-            text, token_ids = record.text[num_chars:], record.token_ids[num_tokens:]
-            if text and record.status != "completed":
-                num_chars, num_tokens = len(record.text), len(record.token_ids)
-                yield Chunk(text, token_ids)
-        answer = _completion(record)
-        yield Chunk(text, token_ids, answer.finish_reason, answer.usage)
+            if len(record.token_ids) < num_tokens:  # Redis lost its last writes, which are being made again
+                continue
+            chunk = record.chunk(self._read_parts(record, num_parts), num_chars, num_tokens)
+            if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.finish_reason:
+                num_chars, num_tokens, num_parts = len(record.text), len(record.token_ids), record.num_parts
+                yield chunk
+        _check_completed(record)
 
     def cancel(self) -> bool:
         """False if the job had already completed or died."""
@@ -114,6 +138,15 @@ class Job:
 
     def _wait(self, timeout_s: float | None) -> JobRecord:
         return next(record for record in self._follow(MAX_POLL_S, timeout_s) if record.is_over)
+
+    def _read_parts(self, record: JobRecord, start: int) -> Part:
+        deadline = time.monotonic() + self._store.settings.recovery_timeout
+        while time.monotonic() < deadline:
+            with contextlib.suppress(Unavailable):
+                return self._store.read_parts(record, start)
+            self._check_client()
+            time.sleep(MAX_POLL_S)
+        return self._store.read_parts(record, start)
 
     def _follow(self, max_pause_s: float, timeout_s: float | None) -> Iterator[JobRecord]:
         """Yields the record when it has changed. Redis may be away for `recovery_timeout` at a time."""
@@ -138,9 +171,8 @@ class Job:
             pause_s = min(2 * pause_s, max_pause_s)
 
 
-def _completion(record: JobRecord) -> Completion:
+def _check_completed(record: JobRecord) -> None:
     if record.error:
         raise record.error.to_error()
-    if answer := record.completion():
-        return answer
-    raise Conflict(f"job {record.id} was cancelled")
+    if not record.finish_reason:
+        raise Conflict(f"job {record.id} was cancelled")

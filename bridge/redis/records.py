@@ -1,24 +1,27 @@
 """A job as Redis stores it. docs/jobs.md describes the format for producers in other languages."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
 
+from headrace.bridge.calling import refuse_scheduling
 from headrace.bridge.errors import ErrorRecord, HeadraceError, InvalidRequest
 from headrace.bridge.messages import Request
-from headrace.bridge.results import Completion, FinishReason, Usage
+from headrace.bridge.results import Chunk, FinishReason, JobStatus, Logprob, ToolCallDelta, Usage, merge_deltas
 
-VERSION = b"1"
+VERSIONS = (b"1", b"2")  # a record is of version 2 once it has parts, which a reader of version 1 would overlook
 # Not the request, which may be megabytes.
-READ_FIELDS = (b"v", b"status", b"created_ms", b"text", b"tokens", b"prompt_tokens", b"finish_reason", b"error")
-
-JobStatus = Literal["queued", "running", "completed", "cancelled", "dead"]
+READ_FIELDS = (
+    *(b"v", b"status", b"created_ms", b"text", b"tokens", b"prompt_tokens", b"finish_reason", b"error"),
+    *(b"parts", b"stop_string", b"reasoning_tokens"),
+)
 
 
 def encode_job_request(request: Request, is_seeded: bool) -> bytes:
     """The same call gives the same bytes, which an idempotency key relies on; so a drawn seed is left out."""
-    _refuse_scheduling(request)
+    refuse_scheduling(request)
     fields = {"prompt": request.prompt} if request.messages is None else {"messages": request.messages}
     sampling = msgspec.structs.replace(request.sampling, seed=request.sampling.seed if is_seeded else None)
     try:
@@ -34,14 +37,25 @@ def decode_job_request(stored: bytes, seed: int) -> Request:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidRequest(f"request: not a JSON object: {error}", param="request") from None
     request = Request.build(**(fields if fields.get("seed") is not None else fields | {"seed": seed}))
-    _refuse_scheduling(request)
+    refuse_scheduling(request)
     return request
 
 
-def _refuse_scheduling(request: Request) -> None:
-    for name in ("priority", "timeout"):
-        if getattr(request, name):
-            raise InvalidRequest(f"{name}: a job takes none; jobs run in order, for as long as they need", param=name)
+class Part(msgspec.Struct, omit_defaults=True):
+    """What a stretch of an answer has besides text. Parts are stored one by one, so none is written twice."""
+
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = []
+    logprobs: list[Logprob] = []
+
+    @classmethod
+    def join(cls, stored: Iterable[bytes | str]) -> Self:
+        parts = [msgspec.json.decode(part, type=cls) for part in stored]
+        return cls(
+            "".join(part.reasoning for part in parts),
+            merge_deltas(delta for part in parts for delta in part.tool_calls),
+            [logprob for part in parts for logprob in part.logprobs],
+        )
 
 
 @dataclass(frozen=True)
@@ -54,10 +68,13 @@ class JobRecord:
     num_prompt_tokens: int
     finish_reason: FinishReason | None
     error: ErrorRecord | None
+    num_parts: int
+    stop_string: str | None
+    num_reasoning_tokens: int
 
     @classmethod
     def parse(cls, job_id: str, fields: dict[bytes, bytes]) -> Self:
-        if fields.get(b"v") != VERSION:
+        if fields.get(b"v") not in VERSIONS:
             raise HeadraceError(f"job {job_id} was stored by a later release of headrace; upgrade this one")
         reason, error = fields.get(b"finish_reason"), fields.get(b"error")
         return cls(
@@ -69,14 +86,25 @@ class JobRecord:
             num_prompt_tokens=int(fields.get(b"prompt_tokens", 0)),
             finish_reason=msgspec.convert(reason.decode(), FinishReason) if reason else None,
             error=msgspec.json.decode(error, type=ErrorRecord) if error else None,
+            num_parts=int(fields.get(b"parts", 0)),
+            stop_string=fields.get(b"stop_string", b"").decode() or None,
+            num_reasoning_tokens=int(fields.get(b"reasoning_tokens", 0)),
         )
 
     @property
     def is_over(self) -> bool:
         return self.status not in ("queued", "running")
 
-    def completion(self) -> Completion | None:
-        if self.finish_reason is None:
-            return None
-        usage = Usage(self.num_prompt_tokens, len(self.token_ids))
-        return Completion(self.text, self.token_ids, self.finish_reason, usage)
+    def chunk(self, part: Part, num_chars: int = 0, num_tokens: int = 0) -> Chunk:
+        """The answer so far, without the characters and tokens that a reader already has."""
+        usage = Usage(self.num_prompt_tokens, len(self.token_ids), reasoning_tokens=self.num_reasoning_tokens)
+        return Chunk(
+            self.text[num_chars:],
+            self.token_ids[num_tokens:],
+            self.finish_reason,
+            usage if self.finish_reason else None,
+            part.reasoning,
+            part.tool_calls,
+            part.logprobs,
+            self.stop_string,
+        )

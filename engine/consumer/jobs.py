@@ -10,8 +10,8 @@ import msgspec
 
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
 from headrace.bridge.inbox import Ticket
-from headrace.bridge.messages import Accepted, Event, Failed
-from headrace.bridge.redis.records import decode_job_request
+from headrace.bridge.messages import Accepted, Event, Failed, Output
+from headrace.bridge.redis.records import Part, decode_job_request
 from headrace.bridge.redis.server import Scripts
 from headrace.bridge.settings import Settings
 from headrace.engine.core import Engine
@@ -30,8 +30,30 @@ class Claim:
     num_prompt_tokens: int = 0
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
+    part: Part = field(default_factory=Part)
+    num_reasoning_tokens: int = 0
+    stop_string: str = ""
     status: str = "running"
     ending: bytes | str = ""
+
+    def add(self, output: Output) -> None:
+        self.has_started = True
+        self.token_ids += output.token_ids
+        self.text += output.text
+        self.part.reasoning += output.reasoning
+        self.part.tool_calls += output.tool_calls
+        self.part.logprobs += output.logprobs
+        self.num_reasoning_tokens = output.num_reasoning_tokens
+        if output.finish_reason:
+            self.status, self.ending, self.stop_string = "completed", output.finish_reason, output.stop_string or ""
+
+    def take_unstored(self) -> tuple[bytes | str | int, ...]:
+        """In the order of job_write.lua."""
+        part = b"" if self.part == Part() else msgspec.json.encode(self.part)
+        new = " ".join(map(str, self.token_ids)), self.text, part
+        self.token_ids, self.text, self.part = [], "", Part()
+        state = self.num_reasoning_tokens, self.stop_string, self.status, self.ending
+        return self.delivery, self.num_prompt_tokens, *new, *state
 
 
 class JobWork:
@@ -78,9 +100,7 @@ class JobWork:
         self._next_write = time.monotonic() + WRITE_EVERY_S
         arguments: list[bytes | str | int] = []
         for job_id, claim in changed.items():
-            tokens = " ".join(map(str, claim.token_ids))
-            arguments += job_id, claim.delivery, claim.num_prompt_tokens, tokens, claim.text, claim.status, claim.ending
-            claim.token_ids, claim.text = [], ""
+            arguments += job_id, *claim.take_unstored()
             if claim.status != "running":
                 self.drop(job_id)
         for lost in await self._scripts.run("job_write", self._name, *arguments):
@@ -99,11 +119,7 @@ class JobWork:
         if isinstance(event, Failed):
             claim.status, claim.ending = "dead", msgspec.json.encode(event.error)
         else:
-            claim.has_started = True
-            claim.token_ids += event.token_ids
-            claim.text += event.text
-            if event.finish_reason:
-                claim.status, claim.ending = "completed", event.finish_reason
+            claim.add(event)
         self._changed[event.request_id] = claim
         self._has_ending |= claim.status != "running"
         self._wake.set()

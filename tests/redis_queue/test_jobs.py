@@ -1,6 +1,7 @@
 """Durable jobs on a real Redis with a real consumer."""
 
 import json
+from pathlib import Path
 
 import pytest
 from flask import Flask
@@ -124,6 +125,31 @@ def test_a_version_1_record_opens_whole(cluster):
     cluster.redis.client.hset(f"{cluster.prefix}job:old", mapping=stored | {"finish_reason": "stop"})
     answer = cluster.llm.job("old").result()
     assert (answer.text, answer.token_ids, answer.finish_reason, answer.usage.total_tokens) == ("龘", [7, 8], "stop", 5)
+
+
+def test_version_1_records_give_the_replies_that_they_gave(cluster, http):
+    """The file holds what release 0.1.0 stored, and what its routes made of that."""
+    frozen = json.loads(Path(__file__).with_name("version_1.json").read_text())
+    for name, value in frozen["keys"].items():
+        key, client = cluster.prefix + name, cluster.redis.client
+        if isinstance(value, dict):
+            client.hset(key, mapping=value)
+        elif isinstance(value, list):
+            client.rpush(key, *value)
+        else:
+            client.set(key, value)
+
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[name], value) for name, value in old.items())
+        return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
+
+    for path, lines in frozen["replies"].items():
+        reply = http.get(path)
+        assert holds([json.loads(line) for line in reply.data.splitlines()], lines), path
+        assert reply.content_length == len(reply.data)
+    same = cluster.llm.enqueue("the river", idempotency_key="frozen", max_tokens=4, temperature=0)
+    assert f"job:{same.id}" in frozen["keys"]
 
 
 def test_the_routes(cluster, http):

@@ -23,14 +23,15 @@ end
 
 local function end_batch(id, status, ended_ms)
   local key = batch_key(id)
-  local ttl_ms, model, endpoint, completed, failed =
-    unpack(redis.call('HMGET', key, 'ttl_ms', 'model', 'endpoint', 'completed', 'failed'))
+  local ttl_ms, model, endpoint, completed, failed, output_v =
+    unpack(redis.call('HMGET', key, 'ttl_ms', 'model', 'endpoint', 'completed', 'failed', 'output_v'))
   local expires_ms = ended_ms + ttl_ms
   redis.call('HSET', key, 'status', status, 'ended_ms', ended_ms)
   for kind, count in pairs({output = completed, error = failed}) do
     if count ~= '0' then
       redis.call('HSET', key, kind .. '_file_id', result_file(id, kind))
       publish_file(result_file(id, kind), expires_ms, 'purpose', 'batch_output',
+        'v', kind == 'output' and output_v or VERSION,
         'filename', id .. '_' .. kind .. '.jsonl', 'model', model, 'endpoint', endpoint, 'batch_status', status)
     end
   end
@@ -47,9 +48,13 @@ function end_batch_line(job_id)
   local outcome, kind, counter = job.error or '{}', 'error', 'failed'
   if job.status == 'completed' then
     local _, num_tokens = string.gsub(job.tokens or '', '%d+', '')
+    local parts = job.parts and {}
+    for number = 1, tonumber(job.parts or 0) do parts[number] = job['part:' .. number - 1] end
+    if parts then redis.call('HSET', key, 'output_v', VERSION_WITH_PARTS) end
     kind, counter = 'output', 'completed'
     outcome = cjson.encode({text = job.text or '', finish_reason = job.finish_reason, ended_ms = now_ms,
-      prompt_tokens = tonumber(job.prompt_tokens or 0), completion_tokens = num_tokens})
+      prompt_tokens = tonumber(job.prompt_tokens or 0), completion_tokens = num_tokens, parts = parts,
+      stop_string = job.stop_string, reasoning_tokens = job.reasoning_tokens and tonumber(job.reasoning_tokens)})
   end
   local results = file_key(result_file(job.batch, kind)) .. ':data'
   redis.call('RPUSH', results, job.label .. '\n' .. outcome)

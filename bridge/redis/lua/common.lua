@@ -4,6 +4,7 @@ local jobs, dead = prefix .. 'jobs', prefix .. 'dead'
 local live, line, lined = prefix .. 'live', prefix .. 'line', prefix .. 'lined'
 local consumers, statuses = prefix .. 'consumers', prefix .. 'statuses'
 local GROUP, VERSION = 'engines', '1'
+local VERSION_WITH_PARTS = '2' -- only where there are some, so that the release before can read all else
 local BACKGROUND = 1e11 -- added to a request's order, which puts it behind all others
 local REPLY_TTL_MS = 60000
 
