@@ -8,18 +8,20 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import flask
 from flask import Blueprint, Flask, Response
 
-from headrace.bridge.errors import HeadraceError, InvalidRequest, InvalidSettings
+from headrace.bridge.calling import Messages, Prompt, build_chat, build_request, check_map, with_progress
+from headrace.bridge.errors import HeadraceError, InvalidSettings
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Chunk, Completion
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport, wait_until_serving
+from headrace.bridge.typed_output import with_parsed
 from headrace.gateway.backends import Backends
 from headrace.gateway.blueprint import build_blueprint
 from headrace.gateway.calls import Call, Stream
 from headrace.gateway.disconnects import ClientWatch
 from headrace.gateway.futures import CallbackThreads, CompletionFuture
 from headrace.gateway.job_routes import open_job
-from headrace.gateway.mapping import map_in_order
+from headrace.gateway.mapping import map_in_order, parse_each
 from headrace.gateway.responses import error_response
 from headrace.gateway.sse import chunk_events, sse_response
 
@@ -28,8 +30,6 @@ if TYPE_CHECKING:
 
 DEFAULT_NAME = "headrace"
 
-Prompt = str | list[int]
-Messages = list[dict[str, Any]]
 Hook = TypeVar("Hook", bound=Callable[[], object])
 
 
@@ -43,6 +43,7 @@ class Headrace:
     With `name="small"` the prefix is `HEADRACE_SMALL_`. The engine starts on first use.
 
     Every method that generates takes OpenAI's sampling names as keywords, and `priority` and `timeout`.
+    With a class as `response_format`, the answer's `parsed` is an instance of it.
     """
 
     def __init__(
@@ -85,49 +86,44 @@ class Headrace:
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
         """Continue a text or a list of token ids, with no chat template."""
-        request = Request.build(prompt=prompt, **sampling)
-        return Call(self._transport(), request, ClientWatch.current()).completion()
+        return self._complete(Request.build(prompt=prompt, **sampling), sampling)
 
     def chat(self, messages: str | Messages, **sampling: Any) -> Completion:
         """Answer a conversation. A text is one message from the user."""
-        if messages is None:
-            raise InvalidRequest("messages: expected a text or a list of messages, got None", param="messages")
-        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        request = Request.build(messages=turns, **sampling)
-        return Call(self._transport(), request, ClientWatch.current()).completion()
+        return self._complete(build_chat(messages, sampling), sampling)
 
     def stream(self, prompt: Prompt | Messages, **sampling: Any) -> Stream:
         """Iterate over an answer's chunks. A text is a bare prompt, as in `generate`; a list of dicts is a chat.
 
         A refusal is raised here, before any response starts. Closing or dropping the stream cancels.
         """
-        return Stream(self._transport(), _build_request(prompt, sampling), ClientWatch.current())
+        return Stream(self._transport(), build_request(prompt, sampling), ClientWatch.current())
 
     def submit(self, prompt: Prompt | Messages, **sampling: Any) -> Future[Completion]:
         """Start an answer and return at once. `cancel()` works until the future is done."""
-        request = _build_request(prompt, sampling)
-        return CompletionFuture(self._transport(), request, ClientWatch.current(), self._callback_threads)
+        request, kind = build_request(prompt, sampling), sampling.get("response_format")
+        return CompletionFuture(self._transport(), request, ClientWatch.current(), self._callback_threads, kind)
 
     def map(
-        self, prompts: Iterable[Prompt | Messages], *, max_in_flight: int = 64, **sampling: Any
+        self, prompts: Iterable[Prompt | Messages], *, max_in_flight: int = 64, progress: bool = False, **sampling: Any
     ) -> Generator[Completion, None, None]:
         """Yield the answers in order, reading `prompts` lazily. A full engine is waited for; closing cancels."""
-        if isinstance(prompts, str):
-            raise InvalidRequest("prompts: expected an iterable of prompts, got one text", param="prompts")
-        if max_in_flight < 1:
-            raise InvalidRequest(f"max_in_flight: {max_in_flight} is less than 1", param="max_in_flight")
-        requests = (_build_request(prompt, sampling) for prompt in prompts)
-        return map_in_order(self._transport(), requests, max_in_flight, ClientWatch.current())
+        check_map(prompts, max_in_flight)
+        requests = (build_request(prompt, sampling) for prompt in prompts)
+        answers = map_in_order(self._transport(), requests, max_in_flight, ClientWatch.current())
+        answers = parse_each(answers, sampling.get("response_format"))
+        return with_progress(answers, prompts) if progress else answers
 
     def enqueue(self, prompt: Prompt | Messages, *, idempotency_key: str | None = None, **sampling: Any) -> "Job":
         """Store a request in Redis, where it stays until it is answered. A repeated key gives the same job."""
-        store, request = self._backends.current().job_store(), _build_request(prompt, sampling)
-        return open_job(store, store.enqueue(request, sampling.get("seed") is not None, idempotency_key))
+        store, request = self._backends.current().job_store(), build_request(prompt, sampling)
+        job_id = store.enqueue(request, sampling.get("seed") is not None, idempotency_key)
+        return open_job(store, job_id, sampling.get("response_format"))
 
-    def job(self, job_id: str) -> "Job":
+    def job(self, job_id: str, *, response_format: type | None = None) -> "Job":
         """Find a job that any process has made. Raises `NotFound` once it has expired."""
         store = self._backends.current().job_store()
-        return open_job(store, store.read(job_id).id)
+        return open_job(store, store.read(job_id).id, response_format)
 
     def sse(self, stream: Iterable[Chunk]) -> Response:
         """Send a stream as server-sent events: `data: {"text": "..."}` for each chunk, then `data: [DONE]`."""
@@ -151,13 +147,11 @@ class Headrace:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _complete(self, request: Request, sampling: dict[str, Any]) -> Completion:
+        answer = Call(self._transport(), request, ClientWatch.current()).completion()
+        return with_parsed(answer, sampling.get("response_format"))
+
     def _transport(self) -> Transport:
         if flask.has_request_context():
             self._backends.server_checks.check_worker_class(flask.request.environ)
         return self._backends.current().transport
-
-
-def _build_request(prompt: Prompt | Messages, sampling: dict[str, Any]) -> Request:
-    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], dict):
-        return Request.build(messages=prompt, **sampling)
-    return Request.build(prompt=prompt, **sampling)

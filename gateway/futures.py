@@ -9,6 +9,7 @@ from headrace.bridge.errors import ClientDisconnected
 from headrace.bridge.messages import Event, Request
 from headrace.bridge.results import Completion
 from headrace.bridge.transport import Cancel, Transport
+from headrace.bridge.typed_output import with_parsed
 from headrace.gateway.disconnects import ClientWatch, wait_for
 from headrace.gateway.transcript import Transcript
 
@@ -19,27 +20,34 @@ class CallbackThreads:
     """Runs done-callbacks. One that called the model from the delivering thread would wait for itself."""
 
     def __init__(self) -> None:
-        self._by_pid: dict[int, Executor] = {}
+        self._pools: dict[tuple[int, str], Executor] = {}
 
-    def run(self, task: Callable[[], None]) -> None:
-        pid = os.getpid()
-        if pid not in self._by_pid:
+    def run(self, task: Callable[[], None], lane: str) -> None:
+        """Parsing has a lane of its own, since every callback thread may be waiting for a parsed answer."""
+        key = os.getpid(), lane
+        if key not in self._pools:
             # Named only here: its module makes a lock on import, which has to follow gevent's patching.
-            pool = concurrent.futures.ThreadPoolExecutor(MAX_CALLBACK_THREADS, "headrace-callback")
-            self._by_pid.setdefault(pid, pool)
-        self._by_pid[pid].submit(task)
+            pool = concurrent.futures.ThreadPoolExecutor(MAX_CALLBACK_THREADS, f"headrace-{lane}")
+            self._pools.setdefault(key, pool)
+        self._pools[key].submit(task)
 
 
 class CompletionFuture(Future[Completion]):
     """Stays pending until it is done, because a running future could not be cancelled."""
 
     def __init__(
-        self, transport: Transport, request: Request, client: ClientWatch | None, callback_threads: CallbackThreads
+        self,
+        transport: Transport,
+        request: Request,
+        client: ClientWatch | None,
+        callback_threads: CallbackThreads,
+        response_format: object = None,
     ) -> None:
         super().__init__()
         self._transcript = Transcript()
         self._callbacks: list[Callable[[Future[Completion]], object]] = []
         self._callback_threads = callback_threads
+        self._response_format = response_format
         self._open: tuple[Transport, Cancel] | None = None
         cancel = transport.submit(request, self._deliver)
         with self._condition:
@@ -95,19 +103,36 @@ class CompletionFuture(Future[Completion]):
         self._transcript.add(event)
         if not self._transcript.is_over:
             return
+        if error := self._transcript.error:
+            self._settle(error.to_error())
+        elif isinstance(self._response_format, type):  # Its validators are the user's code, and may block.
+            self._run_aside(self._parse, "parse")
+        else:
+            self._settle(self._transcript.take_completion())
+
+    def _parse(self) -> None:
+        try:
+            self._settle(with_parsed(self._transcript.take_completion(), self._response_format))
+        except Exception as error:
+            self._settle(error)
+
+    def _settle(self, outcome: Completion | Exception) -> None:
         with self._condition:
             if self.done():
                 return
             self._open = None
-            if error := self._transcript.error:
-                self.set_exception(error.to_error())
+            if isinstance(outcome, Exception):
+                self.set_exception(outcome)
             else:
-                self.set_result(self._transcript.take_completion())
+                self.set_result(outcome)
         if self._callbacks:
-            try:
-                self._callback_threads.run(self._run_callbacks)
-            except RuntimeError:  # The interpreter is exiting and starts no more threads.
-                self._run_callbacks()
+            self._run_aside(self._run_callbacks, "callback")
+
+    def _run_aside(self, task: Callable[[], None], lane: str) -> None:
+        try:
+            self._callback_threads.run(task, lane)
+        except RuntimeError:  # The interpreter is exiting and starts no more threads.
+            task()
 
     def _run_callbacks(self) -> None:
         callbacks, self._callbacks = self._callbacks, []

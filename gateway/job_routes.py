@@ -12,6 +12,7 @@ from headrace.bridge.errors import InvalidRequest, NotFound, RequestTimeout
 from headrace.gateway.backends import Backend, choose_model
 from headrace.gateway.body import read_json_object
 from headrace.gateway.disconnects import ClientWatch
+from headrace.gateway.native import EnqueueBody, native_events
 from headrace.gateway.openapi import EVENTS, described
 from headrace.gateway.responses import describe_error, json_response
 from headrace.gateway.schemas import ChatBody, CompletionBody
@@ -23,13 +24,13 @@ if TYPE_CHECKING:
 MAX_WAIT_S = 60
 
 
-def open_job(store: "JobStore", job_id: str) -> "Job":
+def open_job(store: "JobStore", job_id: str, response_format: object = None) -> "Job":
     """Waiting for it inside a view ends when the view's client leaves. The job goes on."""
     from headrace.bridge.redis.jobs import Job
 
     client = ClientWatch.current()
     check: Callable[[], object] = client.check if client else lambda: None
-    return Job(store, job_id, check)
+    return Job(store, job_id, check, response_format)
 
 
 def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
@@ -68,6 +69,13 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
         job_id = store.enqueue(body.to_request(), body.seed is not None, request.headers.get("Idempotency-Key"))
         return describe(store, job_id, 202)
 
+    @blueprint.post("/v1/enqueue")
+    @described("Queue a durable job, from the fields of /v1/generate", EnqueueBody, status=202)
+    def enqueue() -> Response:
+        body = EnqueueBody.parse(read_json_object(served()[0].settings.max_body_bytes))
+        store = choose_model(served(), body.model).job_store()
+        return describe(store, store.enqueue(body.to_request(), body.seed is not None, body.idempotency_key), 202)
+
     @blueprint.get("/v1/jobs")
     @described("List the dead jobs", query={"status": Literal["dead"]})
     def list_jobs() -> Response:
@@ -93,6 +101,12 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
     def stream_job(job_id: str) -> Response:
         chunks = job(job_id).stream()
         return sse_response(chunk_events(chunks), chunks)
+
+    @blueprint.get("/v1/jobs/<job_id>/chunks")
+    @described("Follow a job's answer, in the events of /v1/generate", replies=(EVENTS,))
+    def job_chunks(job_id: str) -> Response:
+        chunks = job(job_id).stream()
+        return sse_response(native_events(chunks), chunks)
 
     @blueprint.post("/v1/jobs/<job_id>/cancel")
     @described("Cancel a job")

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Generator, Iterator
+from contextlib import closing
 
 import msgspec
 
@@ -11,6 +12,7 @@ from headrace.bridge.errors import InvalidRequest, Overloaded
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Completion
 from headrace.bridge.transport import Transport
+from headrace.bridge.typed_output import with_parsed
 from headrace.gateway.calls import Call
 from headrace.gateway.disconnects import ClientWatch
 
@@ -44,6 +46,12 @@ def map_in_order(
     finally:
         for call in in_flight:
             call.close()
+
+
+def parse_each(answers: Generator[Completion, None, None], kind: object) -> Generator[Completion, None, None]:
+    with closing(answers):
+        for answer in answers:
+            yield with_parsed(answer, kind)
 
 
 def _collect(in_flight: deque[Call]) -> Iterator[Completion]:

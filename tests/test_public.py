@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 
@@ -7,9 +8,9 @@ import headrace
 import headrace.testing
 
 PUBLIC_NAMES = """
-Chunk ClientDisconnected Completion Conflict EngineUnreachable GenerationFailed Headrace HeadraceError InvalidRequest
-InvalidSettings Job ModelError NeedsRedis NotFound Overloaded PromptTooLong RequestTimeout RequestTooLarge
-Unauthorized Unavailable Usage create_app
+AsyncClient Chunk Client ClientDisconnected Completion Conflict EngineUnreachable GenerationFailed Headrace
+HeadraceError InvalidRequest InvalidSettings Job Logprob ModelError NeedsRedis NotFound Overloaded PromptTooLong
+RequestTimeout RequestTooLarge ToolCall ToolCallDelta Unauthorized Unavailable Usage create_app
 """
 
 
@@ -29,6 +30,21 @@ def test_the_public_names_are_exactly_these():
 def test_the_extensions_methods_are_exactly_these():
     methods = "authenticate blueprint chat close enqueue generate init_app job map sse start stream submit"
     assert [name for name in dir(headrace.Headrace) if not name.startswith("_")] == methods.split()
+
+
+def test_the_clients_have_the_extensions_calls():
+    methods = {"chat", "close", "enqueue", "generate", "job", "map", "stream", "submit"}
+    for client, more in ((headrace.Client, set()), (headrace.AsyncClient, {"aclose"})):
+        assert {name for name in dir(client) if not name.startswith("_")} == methods | more
+        for name in methods:
+            ours, theirs = (inspect.signature(getattr(kind, name)) for kind in (client, headrace.Headrace))
+            assert ours.parameters == theirs.parameters
+
+
+def test_a_client_loads_no_server_and_no_model():
+    loaded = modules_after("headrace.Client(), headrace.AsyncClient(), headrace.ToolCall; import headrace.chat")
+    assert "httpx" in loaded
+    assert not loaded & {"flask", "werkzeug", "torch", "transformers", "numpy", "redis", "headrace.gateway"}
 
 
 def test_errors_results_and_the_servers_master_load_no_flask():

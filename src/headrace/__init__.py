@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncClient",
     "Chunk",
+    "Client",
     "ClientDisconnected",
     "Completion",
     "Conflict",
@@ -17,6 +19,7 @@ __all__ = [
     "InvalidRequest",
     "InvalidSettings",
     "Job",
+    "Logprob",
     "ModelError",
     "NeedsRedis",
     "NotFound",
@@ -24,6 +27,8 @@ __all__ = [
     "PromptTooLong",
     "RequestTimeout",
     "RequestTooLarge",
+    "ToolCall",
+    "ToolCallDelta",
     "Unauthorized",
     "Unavailable",
     "Usage",
@@ -50,15 +55,24 @@ if TYPE_CHECKING:
         Unavailable,
     )
     from headrace.bridge.redis.jobs import Job
-    from headrace.bridge.results import Chunk, Completion, Usage
+    from headrace.bridge.results import Chunk, Completion, Logprob, ToolCall, ToolCallDelta, Usage
+    from headrace.client.asynchronous import AsyncClient
+    from headrace.client.blocking import Client
     from headrace.gateway.app import create_app
     from headrace.gateway.extension import Headrace
 else:
 
     def __getattr__(name: str) -> object:
-        """Names load on first use, so that the engine's processes import no Flask."""
+        """Names load on first use, so that neither the engine's processes nor a client's import Flask."""
+        homes = {
+            "AsyncClient": "client.asynchronous",
+            "Client": "client.blocking",
+            "Headrace": "gateway.extension",
+            "Job": "bridge.redis.jobs",
+            "create_app": "gateway.app",
+        }
         if name in __all__:
-            for home in ("bridge.errors", "bridge.results", "gateway.extension", "gateway.app", "bridge.redis.jobs"):
+            for home in [homes[name]] if name in homes else ["bridge.errors", "bridge.results"]:
                 module = importlib.import_module(f"{__name__}.{home}")
                 if hasattr(module, name):
                     return getattr(module, name)

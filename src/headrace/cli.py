@@ -163,6 +163,28 @@ def batch(
 
 
 @main.command()
+@click.argument("url", default="http://127.0.0.1:8000")
+@click.option("--api-key", envvar="HEADRACE_API_KEY", show_envvar=True, help="For a server that asks for one.")
+@click.option("--model", help="For a server with several.")
+@click.option("--system", help="A system prompt.")
+@click.option("--max-tokens", type=int, help="The longest answer.")
+@click.option("--temperature", type=float, help="0 always takes the likeliest token.")
+@click.option("--top-p", type=float)
+@click.option("--top-k", type=int)
+@click.option("--seed", type=int)
+def chat(url: str, api_key: str | None, model: str | None, system: str | None, **sampling: Any) -> None:
+    """Chat with the server at URL, by default that of `headrace serve`.
+
+    Piped input is one message, and its answer is all the output.
+    """
+    from headrace.chat import Chat
+    from headrace.client.blocking import Client
+
+    with Client(url, api_key=api_key, model=model, max_retries=3) as client:
+        Chat(client, system, sampling).run()
+
+
+@main.command()
 @click.option("--json", "as_json", is_flag=True, help="Print what /status would.")
 @_setting_flags(["runtime_dir", "bridge", "queue", "model"])
 def status(as_json: bool, **flags: Any) -> None:

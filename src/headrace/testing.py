@@ -13,20 +13,22 @@ from types import EllipsisType
 
 from headrace.bridge.errors import ErrorRecord, HeadraceError, Unavailable
 from headrace.bridge.messages import Accepted, EngineStatus, Failed, Output, Request
+from headrace.bridge.results import FinishReason, ToolCall, ToolCallDelta
 from headrace.bridge.transport import Cancel, Deliver
 from headrace.gateway.extension import Headrace
 
 __all__ = ["ScriptedTransport", "scripted"]
 
-_Answer = str | HeadraceError | Sequence[str | HeadraceError | EllipsisType]
+_Step = str | ToolCall | HeadraceError | EllipsisType
+_Answer = str | ToolCall | HeadraceError | Sequence[_Step]
 _Script = _Answer | Callable[[Request], _Answer]
 
 
 class ScriptedTransport:
     """Gives each request the next answer, and repeats the last: `Headrace(app, transport=ScriptedTransport("Hi"))`.
 
-    An answer is a text; an error, which refuses the request; a list of chunks, which may end in an error, or in
-    `...` to stay open; or a function from the request to one of those. A chunk counts as one token.
+    An answer is a text or a `ToolCall`; an error, which refuses the request; a list of texts and calls, which may end
+    in an error, or in `...` to stay open; or a function from the request to one of those. Each counts as one token.
     """
 
     def __init__(self, *answers: _Script) -> None:
@@ -44,7 +46,7 @@ class ScriptedTransport:
             deliver(Failed(request.id, ErrorRecord.of(answer)))
         else:
             deliver(Accepted(request.id, _count_words(request)))
-            self._play(request.id, [answer] if isinstance(answer, str) else answer or [""], deliver)
+            self._play(request, [answer] if isinstance(answer, str | ToolCall) else answer or [""], deliver)
 
         def cancel() -> None:
             if self._open.pop(request.id, None):
@@ -60,16 +62,23 @@ class ScriptedTransport:
             request_id, deliver = self._open.popitem()
             deliver(Failed(request_id, ErrorRecord.of(Unavailable("the transport is closed"))))
 
-    def _play(self, request_id: str, steps: Sequence[str | HeadraceError | EllipsisType], deliver: Deliver) -> None:
+    def _play(self, request: Request, steps: Sequence[_Step], deliver: Deliver) -> None:
+        num_calls = 0
         for index, step in enumerate(steps):
-            if isinstance(step, str):
-                deliver(Output(request_id, [index], step, "stop" if index == len(steps) - 1 else None))
-                continue
             if isinstance(step, HeadraceError):
-                deliver(Failed(request_id, ErrorRecord.of(step)))
-            else:
-                self._open[request_id] = deliver
-            return
+                deliver(Failed(request.id, ErrorRecord.of(step)))
+                return
+            if isinstance(step, EllipsisType):
+                self._open[request.id] = deliver
+                return
+            text = step if isinstance(step, str) else ""
+            calls = () if isinstance(step, str) else (ToolCallDelta(num_calls, step.arguments, step.id, step.name),)
+            num_calls += len(calls)
+            ending: FinishReason = "tool_calls" if num_calls else "stop"
+            if index >= len(request.generated or ()):
+                deliver(
+                    Output(request.id, [index], text, ending if index == len(steps) - 1 else None, tool_calls=calls)
+                )
 
 
 @contextmanager

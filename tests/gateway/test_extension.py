@@ -4,11 +4,12 @@ import threading
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
+import pydantic
 import pytest
 from flask import Flask
 
 import headrace
-from headrace import Completion, Headrace, Usage
+from headrace import Completion, Headrace, ToolCall, Usage
 from headrace.bridge.messages import Accepted, Output
 from headrace.gateway.calls import MAX_QUEUED_CHUNKS
 from headrace.testing import ScriptedTransport, scripted
@@ -264,3 +265,41 @@ def test_scripted_stands_in_for_the_length_of_its_block():
         assert [llm.chat("Hi").text for _ in range(3)] == ["one", "two", "two"]
     assert llm.chat("Hi").text == "real"
     assert len(transport.requests) == 3
+
+
+class City(pydantic.BaseModel):
+    name: str
+
+    @pydantic.field_validator("name")
+    @classmethod
+    def is_real(cls, name):
+        if name == "Atlantis":
+            raise ValueError("no such city")
+        return name
+
+
+def test_a_class_as_the_format_gives_an_instance():
+    transport = ScriptedTransport(lambda request: f'{{"name": "{request.prompt or "Paris"}"}}')
+    llm, typed = Headrace(transport=transport), {"response_format": City}
+    answers = [llm.chat("France?", **typed), llm.generate("Paris", **typed), llm.submit("Paris", **typed).result(10)]
+    assert [answer.parsed for answer in [*answers, *llm.map(["Paris"], **typed)]] == [City(name="Paris")] * 4
+    assert transport.requests[0].sampling.response_format.json_schema.schema["required"] == ["name"]
+    assert isinstance(llm.submit("Atlantis", **typed).exception(10), pydantic.ValidationError)
+    with pytest.raises(headrace.InvalidRequest, match=r"^n: "):
+        llm.chat("France?", n=2)
+
+
+def test_tool_calls_can_be_scripted():
+    call = ToolCall("call_1", "weather", '{"city": "Paris"}')
+    llm = Headrace(transport=ScriptedTransport(call, ["Let me see.", call, call]))
+    first, second = llm.chat("Rain?", response_format=City), llm.chat("Rain?")
+    assert (first.tool_calls, first.finish_reason, first.parsed) == ([call], "tool_calls", None)
+    assert (second.text, second.tool_calls) == ("Let me see.", [call, call])
+
+
+def test_map_can_show_progress(capsys):
+    transport = ScriptedTransport("a", "b", ["c", ...])
+    answers = Headrace(transport=transport).map(["1", "2", "3"], progress=True)
+    assert [next(answers).text, next(answers).text] == ["a", "b"]
+    answers.close()
+    assert "2/3" in capsys.readouterr().err

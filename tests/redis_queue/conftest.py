@@ -19,6 +19,7 @@ class Cluster:
         self.folder = stack.enter_context(runtime_folder())
         self.faults = Faults(self.folder)
         self.settings = {"bridge": self.redis.url, "queue": "tests"}
+        self.engine_settings = {"queue": "tests", "engine_timeout": 3, "max_running": 4, "drain_timeout": 0.2}
         self.prefix = "headrace:{tests}:"
         self.llm = self.app()
         self.consumers = {}
@@ -37,9 +38,8 @@ class Cluster:
     def have_consumers(self, count):
         self.consumers = {pid: process for pid, process in self.consumers.items() if process.poll() is None}
         while len(self.consumers) < count:
-            settings = {"queue": "tests", "engine_timeout": 3, "max_running": 4, "drain_timeout": 0.2}
             process = self._stack.enter_context(
-                consumer(self._model, self.redis.url, self.folder, self.faults.env, **settings)
+                consumer(self._model, self.redis.url, self.folder, self.faults.env, **self.engine_settings)
             )
             self.consumers[process.pid] = process
         while len(self.consumers) > count:

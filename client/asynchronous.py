@@ -1,0 +1,159 @@
+"""`headrace.AsyncClient`."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any, Self
+
+from headrace.bridge.calling import Messages, Prompt, build_chat, build_request, check_map, checked_job_id, progress_bar
+from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.messages import Request
+from headrace.bridge.results import Completion, JobStatus, join_chunks
+from headrace.bridge.typed_output import with_parsed
+from headrace.client.async_io import AsyncDriver, AsyncStream
+from headrace.client.endpoint import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, DEFAULT_URL, Endpoint
+from headrace.client.exchanges import Generation, JobCall, JobStream, job_polls
+from headrace.client.replies import JobState
+from headrace.client.retries import Crowd
+
+
+class AsyncClient:
+    """`Client` for asyncio. Cancelling a task that waits for an answer cancels it on the server."""
+
+    def __init__(
+        self,
+        base_url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        model: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT_S,
+        max_retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._endpoint = Endpoint(base_url, api_key, model, timeout, max_retries)
+        self._driver = AsyncDriver(self._endpoint)
+        self._tasks: set[asyncio.Task[Completion]] = set()  # a loop holds its tasks only weakly
+
+    async def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
+        return await self._complete(Generation(self._endpoint, Request.build(prompt=prompt, **sampling)), sampling)
+
+    async def chat(self, messages: str | Messages, **sampling: Any) -> Completion:
+        return await self._complete(Generation(self._endpoint, build_chat(messages, sampling)), sampling)
+
+    def stream(self, prompt: Prompt | Messages, **sampling: Any) -> AsyncStream:
+        """For `async for`, `async with` or `await`."""
+        return AsyncStream(self._driver, Generation(self._endpoint, build_request(prompt, sampling)))
+
+    def submit(self, prompt: Prompt | Messages, **sampling: Any) -> asyncio.Task[Completion]:
+        """Start an answer on the running loop."""
+        return self._submit(prompt, sampling, None)
+
+    def map(
+        self, prompts: Iterable[Prompt | Messages], *, max_in_flight: int = 64, progress: bool = False, **sampling: Any
+    ) -> AsyncGenerator[Completion, None]:
+        """For `async for`: the answers in order."""
+        check_map(prompts, max_in_flight)
+        answers = self._map(prompts, max_in_flight, sampling)
+        return _with_progress(answers, prompts) if progress else answers
+
+    async def enqueue(
+        self, prompt: Prompt | Messages, *, idempotency_key: str | None = None, **sampling: Any
+    ) -> "AsyncJob":
+        body = self._endpoint.job_body(prompt, sampling, idempotency_key)
+        (state,) = await self._driver.collect(JobCall(self._endpoint, "POST", "/v1/enqueue", body))
+        return AsyncJob(self._driver, state.id, sampling.get("response_format"))
+
+    async def job(self, job_id: str, *, response_format: type | None = None) -> "AsyncJob":
+        job = AsyncJob(self._driver, checked_job_id(job_id), response_format)
+        await job.status()
+        return job
+
+    async def close(self) -> None:
+        """Cancel the open calls, which raise `Unavailable`, as later ones do."""
+        self._driver.lines.close()
+
+    aclose = close
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def _complete(self, call: Generation, sampling: dict[str, Any]) -> Completion:
+        return with_parsed(join_chunks(await self._driver.collect(call)), sampling.get("response_format"))
+
+    def _submit(
+        self, prompt: Prompt | Messages, sampling: dict[str, Any], crowd: Crowd | None
+    ) -> asyncio.Task[Completion]:
+        call = Generation(self._endpoint, build_request(prompt, sampling), crowd)
+        task = asyncio.get_running_loop().create_task(self._complete(call, sampling))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _map(
+        self, prompts: Iterable[Prompt | Messages], max_in_flight: int, sampling: dict[str, Any]
+    ) -> AsyncGenerator[Completion, None]:
+        crowd, refusal = Crowd(), None
+        in_flight: deque[asyncio.Task[Completion]] = deque()
+        try:
+            for prompt in prompts:
+                try:
+                    in_flight.append(self._submit(prompt, sampling, crowd))
+                except InvalidRequest as error:
+                    refusal = error
+                    break
+                while in_flight and (len(in_flight) >= max_in_flight or in_flight[0].done()):
+                    yield await in_flight.popleft()
+            while in_flight:
+                yield await in_flight.popleft()
+            if refusal:
+                raise refusal
+        finally:
+            for task in in_flight:
+                task.cancel()
+            await asyncio.gather(*in_flight, return_exceptions=True)
+
+
+class AsyncJob:
+    """The methods of `headrace.Job`, to be awaited."""
+
+    def __init__(self, driver: AsyncDriver, job_id: str, response_format: object) -> None:
+        self.id = job_id
+        self._driver = driver
+        self._response_format = response_format
+
+    def __repr__(self) -> str:
+        return f"<AsyncJob {self.id}>"
+
+    async def status(self) -> JobStatus:
+        return (await self._call("GET")).status
+
+    async def result(self, timeout: float | None = None) -> Completion:
+        polls = job_polls(self._driver.endpoint, self.id, timeout)
+        while not (answer := (await self._driver.collect(next(polls)))[0].completion()):
+            pass
+        return with_parsed(answer, self._response_format)
+
+    def stream(self) -> AsyncStream:
+        return AsyncStream(self._driver, JobStream(self._driver.endpoint, self.id))
+
+    async def cancel(self) -> bool:
+        return (await self._call("POST", "/cancel")).status == "cancelled"
+
+    async def retry(self) -> None:
+        await self._call("POST", "/retry")
+
+    async def _call(self, method: str, action: str = "") -> JobState:
+        return (await self._driver.collect(JobCall(self._driver.endpoint, method, f"/v1/jobs/{self.id}{action}")))[0]
+
+
+async def _with_progress(
+    answers: AsyncGenerator[Completion, None], prompts: object
+) -> AsyncGenerator[Completion, None]:
+    with progress_bar(prompts) as bar:
+        async with contextlib.aclosing(answers):
+            async for answer in answers:
+                bar.update()
+                yield answer

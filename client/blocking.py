@@ -1,0 +1,184 @@
+"""`headrace.Client`."""
+
+import concurrent.futures
+import functools
+import os
+from collections import deque
+from collections.abc import Generator, Iterable
+from concurrent.futures import Executor, Future
+from typing import Any, Self
+
+from headrace.bridge.calling import (
+    Messages,
+    Prompt,
+    build_chat,
+    build_request,
+    check_map,
+    checked_job_id,
+    with_progress,
+)
+from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.messages import Request
+from headrace.bridge.results import Completion, JobStatus, join_chunks
+from headrace.bridge.typed_output import with_parsed
+from headrace.client.blocking_io import BlockingLine, CallFuture, Driver, Stream
+from headrace.client.endpoint import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, DEFAULT_URL, Endpoint
+from headrace.client.exchanges import Generation, JobCall, JobStream, job_polls
+from headrace.client.replies import JobState
+from headrace.client.retries import Crowd
+
+MAX_SUBMITTED = 256  # open at once; further futures wait their turn
+
+
+class Client:
+    """The methods of `Headrace`, on a server. One client serves any number of threads, and survives a fork.
+
+        with Client("http://127.0.0.1:8000") as llm:
+            llm.chat("What is a headrace?", max_tokens=64).text
+
+    `timeout` is the longest silence of the server, in seconds. A call that is refused for now, or cut off, is sent
+    again up to `max_retries` times in a row, and goes on where it was.
+    """
+
+    def __init__(
+        self,
+        base_url: str = DEFAULT_URL,
+        *,
+        api_key: str | None = None,
+        model: str | None = None,
+        timeout: float = DEFAULT_TIMEOUT_S,
+        max_retries: int = DEFAULT_RETRIES,
+    ) -> None:
+        self._endpoint = Endpoint(base_url, api_key, model, timeout, max_retries)
+        self._driver = Driver(self._endpoint)
+        self._pools: dict[int, Executor] = {}  # by pid: a thread does not survive a fork
+
+    def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
+        """Continue a text or a list of token ids, with no chat template."""
+        return self._complete(Generation(self._endpoint, Request.build(prompt=prompt, **sampling)), sampling)
+
+    def chat(self, messages: str | Messages, **sampling: Any) -> Completion:
+        """Answer a conversation. A text is one message from the user."""
+        return self._complete(Generation(self._endpoint, build_chat(messages, sampling)), sampling)
+
+    def stream(self, prompt: Prompt | Messages, **sampling: Any) -> Stream:
+        """Iterate over an answer's chunks. A refusal is raised here. Closing or dropping the stream cancels."""
+        return Stream(self._driver, Generation(self._endpoint, build_request(prompt, sampling)))
+
+    def submit(self, prompt: Prompt | Messages, **sampling: Any) -> Future[Completion]:
+        """Start an answer and return at once. `cancel()` works until the future is done."""
+        pid = os.getpid()
+        pool = self._pools.get(pid) or self._pools.setdefault(pid, _new_pool(MAX_SUBMITTED))
+        return self._submit(pool, prompt, sampling, None)
+
+    def map(
+        self, prompts: Iterable[Prompt | Messages], *, max_in_flight: int = 64, progress: bool = False, **sampling: Any
+    ) -> Generator[Completion, None, None]:
+        """Yield the answers in order, reading `prompts` lazily. Closing cancels."""
+        check_map(prompts, max_in_flight)
+        answers = self._map(prompts, max_in_flight, sampling)
+        return with_progress(answers, prompts) if progress else answers
+
+    def enqueue(self, prompt: Prompt | Messages, *, idempotency_key: str | None = None, **sampling: Any) -> "RemoteJob":
+        """Store a request in the server's Redis, where it stays until it is answered."""
+        body = self._endpoint.job_body(prompt, sampling, idempotency_key)
+        (state,) = self._driver.collect(JobCall(self._endpoint, "POST", "/v1/enqueue", body))
+        return RemoteJob(self._driver, state.id, sampling.get("response_format"))
+
+    def job(self, job_id: str, *, response_format: type | None = None) -> "RemoteJob":
+        """Find a job that any process has made. Raises `NotFound` once it has expired."""
+        job = RemoteJob(self._driver, checked_job_id(job_id), response_format)
+        job._call("GET")
+        return job
+
+    def close(self) -> None:
+        """Cancel the open calls, which raise `Unavailable`, as later ones do."""
+        self._driver.lines.close()
+        self._pools.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _complete(self, call: Generation, sampling: dict[str, Any], line: BlockingLine | None = None) -> Completion:
+        return with_parsed(join_chunks(self._driver.collect(call, line)), sampling.get("response_format"))
+
+    def _submit(
+        self, pool: Executor, prompt: Prompt | Messages, sampling: dict[str, Any], crowd: Crowd | None
+    ) -> Future[Completion]:
+        call = Generation(self._endpoint, build_request(prompt, sampling), crowd)
+        return CallFuture(pool, functools.partial(self._complete, call, sampling))
+
+    def _map(
+        self, prompts: Iterable[Prompt | Messages], max_in_flight: int, sampling: dict[str, Any]
+    ) -> Generator[Completion, None, None]:
+        pool, crowd, refusal = _new_pool(max_in_flight), Crowd(), None
+        in_flight: deque[Future[Completion]] = deque()
+        try:
+            for prompt in prompts:
+                try:
+                    in_flight.append(self._submit(pool, prompt, sampling, crowd))
+                except InvalidRequest as error:
+                    refusal = error  # It takes its turn, after the answers before it.
+                    break
+                while in_flight and (len(in_flight) >= max_in_flight or in_flight[0].done()):
+                    yield _take_first(in_flight)
+            while in_flight:
+                yield _take_first(in_flight)
+            if refusal:
+                raise refusal
+        finally:
+            for future in in_flight:
+                future.cancel()
+            pool.shutdown(wait=False)
+
+
+class RemoteJob:
+    """The methods of `headrace.Job`, over HTTP."""
+
+    def __init__(self, driver: Driver, job_id: str, response_format: object) -> None:
+        self.id = job_id
+        self._driver = driver
+        self._response_format = response_format
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    @property
+    def status(self) -> JobStatus:
+        return self._call("GET").status
+
+    def result(self, timeout: float | None = None) -> Completion:
+        """Wait for the answer. A dead job raises its cause; after a `RequestTimeout` the job goes on."""
+        polls = job_polls(self._driver.endpoint, self.id, timeout)
+        while not (answer := self._driver.collect(next(polls))[0].completion()):
+            pass
+        return with_parsed(answer, self._response_format)
+
+    def stream(self) -> Stream:
+        """The answer from its beginning. Closing this does not cancel the job."""
+        return Stream(self._driver, JobStream(self._driver.endpoint, self.id))
+
+    def cancel(self) -> bool:
+        """False if the job had already completed or died."""
+        return self._call("POST", "/cancel").status == "cancelled"
+
+    def retry(self) -> None:
+        """Queue a dead job again."""
+        self._call("POST", "/retry")
+
+    def _call(self, method: str, action: str = "") -> JobState:
+        return self._driver.collect(JobCall(self._driver.endpoint, method, f"/v1/jobs/{self.id}{action}"))[0]
+
+
+def _take_first(in_flight: deque[Future[Completion]]) -> Completion:
+    """It leaves the queue only once it is done, so that an interrupted wait cancels it."""
+    in_flight[0].exception()
+    return in_flight.popleft().result()
+
+
+def _new_pool(num_threads: int) -> Executor:
+    # Named only here: its module makes a lock on import, which has to follow gevent's patching.
+    return concurrent.futures.ThreadPoolExecutor(num_threads, "headrace-client")

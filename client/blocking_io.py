@@ -1,0 +1,129 @@
+"""Drives exchanges on the caller's thread, or on a pool's."""
+
+import os
+import threading
+from collections.abc import Callable, Generator
+from concurrent.futures import Executor, Future
+from typing import Self
+
+import httpx
+
+from headrace.bridge.errors import HeadraceError
+from headrace.bridge.results import Chunk, Completion
+from headrace.client.endpoint import Endpoint
+from headrace.client.exchanges import Exchange, Item
+from headrace.client.lines import Line, Lines
+
+BlockingLine = Line[threading.Event]
+
+
+class Driver:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.lines = Lines()
+        self._by_pid: dict[int, httpx.Client] = {}  # its lock may be held at a fork
+
+    def items(self, exchange: Exchange[Item], line: BlockingLine | None = None) -> Generator[Item | None, None, None]:
+        """`None` says that the server has accepted an attempt. They end early only if `line` is cut."""
+        line = line or Line(threading.Event())
+        with self.lines.holding(line):
+            while not line.was_cut.is_set():
+                try:
+                    yield from self._attempt(exchange, line)
+                    return
+                except (httpx.RequestError, HeadraceError) as error:
+                    if not line.was_cut.is_set():
+                        line.was_cut.wait(exchange.pause_after(error))
+            self.lines.check()
+
+    def collect(self, exchange: Exchange[Item], line: BlockingLine | None = None) -> list[Item]:
+        return [item for item in self.items(exchange, line) if item is not None]
+
+    def _attempt(self, exchange: Exchange[Item], line: BlockingLine) -> Generator[Item | None, None, None]:
+        with self._http().stream(**exchange.attempt(), extensions={"trace": line.trace}) as response:
+            try:
+                if exchange.begin(response):
+                    yield None
+                for data in response.iter_bytes():
+                    yield from exchange.feed(data)
+                    if exchange.is_over:
+                        return
+                yield exchange.finish()
+            finally:
+                exchange.end()
+                line.hang_up()
+
+    def _http(self) -> httpx.Client:
+        pid = os.getpid()
+        return self._by_pid.get(pid) or self._by_pid.setdefault(pid, httpx.Client(**self.endpoint.http_options()))
+
+
+class Stream:
+    """The chunks of an answer that the server has accepted. Closing or dropping it hangs up."""
+
+    def __init__(self, driver: Driver, exchange: Exchange[Chunk]) -> None:
+        self._line = Line(threading.Event())
+        self._reading = threading.Lock()
+        self._items = driver.items(exchange, self._line)
+        self._is_closed = False
+        next(self._items)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        with self._reading:
+            for chunk in () if self._is_closed else self._items:
+                if chunk:
+                    return chunk
+            self._items.close()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Safe from any thread; a reader that is waiting stops."""
+        self._is_closed = True
+        self._line.cut()
+        if self._reading.acquire(blocking=False):
+            try:
+                self._items.close()
+            finally:
+                self._reading.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class CallFuture(Future[Completion]):
+    """Stays pending until it is done, because a running future could not be cancelled."""
+
+    def __init__(self, pool: Executor, call: Callable[[BlockingLine], Completion]) -> None:
+        super().__init__()
+        self._line = Line(threading.Event())
+        self._is_settled = False
+        pool.submit(self._run, call)
+
+    def cancel(self) -> bool:
+        if self._claim():
+            self._line.cut()
+            super().cancel()
+            self.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
+        return self.cancelled()
+
+    def _run(self, call: Callable[[BlockingLine], Completion]) -> None:
+        try:
+            answer = call(self._line)
+        except Exception as error:
+            if self._claim():
+                self.set_exception(error)
+        else:
+            if self._claim():
+                self.set_result(answer)
+
+    def _claim(self) -> bool:
+        """True for the first to ask, who then settles it without the lock, since callbacks run at that."""
+        with self._condition:
+            was_settled, self._is_settled = self._is_settled, True
+        return not was_settled

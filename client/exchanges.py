@@ -1,0 +1,212 @@
+"""A call as attempts to make and bytes to digest. Nothing here waits or touches a socket."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+import httpx
+import msgspec
+
+from headrace.bridge.errors import EngineUnreachable, HeadraceError, InvalidRequest, RequestTimeout
+from headrace.bridge.messages import Request
+from headrace.bridge.results import Chunk, ToolCallDelta
+from headrace.client.endpoint import CONNECT_TIMEOUT_S, Endpoint
+from headrace.client.replies import Envelope, JobState, decode, refusal
+from headrace.client.retries import Crowd, Retries
+
+MAX_REFUSAL_BYTES = 1 << 16
+MAX_WAIT_S = 30.0
+GRACE_S = 1.0  # for the server to report a timeout itself
+
+Item = TypeVar("Item")
+
+
+class Exchange(Generic[Item]):
+    """For each attempt a driver calls `attempt`, `begin`, `feed` until `is_over`, or else `finish`; then `end`.
+
+    After an error, `pause_after` raises or says how long to wait before the next.
+    """
+
+    media_type = "application/json"
+
+    def __init__(self, endpoint: Endpoint, method: str, path: str, crowd: Crowd | None = None) -> None:
+        self.is_over = False
+        self._endpoint = endpoint
+        self._method = method
+        self._path = path
+        self._retries = Retries(endpoint.max_retries, crowd)
+        self._received = bytearray()
+        self._refused: httpx.Response | None = None
+
+    def attempt(self) -> dict[str, Any]:
+        """The arguments of httpx's `stream`."""
+        return {"method": self._method, "url": self._path}
+
+    def begin(self, response: httpx.Response) -> bool:
+        """Whether the server has accepted the call."""
+        is_accepted = response.is_success and response.headers.get("Content-Type", "").startswith(self.media_type)
+        self._received, self._refused = bytearray(), None if is_accepted else response
+        if is_accepted:
+            self._retries.note_admission()
+        return is_accepted
+
+    def feed(self, data: bytes) -> Iterator[Item]:
+        self._received += data
+        if self._refused is None:
+            yield from self._take(data)
+        elif len(self._received) > MAX_REFUSAL_BYTES:
+            self.finish()
+
+    def finish(self) -> Item:
+        """The response has ended, and the call has not."""
+        if self._refused is not None:
+            raise refusal(self._refused, self._received, self._endpoint.show(self._path))
+        return self._take_rest()
+
+    def end(self) -> None:
+        self._retries.note_end()
+
+    def pause_after(self, cause: httpx.RequestError | HeadraceError) -> float:
+        error = cause if isinstance(cause, HeadraceError) else self._endpoint.explain(cause)
+        pause_s = self._retries.pause_after(error)
+        if pause_s is None or not self._has_time(pause_s):
+            raise error
+        return pause_s
+
+    def _take(self, data: bytes) -> Iterator[Item]:
+        return iter(())
+
+    def _take_rest(self) -> Item:
+        raise EngineUnreachable(f"the answer from {self._endpoint.show()} broke off", retry_after=None)
+
+    def _has_time(self, pause_s: float) -> bool:
+        return True
+
+
+class JobCall(Exchange[JobState]):
+    """Any call that is answered by a job's state."""
+
+    def __init__(self, endpoint: Endpoint, method: str, path: str, body: bytes | None = None) -> None:
+        super().__init__(endpoint, method, path)
+        self._body = body
+
+    def attempt(self) -> dict[str, Any]:
+        return super().attempt() | {"content": self._body}
+
+    def _take_rest(self) -> JobState:
+        return decode(self._received, JobState)
+
+
+def job_polls(endpoint: Endpoint, job_id: str, timeout_s: float | None) -> Iterator[JobCall]:
+    """Calls that wait for a job's end, each for less time than the client allows silence."""
+    began = time.monotonic()
+    left_s = MAX_WAIT_S if timeout_s is None else timeout_s
+    while True:
+        wait_s = max(0, min(left_s, MAX_WAIT_S, endpoint.timeout / 2))
+        yield JobCall(endpoint, "GET", f"/v1/jobs/{job_id}?wait={wait_s:.3f}")
+        if timeout_s is not None and (left_s := began + timeout_s - time.monotonic()) <= 0:
+            raise RequestTimeout(f"job {job_id} has no result after {timeout_s:g} s; it goes on")
+
+
+class ChunkStream(Exchange[Chunk]):
+    media_type = "text/event-stream"
+
+    def _take(self, data: bytes) -> Iterator[Chunk]:
+        """Lines are split as bytes: as text they would also end at U+2028."""
+        if b"\n" not in data:
+            return
+        *lines, self._received = self._received.split(b"\n")
+        for payload in (line[len(b"data:") :].strip() for line in lines if line.startswith(b"data:")):
+            if payload == b"[DONE]":
+                self.finish()
+            envelope = decode(payload, Envelope)
+            if envelope.error:
+                raise envelope.error.to_error()
+            chunk = self._adopt(decode(payload, Chunk), envelope)
+            self.is_over = chunk.finish_reason is not None
+            if chunk.token_ids:
+                self._retries.note_progress()
+            if chunk != Chunk("", []):
+                yield chunk
+            if self.is_over:
+                return
+
+    def _adopt(self, chunk: Chunk, envelope: Envelope) -> Chunk:
+        """What the caller gets of a chunk."""
+        raise NotImplementedError
+
+
+class Generation(ChunkStream):
+    """Each attempt has the same seed and the tokens received so far, so the server goes on where the last broke off."""
+
+    def __init__(self, endpoint: Endpoint, request: Request, crowd: Crowd | None = None) -> None:
+        super().__init__(endpoint, "POST", "/v1/generate", crowd)
+        self._fields = endpoint.fields_of(request) | {"priority": request.priority}
+        self._timeout_s = request.timeout
+        self._began = time.monotonic()
+        self._generated: list[int] = []
+        self._num_cached_tokens: int | None = None
+
+    def attempt(self) -> dict[str, Any]:
+        arguments, fields = super().attempt(), self._fields | {"generated": self._generated}
+        if (left_s := self._left_s()) is not None:
+            fields["timeout"] = left_s
+            silence_s = min(self._endpoint.timeout, left_s + GRACE_S)
+            arguments["timeout"] = httpx.Timeout(silence_s, connect=min(silence_s, CONNECT_TIMEOUT_S))
+        return arguments | {"content": msgspec.json.encode(fields)}
+
+    def _adopt(self, chunk: Chunk, envelope: Envelope) -> Chunk:
+        self._generated += chunk.token_ids
+        if self._num_cached_tokens is None:
+            self._num_cached_tokens = envelope.cached_tokens
+        if chunk.usage and self._num_cached_tokens is not None:
+            return replace(chunk, usage=replace(chunk.usage, cached_tokens=self._num_cached_tokens))
+        return chunk
+
+    def pause_after(self, cause: httpx.RequestError | HeadraceError) -> float:
+        if not isinstance(cause, InvalidRequest):
+            self._left_s()
+        return super().pause_after(cause)
+
+    def _has_time(self, pause_s: float) -> bool:
+        return (left_s := self._left_s()) is None or pause_s < left_s
+
+    def _left_s(self) -> float | None:
+        """Raises once none is left."""
+        if self._timeout_s is None:
+            return None
+        if (left_s := self._began + self._timeout_s - time.monotonic()) <= 0:
+            message = f"the request did not finish within its timeout of {self._timeout_s:g} s"
+            raise RequestTimeout(message, param="timeout")
+        return left_s
+
+
+class JobStream(ChunkStream):
+    """Each attempt brings the answer from its beginning, so what the caller has is cut off."""
+
+    def __init__(self, endpoint: Endpoint, job_id: str) -> None:
+        super().__init__(endpoint, "GET", f"/v1/jobs/{job_id}/chunks")
+        # Lengths by the name of a chunk's field, or by the index of a tool call.
+        self._delivered: Counter[str | int] = Counter()
+        self._seen: Counter[str | int] = Counter()
+
+    def begin(self, response: httpx.Response) -> bool:
+        self._seen.clear()
+        return super().begin(response)
+
+    def _adopt(self, chunk: Chunk, envelope: Envelope) -> Chunk:
+        news = {name: self._new(name, getattr(chunk, name)) for name in ("text", "token_ids", "reasoning", "logprobs")}
+        calls = []
+        for delta in chunk.tool_calls:
+            is_known, arguments = delta.index in self._delivered, self._new(delta.index, delta.arguments)
+            if arguments or not is_known:
+                calls.append(ToolCallDelta(delta.index, arguments) if is_known else delta)
+        return replace(chunk, tool_calls=calls, **news)
+
+    def _new(self, key: str | int, piece: Any) -> Any:
+        num_known = self._delivered[key] - self._seen[key]
+        self._seen[key] += len(piece)
+        self._delivered[key] = max(self._delivered[key], self._seen[key])
+        return piece[num_known:]
