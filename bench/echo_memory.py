@@ -20,6 +20,10 @@ from headrace.kernels.interface import BLOCK_SIZE
 TARGET_SHARE = 0.1  # of the memory that all the prompt's logits would take
 
 
+def check_model(folder: Path) -> None:
+    decoder_spec(folder)
+
+
 def measure(llm: Headrace, worker: psutil.Process, prompt: list[int], *, is_scored: bool) -> int:
     options = {"echo": True, "logprobs": True, "top_logprobs": 5} if is_scored else {}
     Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
@@ -37,7 +41,7 @@ def main() -> None:
     arguments = parser.parse_args()
     folder = Path(arguments.model)
     if not folder.is_dir():
-        folder = fetch_snapshot(arguments.model, print, decoder_spec)
+        folder = fetch_snapshot(arguments.model, print, check_model)
     config = json.loads((folder / "config.json").read_text())
     context, vocab_size = arguments.tokens or config["max_position_embeddings"], config["vocab_size"]
     prompt = [index * 7919 % vocab_size for index in range(context - 1)]
