@@ -1,13 +1,13 @@
 """One choice of an OpenAI answer, whole or in pieces, in the spelling of each route."""
 
 import codecs
+import itertools
+import operator
 from typing import Any
 
 from headrace.bridge.results import Chunk, Completion, FinishReason, Logprob, ToolCallDelta, merge_deltas
 
 Json = dict[str, Any]
-
-LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 class TextChoice:
@@ -32,17 +32,19 @@ class TextChoice:
         return self._wrap({"text": ""}, [], finish_reason)
 
     def _wrap(self, content: Json, scores: list[Logprob], finish_reason: FinishReason | None = None) -> Json:
+        if scores and scores[0].logprob is None:
+            self._offset = -_added_length(content["text"], scores)
         logprobs = self._logprobs(scores) if scores else None
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _logprobs(self, scores: list[Logprob]) -> Json:
         offsets = []
         for score in scores:
-            offsets.append(self._offset)
+            offsets.append(max(self._offset, 0))
             self._offset += len(self._decoder.decode(bytes(score.bytes)))
         return {
             "tokens": [_spelling(score) for score in scores],
-            "token_logprobs": [_finite(score) for score in scores],
+            "token_logprobs": [score.logprob for score in scores],
             "top_logprobs": [None if score.logprob is None else _by_spelling(score) for score in scores],
             "text_offset": offsets,
         }
@@ -92,12 +94,19 @@ def _call_delta(delta: ToolCallDelta) -> Json:
     return {"index": delta.index} | _call(delta.id, delta.name, delta.arguments)
 
 
-def _finite(score: Logprob) -> float | None:
-    return None if score.logprob is None else max(LEAST_LOGPROB, score.logprob)
+def _added_length(text: str, scores: list[Logprob]) -> int:
+    """How many characters an echo's tokens have before its text begins: a tokenizer may add BOS and a space."""
+    spelled = b"".join(bytes(score.bytes) for score in scores).decode(errors="replace")
+    bos = len(scores[0].token)
+
+    def num_matching(length: int) -> int:
+        return sum(itertools.takewhile(bool, map(operator.eq, spelled[length:], text)))
+
+    return max((0, 1, bos, bos + 1), key=num_matching)
 
 
 def _entry(score: Logprob) -> Json:
-    return {"token": score.token, "logprob": _finite(score), "bytes": score.bytes}
+    return {"token": score.token, "logprob": score.logprob, "bytes": score.bytes}
 
 
 def _spelling(score: Logprob) -> str:
@@ -111,5 +120,5 @@ def _by_spelling(score: Logprob) -> Json:
     """The likeliest tokens and the chosen one. Of two that are spelled alike, the likelier stays."""
     found: Json = {}
     for each in (*score.top_logprobs, score):
-        found.setdefault(_spelling(each), _finite(each))
+        found.setdefault(_spelling(each), each.logprob)
     return found

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import random
 import threading
 
@@ -104,7 +103,7 @@ def test_completion_logprobs_tell_parts_of_characters_apart(make_app):
     scores = (
         score(b"a", None),
         score(b"\xc3", -2.0, score(b"\xc4", -1.0)),
-        score(b"\xa9", -math.inf),
+        score(b"\xa9", -9999.0),
         score(b"!", -3.0),
     )
     client, _, _ = make_app(
@@ -116,6 +115,23 @@ def test_completion_logprobs_tell_parts_of_characters_apart(make_app):
         "top_logprobs": [None, {r"bytes:\xc4": -1, r"bytes:\xc3": -2}, {r"bytes:\xa9": -9999}, {"!": -3}],
         "text_offset": [0, 1, 1, 2],
     }
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens", "offsets"),
+    [
+        ("Hi you", [b"<s>", b"Hi", b" you"], [0, 0, 2]),
+        ("Hi you", [b"<s>", b" Hi", b" you"], [0, 0, 2]),
+        ("Hi you", [b" Hi", b" you"], [0, 2]),
+        ("<s> Hi you", [b"<s>", b" Hi", b" you"], [0, 3, 6]),
+        ("aaa", [b"a", b"a", b"a"], [0, 1, 2]),
+    ],
+)
+def test_offsets_point_into_the_echoed_text(make_app, text, tokens, offsets):
+    scores = tuple(score(token, -1.0 if index else None) for index, token in enumerate(tokens))
+    client, _, _ = make_app(transport=Playback(lambda _: [{"text": text, "logprobs": scores, "finish_reason": "stop"}]))
+    (choice,) = both_ways(client, TEXT, {"prompt": text, "echo": True, "logprobs": 0})["choices"]
+    assert choice["logprobs"]["text_offset"] == offsets
 
 
 def test_a_views_own_stream_carries_what_there_is(make_app):
