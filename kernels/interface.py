@@ -9,7 +9,7 @@ cached keys and values, never on the other rows, their number, the chunking or t
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar, runtime_checkable
 
 import numpy as np
 import torch
@@ -63,7 +63,31 @@ class Int4Weight:
     bias: Tensor | None = None
 
 
-AnyWeight = Weight | Int4Weight
+@dataclass(frozen=True)
+class Int8Weight:
+    """A linear layer with one scale for each output: weight[n, k] = codes[n, k] * scales[n].
+
+    A back end may round each row of its input to 16-bit integers, by that row's values alone.
+    """
+
+    codes: Tensor  # [outputs, inputs] int8, -127 to 127
+    scales: Tensor  # [outputs] float32
+    bias: Tensor | None = None
+
+    @classmethod
+    def of(cls, weight: Weight) -> Self:
+        """Round to the nearest code, a few rows at a time, so that no float32 copy of the layer is made."""
+        codes = torch.empty(weight.matrix.shape, dtype=torch.int8)
+        scales = torch.empty(len(codes), dtype=torch.float32)
+        step = max(1, (1 << 17) // codes.shape[1])
+        for start in range(0, len(codes), step):
+            rows = weight.matrix[start : start + step].detach().float()
+            scale = scales[start : start + step] = rows.abs().amax(dim=1) / 127
+            codes[start : start + step] = (rows / scale[:, None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
+        return cls(codes, scales, weight.bias)
+
+
+AnyWeight = Weight | Int4Weight | Int8Weight
 
 
 @dataclass(frozen=True)
@@ -221,3 +245,14 @@ class Kernels(Protocol[Matrix, Cache]):
 
     def progress(self) -> int:
         """A number that changes as work gets done, also within a pass. Any thread may ask."""
+
+
+@runtime_checkable
+class Screening(Protocol):
+    """A back end that can make a greedy choice without computing every logit exactly."""
+
+    def pack_screen(self, weight: Weight) -> Any:
+        """What `screened_logits` needs besides the packed layer, or None if this layer cannot be screened."""
+
+    def screened_logits(self, sampling: SamplingBatch, x: Tensor, matrix: Any, screen: Any, out: Tensor) -> None:
+        """`linear`, but for logits that can change neither what `sample` chooses nor what `score` gives."""

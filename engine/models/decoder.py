@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.engine.models.exchange import Exchange, Ranks
 from headrace.engine.models.layers import Layer, Model, Norm, table_rows
-from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, SamplingBatch, Scores
+from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, SamplingBatch, Scores, Screening
 
 Call = Callable[[], None]
 
@@ -73,7 +73,7 @@ class Decoder(Generic[Matrix, Cache]):
         self._own_logits = buffer(max_samples, table_rows(shard), dtype=torch.float32) if ranks else self.logits
         self.scores = Scores.allocate(max_samples, buffer)
         kept_logits = buffer(max_samples, spec.vocab_size, dtype=torch.float32)
-        self._calls = list(self._logits_calls())
+        self._calls = list(self._logits_calls(model.screen))
         self._calls.append(partial(kernels.sample, inputs.sampling, self.logits, self.sampled, kept_logits))
         self._score = partial(kernels.score, inputs.sampling, kept_logits, self.sampled, self.scores)
 
@@ -83,7 +83,7 @@ class Decoder(Generic[Matrix, Cache]):
 
     def compute_logits(self) -> None:
         """Store the keys and values of every token, and fill one row of `logits` for each sample."""
-        _run(self._calls[:-1])
+        _run(list(self._logits_calls(screen=None)))
 
     def score(self) -> None:
         """After `forward`, in a step that asks for scores: fill `scores`, and put the targets in `sampled`."""
@@ -101,7 +101,7 @@ class Decoder(Generic[Matrix, Cache]):
             stages.append(stretch if is_torch else self._kernels.record(stretch))
         return partial(_run, stages)
 
-    def _logits_calls(self) -> Iterator[Call]:
+    def _logits_calls(self, screen: object) -> Iterator[Call]:
         kernels, model, inputs, exchange = self._kernels, self._model, self._inputs, self._exchange
         tokens, samples = inputs.batch.tokens, inputs.sampling.rows
         if exchange:
@@ -122,7 +122,10 @@ class Decoder(Generic[Matrix, Cache]):
         yield partial(kernels.gather, samples, inputs.sample_indices, self._residual, self._sample_residual)
         yield from self._finish_layer(model.layers[-1], samples, self._sample_attended, self._sample_residual)
         yield self._add_and_norm(samples, self._delta, self._sample_residual, model.final_norm)
-        yield partial(kernels.linear, samples, self._normed, model.head, self._own_logits)
+        if screen is not None and isinstance(kernels, Screening):
+            yield partial(kernels.screened_logits, inputs.sampling, self._normed, model.head, screen, self._own_logits)
+        else:
+            yield partial(kernels.linear, samples, self._normed, model.head, self._own_logits)
         if exchange:
             yield _TorchCall(partial(exchange.join_logits, samples, self._own_logits, self.logits))
         if model.spec.logit_cap:

@@ -12,7 +12,10 @@ from headrace.engine.models.rope import rotary_tables
 from headrace.engine.models.sharding import Shard, plan_shard
 from headrace.engine.models.spec import DecoderSpec
 from headrace.engine.models.weights import Checkpoint
-from headrace.kernels.interface import AnyWeight, Attention, Kernels, Matrix, Weight
+from headrace.kernels.interface import AnyWeight, Attention, Kernels, Matrix, Screening, Weight
+
+# With a smaller share of a step's weights, the output layer is not worth the memory of a screen.
+LEAST_SCREENED_SHARE = 0.08
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Model(Generic[Matrix]):
     layers: list[Layer[Matrix]]
     final_norm: Norm
     head: Matrix
+    screen: Any = None  # from a `Screening` back end
 
 
 def shard_of(spec: DecoderSpec, rank: int = 0, size: int = 1) -> Shard:
@@ -68,12 +72,12 @@ def load_model(
     checkpoint.expect_share(1 / size)
     loader = _Loader(kernels, spec, shard, checkpoint)
     # The largest tensors come first, while their passing copies add least to the peak.
-    embedding, head = loader.embedding_and_head()
+    embedding, (head, screen) = loader.embedding_and_head()
     full, windowed = loader.attentions(max_model_len)
     layers = [
         loader.layer(index, windowed if index in spec.window_layers else full) for index in range(spec.num_layers)
     ]
-    return Model(spec, shard, embedding, loader.positions(), layers, loader.final_norm(), head)
+    return Model(spec, shard, embedding, loader.positions(), layers, loader.final_norm(), head, screen)
 
 
 class _Projection(NamedTuple):
@@ -92,19 +96,29 @@ class _Loader(Generic[Matrix]):
         self._names = names = spec.architecture.names
         self._root = self._first_stored(names.roots, f"{names.final_norm}.weight")
 
-    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
+    def embedding_and_head(self) -> tuple[Matrix, tuple[Matrix, Any]]:
         table_name, name = self._root + self._names.embedding, self._first_stored(self._names.heads, ".weight")
         if self._spec.tied_embeddings and not all(f"{each}.weight" in self._checkpoint for each in (table_name, name)):
             # Most writers keep the embedding, but some AWQ releases have the head alone.
-            only = self._kernels.pack(Weight(self._table(self._first_stored((table_name, name), ".weight"))))
-            return only, only
+            table = self._table(self._first_stored((table_name, name), ".weight"))
+            embedding = self._kernels.pack(Weight(table))
+            return embedding, self._head(table, embedding)
         table = self._table(table_name)
         embedding = self._kernels.pack(Weight(table))
         head = self._table(name)
         # A fine-tune may have trained its head apart and left the config tied. transformers then uses the head.
-        if self._spec.tied_embeddings and torch.equal(head, table):
-            return embedding, embedding
-        return embedding, self._kernels.pack(Weight(head))
+        is_tied = self._spec.tied_embeddings and torch.equal(head, table)
+        return embedding, self._head(head, embedding if is_tied else None)
+
+    def _head(self, matrix: Tensor, packed: Matrix | None) -> tuple[Matrix, Any]:
+        """The output layer and its screen. A cap could make two logits equal, and a rank sees only its own."""
+        spec, kernels, screen = self._spec, self._kernels, None
+        attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
+        share = spec.vocab_size / (spec.vocab_size + spec.num_layers * (attention + 3 * spec.intermediate_size))
+        is_worth_it = share >= LEAST_SCREENED_SHARE and self._shard.size == 1 and not spec.logit_cap
+        if is_worth_it and isinstance(kernels, Screening):
+            screen = kernels.pack_screen(Weight(matrix))
+        return kernels.pack(Weight(matrix)) if packed is None else packed, screen
 
     def positions(self) -> Matrix | None:
         if self._names.positions is None:

@@ -1,13 +1,14 @@
 """`Kernels` for the CPU: each call checks its buffers and becomes an op of a program."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu import attention, matmul, rowwise
+from headrace.kernels.cpu import attention, int8, matmul, rowwise
 from headrace.kernels.cpu.cores import usable_cores
 from headrace.kernels.cpu.int4_packing import plan_int4_packing
 from headrace.kernels.cpu.kv_cache import KvCache, RotaryStore
@@ -15,10 +16,11 @@ from headrace.kernels.cpu.packing import PackedMatrix, plan_packing
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, Longs
 from headrace.kernels.cpu.pool import Pool
-from headrace.kernels.cpu.program import Program
+from headrace.kernels.cpu.program import Op, Program
 from headrace.kernels.cpu.sampling import Sample
 from headrace.kernels.cpu.sampling import scratch_bytes as sampling_scratch_bytes
 from headrace.kernels.cpu.scoring import Score
+from headrace.kernels.cpu.screen import SAFE_NORM, Screen, Shortlist, Triage, error_bounds
 from headrace.kernels.interface import (
     MAX_TOP,
     Activation,
@@ -27,6 +29,7 @@ from headrace.kernels.interface import (
     Batch,
     Count,
     Int4Weight,
+    Int8Weight,
     SamplingBatch,
     Scores,
     Weight,
@@ -52,7 +55,7 @@ class CpuKernels:
         self.threads = threads or usable_cores()
         self._pool = Pool(self.threads)
         self._arena = Arena()
-        self._picked = torch.empty(0, dtype=torch.float32)
+        self._prepared = torch.empty(0, dtype=torch.float32)
         self._recording: Program | None = None
 
     def close(self) -> None:
@@ -65,11 +68,17 @@ class CpuKernels:
     def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> PackedMatrix:
         return self._pack(gate, up)
 
+    def pack_screen(self, weight: Weight) -> Screen | None:
+        rounded = Int8Weight.of(weight)
+        errors = error_bounds(weight.matrix, rounded)
+        is_safe = weight.bias is None and bool(errors.max() < SAFE_NORM)
+        return Screen(self._pack(rounded), errors) if is_safe else None
+
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
         return KvCache.allocate(num_blocks, num_kv_heads, head_dim)
 
     def embed(self, rows: Count, token_ids: Tensor, table: PackedMatrix, scale: float, out: Tensor) -> None:
-        if table.group_size:
+        if table.group_size or table.scales is not None:
             raise TypeError("an embedding table cannot be quantised")
         _check_width(table.inputs, out=out)
         with self._program() as program:
@@ -103,10 +112,29 @@ class CpuKernels:
         self._curve(rows, logits, cap)
 
     def linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
-        self._linear(rows, x, matrix, matmul.UNGATED, out)
+        with self._program() as program:
+            self._add_linear(program, rows, x, matrix, matmul.UNGATED, out)
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, activation: Activation, out: Tensor) -> None:
-        self._linear(rows, x, matrix, {"silu": matmul.SILU, "gelu_tanh": matmul.GELU_TANH}[activation], out)
+        gate = {"silu": matmul.SILU, "gelu_tanh": matmul.GELU_TANH}[activation]
+        with self._program() as program:
+            self._add_linear(program, rows, x, matrix, gate, out)
+
+    def screened_logits(
+        self, sampling: SamplingBatch, x: Tensor, matrix: PackedMatrix, screen: Screen, out: Tensor
+    ) -> None:
+        estimated, wanted = Count(), torch.ones(matrix.panels + 1, dtype=torch.uint8)
+        lens = sampling.history_lens, sampling.bias_lens, sampling.num_top
+        with self._program() as program:
+            rows = _live(program, sampling.rows, x, out, sampling.temperature, *lens, sampling.masks, sampling.has_mask)
+            live, flags = _live(program, estimated, x), Bytes(wanted)
+            history_lens, bias_lens, num_top = map(Ints, lens)
+            temperature = Floats(sampling.temperature)
+            program.add(Triage(rows, temperature, history_lens, bias_lens, num_top, live, flags, matrix.panels))
+            self._add_linear(program, estimated, x, screen.estimate, matmul.UNGATED, out)
+            buffers = Floats(x), Floats(out), Floats(screen.errors), Ints(sampling.masks), Ints(sampling.has_mask)
+            program.add(Shortlist(live, *buffers, flags, matrix.inputs, matrix.outputs, sampling.masks.shape[1]))
+            self._add_linear(program, sampling.rows, x, matrix, matmul.UNGATED, out, wanted)
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache) -> None:
         _check_attention(layer, qkv, cache)
@@ -235,11 +263,11 @@ class CpuKernels:
             self._pool.run(program)
 
     def _pack(self, *parts: AnyWeight) -> PackedMatrix:
-        dense = [part for part in parts if isinstance(part, Weight)]
-        quantised = [part for part in parts if isinstance(part, Int4Weight)]
-        if dense and quantised:
+        if len({type(part) for part in parts}) > 1:
             raise ValueError("the halves of a gated layer must both be quantised, or neither")
-        matrix, ops = plan_packing(dense, self._arena) if dense else plan_int4_packing(quantised, self._arena)
+        planners: dict[type, Callable[[Any, Arena], tuple[PackedMatrix, Sequence[Op]]]]
+        planners = {Weight: plan_packing, Int4Weight: plan_int4_packing, Int8Weight: int8.plan_int8_packing}
+        matrix, ops = planners[type(parts[0])](parts, self._arena)
         program = Program()
         for op in ops:
             program.add(op)
@@ -267,41 +295,64 @@ class CpuKernels:
         with self._program() as program:
             program.add(rowwise.Curve(_live(program, rows, x), Floats(x), x.shape[1], cap))
 
-    def _linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, gate: int, out: Tensor) -> None:
+    def _add_linear(
+        self,
+        program: Program,
+        rows: Count,
+        x: Tensor,
+        matrix: PackedMatrix,
+        gate: int,
+        out: Tensor,
+        wanted: Tensor | None = None,
+    ) -> None:
         if matrix.gated != (gate != matmul.UNGATED):
             raise ValueError("`linear` takes a matrix from `pack`, and `gated_linear` one from `pack_gated`")
         _check_width(matrix.outputs, out=out)
-        with self._program() as program:
-            if matrix.order is not None:
-                x = self._pick_columns(program, rows, x, matrix.order)
-            _check_width(matrix.inputs, x=x)
-            op = matmul.Linear(
-                rows=_live(program, rows, x, out),
-                x=Floats(x),
-                out=Floats(out),
-                weights=Bytes(matrix.weights),
-                bias=Floats(matrix.bias),
-                format=matrix.format,
-                step_bytes=matrix.step_bytes,
-                group_size=matrix.group_size,
-                panel_bytes=len(matrix.weights) // matrix.panels,
-                panels=matrix.panels,
-                inputs=matrix.inputs,
-                outputs=matrix.outputs,
-                gate=gate,
-            )
-            program.add(op, matmul.SCRATCH_BYTES)
+        units = None
+        if matrix.order is not None:
+            x = self._pick_columns(program, rows, x, matrix.order)
+        elif matrix.scales is not None:
+            x, units = self._round(program, rows, x)
+        _check_width(matrix.inputs, x=x)
+        op = matmul.Linear(
+            rows=_live(program, rows, x, out),
+            x=Floats(x),
+            out=Floats(out),
+            weights=Bytes(matrix.weights),
+            bias=Floats(matrix.bias),
+            scales=Floats(matrix.scales),
+            units=Floats(units),
+            wanted=Bytes(wanted),
+            format=matrix.format,
+            step_bytes=matrix.step_bytes,
+            group_size=matrix.group_size,
+            panel_bytes=len(matrix.weights) // matrix.panels,
+            panels=matrix.panels,
+            inputs=matrix.inputs,
+            outputs=matrix.outputs,
+            gate=gate,
+        )
+        program.add(op, matmul.SCRATCH_BYTES)
 
     def _pick_columns(self, program: Program, rows: Count, x: Tensor, order: Tensor) -> Tensor:
-        """Into one buffer for all layers, since the next op is the only one to read it."""
         if x.dim() != 2 or x.shape[1] <= int(order.max()):
             raise ValueError(f"x is {list(x.shape)}, but the layer reads its column {int(order.max())}")
-        if len(self._picked) < (size := len(x) * len(order)):
-            self._picked = torch.empty(size, dtype=torch.float32)
-        picked = self._picked[:size].view(len(x), len(order))
+        picked = self._room_to_prepare(len(x) * len(order)).view(len(x), len(order))
         live = _live(program, rows, x)
         program.add(rowwise.PickColumns(live, Ints(order), Floats(x), Floats(picked), x.shape[1], len(order)))
         return picked
+
+    def _round(self, program: Program, rows: Count, x: Tensor) -> tuple[Tensor, Tensor]:
+        num_pairs = int8.count_pairs(x.shape[1])
+        pairs, units = self._room_to_prepare(len(x) * (num_pairs + 1)).split([len(x) * num_pairs, len(x)])
+        program.add(int8.Round(_live(program, rows, x), Floats(x), Floats(pairs), Floats(units), x.shape[1], num_pairs))
+        return pairs.view(len(x), num_pairs), units
+
+    def _room_to_prepare(self, size: int) -> Tensor:
+        """For a layer's input. One buffer serves all layers, since the next op is the only one to read it."""
+        if len(self._prepared) < size:
+            self._prepared = torch.empty(size, dtype=torch.float32)
+        return self._prepared[:size]
 
 
 def _live(program: Program, count: Count, *buffers: Tensor | None) -> Longs:

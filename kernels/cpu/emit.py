@@ -7,10 +7,11 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from headrace.kernels.cpu.jit import Builder, Type, Value
-from headrace.kernels.cpu.target import HAS_FMA, LANES
+from headrace.kernels.cpu.target import HAS_FMA, HAS_PAIR_PRODUCTS, LANES, PAIR_PRODUCTS
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
+PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 def call(builder: Builder, name: str, result: Type, *args: Value) -> Value:
@@ -43,6 +44,20 @@ def fma(builder: Builder, left: Value, right: Value, addend: Value) -> Value:
     return builder.fadd(builder.fmul(left, right), addend)
 
 
+def multiply_add(builder: Builder, x: Value, weights: Value, sums: Value) -> Value:
+    """For weights that are PAIRS, `x` holds the bits of pairs too, and `sums` those of int32."""
+    if weights.type != PAIRS:
+        return fma(builder, x, weights, sums)
+    x = builder.bitcast(x, PAIRS)
+    if HAS_PAIR_PRODUCTS:
+        dots = call(builder, f"llvm.x86.{PAIR_PRODUCTS}", WORDS, x, weights)
+    else:
+        products = builder.mul(*(builder.sext(pairs, ir.VectorType(I32, 2 * LANES)) for pairs in (x, weights)))
+        sides = (WORDS(list(range(side, 2 * LANES, 2))) for side in range(2))
+        dots = builder.add(*(builder.shuffle_vector(products, products, side) for side in sides))
+    return builder.bitcast(builder.add(builder.bitcast(sums, WORDS), dots), FLOATS)
+
+
 def larger(builder: Builder, left: Value, right: Value) -> Value:
     """Where either is NaN, `right`."""
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
@@ -53,9 +68,9 @@ def opaque(builder: Builder, scalar: Value) -> Value:
     return builder.asm(ir.FunctionType(scalar.type, [scalar.type]), "", "=r,0", [scalar], side_effect=False)
 
 
-def prefetch(builder: Builder, pointer: Value) -> None:
-    """Never faults, whatever the address."""
-    for_reading, keep_near, as_data = I32(0), I32(3), I32(1)
+def prefetch(builder: Builder, pointer: Value, *, is_soon: bool = True) -> None:
+    """Into L1 if it is read soon, and otherwise into L2. Never faults, whatever the address."""
+    for_reading, keep_near, as_data = I32(0), I32(3 if is_soon else 2), I32(1)
     address = builder.bitcast(pointer, cgutils.voidptr_t)
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_near, as_data)
 

@@ -1,4 +1,4 @@
-"""How weights lie in memory, and how they become float32 in registers.
+"""How weights lie in memory, and how they are widened in registers.
 
 A matrix is cut into panels of PANEL outputs. A panel is a run of steps, one for each input, and a step
 holds that input's weight for each of the panel's outputs. A new format is an entry in FORMATS with a
@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import types
 
 from headrace.kernels.cpu import emit
-from headrace.kernels.cpu.emit import FLOATS, I32, I64, WORDS
+from headrace.kernels.cpu.emit import FLOATS, I32, I64, PAIRS, WORDS
 from headrace.kernels.cpu.jit import Builder, Context, Definition, Type, Value, primitive
 from headrace.kernels.cpu.target import LANES, PANEL, WIDENS_FLOAT16
 
@@ -55,11 +55,17 @@ def _widen_bfloat16(builder: Builder, step: Value) -> list[Value]:
     return [builder.bitcast(half, FLOATS) for half in halves]
 
 
+def _widen_int8_pairs(builder: Builder, step: Value) -> list[Value]:
+    return [builder.sext(codes, PAIRS) for codes in _load_two(builder, step, ir.VectorType(ir.IntType(8), 2 * LANES))]
+
+
 FORMATS = (
     Format(torch.float32, widen_float32),
     Format(torch.bfloat16, _widen_bfloat16, paired=True),
     *([Format(torch.float16, _widen_float16)] if WIDENS_FLOAT16 else []),
+    Format(torch.int16, _widen_int8_pairs),  # two neighbouring inputs count as one
 )
+INT8_PAIRS = len(FORMATS) - 1
 
 
 def format_index(*dtypes: torch.dtype) -> int:
@@ -74,7 +80,7 @@ def widen_step(_: Context, format: Type, step: Type, out: Type) -> Definition:
     """Write a step's PANEL weights to `out`."""
 
     def body(context: Context, builder: Builder, signature: Any, args: list[Value]) -> None:
-        for index, candidate in enumerate(FORMATS):
+        for index, candidate in enumerate(FORMATS[:INT8_PAIRS]):
             with emit.when_equal(builder, args[0], index):
                 for side, vector in enumerate(candidate.widen(builder, args[1])):
                     emit.store(builder, builder.gep(args[2], [I64(side * LANES)]), vector)

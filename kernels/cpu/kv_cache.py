@@ -28,7 +28,7 @@ class KvCache:
     def allocate(cls, num_blocks: int, num_kv_heads: int, head_dim: int) -> "KvCache":
         size = num_blocks * num_kv_heads * 2 * BLOCK_SIZE * head_dim
         # Attention reads values in whole panels, so it may read, and then ignore, a little past the last.
-        floats = map_pages(4 * (size + PANEL)).view(torch.float32)
+        floats = map_pages(4 * (size + 2 * PANEL)).view(torch.float32)
         return cls(floats[:size].view(num_blocks, num_kv_heads, 2, BLOCK_SIZE * head_dim), num_kv_heads, head_dim)
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from headrace.kernels.cpu import int4
 from headrace.kernels.cpu.formats import FORMATS
+from headrace.kernels.cpu.int8 import from_int32_bits
 from headrace.kernels.cpu.jit import ceil_div, inline, native
 from headrace.kernels.cpu.pointers import Bytes, Floats, Longs, as_bytes, is_set
 from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
@@ -18,8 +19,8 @@ UNGATED, SILU, GELU_TANH = range(3)
 _MOST_STREAMS = 3 if LANES == 16 else 6
 _STREAM_ARGUMENTS = 1 + _MOST_STREAMS
 _FEW_ROWS = TILE_ROWS // 3
-_STREAM_PREFETCH_BYTES = 384
-_LONE_PREFETCH_BYTES = 4096
+_STREAM_PREFETCH_BYTES = 2048 if LANES == 16 else 384
+_LONE_PREFETCH_BYTES = 128 * 4 * LANES
 # Many rows are bound by arithmetic: a block of x stays in L2 while a piece of a panel stays in L1.
 _BLOCK_ROWS = 96
 _BLOCK_DEPTH = 768
@@ -42,6 +43,9 @@ class Linear(NamedTuple):
     out: Floats
     weights: Bytes
     bias: Floats  # in the panels' order
+    scales: Floats  # likewise, for int8 panels: x is then pairs of int16, and the sums are int32
+    units: Floats  # of each row of such an x
+    wanted: Bytes  # if set: for each panel, whether to compute it; and then whether that is so for all
     format: int
     step_bytes: int
     group_size: int  # of int4 panels, which are widened to `format`; 0 for dense ones
@@ -55,11 +59,15 @@ class Linear(NamedTuple):
 @inline
 def _panels_per_task(op: Linear) -> int:
     """A deep block of x outgrows L2, so each piece of it serves several panels while it is there."""
+    if op.rows[0] <= TILE_ROWS or is_set(op.wanted):
+        return 1
     return min(ceil_div(op.inputs, _BLOCK_DEPTH), _MOST_PANELS)
 
 
 @inline
 def _few_rows(op: Linear) -> int:
+    if is_set(op.wanted) and not op.wanted[op.panels]:
+        return 0
     return int4.FEW_ROWS if op.group_size else _FEW_ROWS
 
 
@@ -98,6 +106,9 @@ def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats
     room = op.outputs - column
     for row in range(rows):
         left, right = load(sums + row * sums_stride), load(sums + row * sums_stride + LANES)
+        if is_set(op.scales):
+            left = from_int32_bits(left) * op.units[first_row + row] * load(op.scales + panel * PANEL)
+            right = from_int32_bits(right) * op.units[first_row + row] * load(op.scales + panel * PANEL + LANES)
         if is_set(op.bias):
             left += load(op.bias + panel * PANEL)
             right += load(op.bias + panel * PANEL + LANES)
@@ -161,6 +172,8 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
     group, panel_bytes = _panels_per_task(op), op.panel_bytes
     block, first_panel = divmod(task, ceil_div(op.panels, group))
     first_panel *= group
+    if is_set(op.wanted) and not op.wanted[first_panel]:
+        return
     panels = min(group, op.panels - first_panel)
     blocks = ceil_div(op.rows[0], _BLOCK_ROWS)
     block_rows = ceil_div(op.rows[0], blocks * TILE_ROWS) * TILE_ROWS

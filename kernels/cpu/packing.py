@@ -30,6 +30,7 @@ class PackedMatrix:
     gated: bool
     group_size: int = 0  # of int4 panels; 0 for dense ones
     order: Tensor | None = None  # as in `Int4Weight`, whose columns are `inputs` here
+    scales: Tensor | None = None  # [panels, PANEL] for int8 panels, whose `inputs` are pairs
 
     @property
     def step_bytes(self) -> int:
@@ -49,13 +50,13 @@ class Pack(NamedTuple):
     width: int
 
 
-def plan_packing(parts: Sequence[Weight], arena: Arena) -> tuple[PackedMatrix, list[Pack]]:
+def plan_packing(parts: Sequence[Weight], arena: Arena, index: int | None = None) -> tuple[PackedMatrix, list[Pack]]:
     """An empty matrix and the ops that fill it. The parts, one layer or a gate and its up, share each panel."""
     shapes = [tuple(part.matrix.shape) for part in parts]
     if len(set(shapes)) != 1 or len(shapes[0]) != 2 or 0 in shapes[0]:
         raise ValueError(f"expected matrices of one shape, [outputs, inputs], got {shapes}")
     outputs, inputs = shapes[0]
-    index = format_index(*(part.matrix.dtype for part in parts))
+    index = format_index(*(part.matrix.dtype for part in parts)) if index is None else index
     format, width = FORMATS[index], PANEL // len(parts)
     panels = ceil_div(outputs, width)
     weights = arena.take(panels * inputs * format.step_bytes)

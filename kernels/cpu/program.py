@@ -1,11 +1,12 @@
 """A program is a table of ops, one row of int64 each: the op's kind, then its fields."""
 
-from typing import TypeAlias
+from typing import TypeAlias, get_args
 
 import numpy as np
 
 from headrace.kernels.cpu.attention import Attend, count_attend, run_attend
 from headrace.kernels.cpu.int4_packing import PackInt4, count_pack_int4, run_pack_int4
+from headrace.kernels.cpu.int8 import Round, run_round
 from headrace.kernels.cpu.jit import inline
 from headrace.kernels.cpu.kv_cache import RotaryStore, run_rotary_store
 from headrace.kernels.cpu.matmul import Linear, count_linear, run_linear
@@ -26,16 +27,15 @@ from headrace.kernels.cpu.rowwise import (
 )
 from headrace.kernels.cpu.sampling import Sample, count_sample, run_sample
 from headrace.kernels.cpu.scoring import Score, count_score, run_score
+from headrace.kernels.cpu.screen import Shortlist, Triage, run_shortlist, run_triage
 from headrace.kernels.interface import Count
 
-Op: TypeAlias = (
-    Linear | Attend | Sample | Score | Pack | PackInt4 | PickColumns | Embed | Norm | Curve | Gather | RotaryStore
-)
+RowOp: TypeAlias = PickColumns | Embed | Norm | Curve | Gather | RotaryStore | Round  # these begin with `rows`
+Op: TypeAlias = Linear | Attend | Sample | Score | Triage | Shortlist | Pack | PackInt4 | RowOp
 
-_KINDS = (Linear, Attend, Sample, Score, Pack, PackInt4, PickColumns, Embed, Norm, Curve, Gather, RotaryStore)
-_LINEAR, _ATTEND, _SAMPLE, _SCORE, _PACK, _PACK_INT4, _PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE = (
-    range(len(_KINDS))
-)
+_KINDS = get_args(Op)
+_LINEAR, _ATTEND, _SAMPLE, _SCORE, _TRIAGE, _SHORTLIST, _PACK, _PACK_INT4 = range(8)
+_PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE, _ROUND = range(8, len(_KINDS))
 _ROW_WORDS = 1 + max(len(kind._fields) for kind in _KINDS)
 ROW_BYTES = 8 * _ROW_WORDS
 
@@ -77,11 +77,16 @@ def count_tasks(row: Longs) -> int:
         return count_sample(decode_op(Sample, fields))
     if kind == _SCORE:
         return count_score(decode_op(Score, fields))
+    if kind == _TRIAGE:
+        return 1
+    if kind == _SHORTLIST:
+        rows: int = as_longs(fields[0])[0]
+        return rows
     if kind == _PACK:
         return count_pack(decode_op(Pack, fields))
     if kind == _PACK_INT4:
         return count_pack_int4(decode_op(PackInt4, fields))
-    return count_row_tasks(as_longs(fields[0]))  # the other ops begin with `rows`
+    return count_row_tasks(as_longs(fields[0]))
 
 
 @inline
@@ -95,6 +100,12 @@ def run_task(row: Longs, task: int, scratch: Floats) -> None:
         run_sample(decode_op(Sample, fields), task, scratch)
     elif kind == _SCORE:
         run_score(decode_op(Score, fields), task)
+    elif kind == _TRIAGE:
+        run_triage(decode_op(Triage, fields))
+    elif kind == _SHORTLIST:
+        run_shortlist(decode_op(Shortlist, fields), task)
+    elif kind == _ROUND:
+        run_round(decode_op(Round, fields), task)
     elif kind == _PACK:
         run_pack(decode_op(Pack, fields), task)
     elif kind == _PACK_INT4:

@@ -76,14 +76,17 @@ config.CPU_FEATURES = usual
 assert target.LANES == 16
 sys.exit(pytest.main(sys.argv[1:]))
 """
-KERNEL_FILES = [str(Path(__file__).with_name(name)) for name in ("test_cpu_kernels.py", "test_cpu_int4.py")]
+KERNEL_FILES = [str(Path(__file__).with_name(f"test_cpu_{name}.py")) for name in ("kernels", "int4", "int8")]
 KERNEL_TESTS = ["-q", "-p", "no:cacheprovider", *KERNEL_FILES]
 
 
 @pytest.mark.full
-@pytest.mark.skipif(target.LANES != 8, reason="stands in for AVX-512 on an AVX2 machine")
-def test_the_kernels_pass_with_16_lanes():
-    python("-c", PYTEST_WITH_16_LANES, *KERNEL_TESTS)
+@x86_only
+def test_the_kernels_pass_with_the_other_vector_width():
+    if target.LANES == 16:
+        python("-m", "pytest", *KERNEL_TESTS, NUMBA_CPU_NAME="znver2", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
+    else:
+        python("-c", PYTEST_WITH_16_LANES, *KERNEL_TESTS)
 
 
 @pytest.mark.full

@@ -138,6 +138,26 @@ def test_a_sequence_reads_blocks_that_its_neighbour_has_just_stored(cpu):
     assert torch.equal(out[:8], out[40:])
 
 
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_neighbours_that_share_a_prefix_attend_as_they_would_alone(cpu, layer):
+    shared_blocks = [33, 33, 17, 32, 0, 33, 33, 33, 16, 16, 3, 33, 33, 33]
+    own_tokens = [1, 40, 5, 0, 300, 7, 250, 2, 1, 9, 4, 3, 2, 1]
+    cache = cpu.allocate_cache(500, layer.num_kv_heads, layer.head_dim)
+    cache.blocks.copy_(noise(*cache.blocks.shape))
+    tables = [[*range(count), *range(40 + 20 * i, 60 + 20 * i)] for i, count in enumerate(shared_blocks)]
+    ends = [16 * count + own for count, own in zip(shared_blocks, own_tokens, strict=True)]
+    spans = [range(end - 1 - (i == 6), end) for i, end in enumerate(ends)]
+    queries = cases.random_qkv(layer, [len(span) for span in spans])
+
+    def attend(chosen):
+        qkv = torch.cat(queries[chosen])
+        out = torch.empty(len(qkv), layer.num_heads * layer.head_dim)
+        cpu.attend(cases.make_batch(cpu, tables[chosen], spans[chosen]), layer, qkv, cache, out)
+        return out
+
+    assert same_bits(attend(slice(None)), torch.cat([attend(slice(i, i + 1)) for i in range(len(spans))]))
+
+
 def test_a_padding_row_is_stored_nowhere(cpu):
     layer = LAYERS["ungrouped"]
     batch, cache = cases.make_batch(cpu, [[0]], [range(3)]), cpu.allocate_cache(2, 2, 16)
