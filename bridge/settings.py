@@ -66,6 +66,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         Meta(description="A worker's KV pool. Default on CPU: its share of 4 GiB, or of a quarter of free memory."),
     ] = None
     prefix_cache: Annotated[bool, Meta(description="Compute a prefix that requests share only once.")] = True
+    speculative_tokens: Annotated[
+        int, Meta(ge=0, le=64, description="Most tokens guessed ahead for a request in one step; 0 turns that off.")
+    ] = 15
     max_running: Annotated[Positive, Meta(description="Most requests in one batch.")] = 256
     max_batch_tokens: Annotated[
         Positive | None,

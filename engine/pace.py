@@ -1,5 +1,6 @@
 """How large a step may be, and how long it may stay silent."""
 
+import math
 import statistics
 from collections import deque
 
@@ -11,16 +12,23 @@ SLACK = 2
 FIRST_HOLD_S = 10.0
 MAX_HOLD_S = 3600.0
 MAX_PATIENCE = 64
+GAP_S = 0.25  # how long prefills may make a step that streams are waiting for
+LEAST_CHUNK = 16  # tokens; with fewer, a prefill would spend its time on reading the weights
+
+
+def token_work(position: int) -> float:
+    return 1 + position / CONTEXT_PER_WORK
 
 
 def work_of(rows: list[Row]) -> float:
-    return STEP_WORK + sum(len(row.token_ids) * (1 + row.start / CONTEXT_PER_WORK) for row in rows)
+    return STEP_WORK + sum(len(row.token_ids) * token_work(row.start) for row in rows)
 
 
 class Pace:
     def __init__(self, stall_timeout_s: float) -> None:
         self._stall_timeout_s = stall_timeout_s
         self._seconds_per_work: deque[float] = deque([0.0], maxlen=3)
+        self._chunk_seconds_per_work: deque[float] = deque(maxlen=4)
         self._patience = 1
         self._memory_budget: int | None = None
         self._hold_s = FIRST_HOLD_S
@@ -33,11 +41,18 @@ class Pace:
             self._grow_at, self._has_grown = now + self._hold_s, True
         return max(1, min(full // self._patience, self._memory_budget or full))
 
+    def gap_work(self) -> float:
+        """The work that fits between two tokens of a stream. Noise only adds time, so the best recent chunk tells."""
+        seconds = min(self._chunk_seconds_per_work, default=0.0) or statistics.median(self._seconds_per_work)
+        return GAP_S / seconds if seconds else math.inf
+
     def silence_limit_s(self, work: float = 0.0) -> float:
         return self._patience * (self._stall_timeout_s + SLACK * work * statistics.median(self._seconds_per_work))
 
-    def note_step(self, work: float, seconds: float) -> None:
+    def note_step(self, work: float, seconds: float, longest_row: int = 1) -> None:
         self._seconds_per_work.append(seconds / work)
+        if longest_row >= LEAST_CHUNK:
+            self._chunk_seconds_per_work.append(seconds / work)
 
     def note_stall(self) -> None:
         """Half the chunk and twice the time. The old timings misled, so the next step alone sets the pace."""

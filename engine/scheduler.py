@@ -3,14 +3,18 @@
 Prefill, decode, prefix hits, preemption and recovery are all "compute the next n tokens under a budget".
 A plan counts as computed from the moment it is made, so the next may be made before it commits, and a
 request may read blocks that another request fills earlier in the same step.
+Drafts alone count for nothing until they are confirmed, so no plan is made on top of one that has any.
 """
 
 import bisect
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from headrace.engine.blocks import BlockPool
+from headrace.engine.pace import LEAST_CHUNK, token_work, work_of
 from headrace.engine.sequence import Sequence
+from headrace.engine.speculation.policy import Speculator
 from headrace.engine.waiting import WaitingLine
 from headrace.engine.worker.protocol import Row, Sampled, Score
 
@@ -22,10 +26,13 @@ class Plan:
     rows: list[Row] = field(default_factory=list)
     owners: list[tuple[Sequence, int]] = field(default_factory=list)  # each row's sequence, and its epoch then
     num_samples: int = 0
+    work: float = math.inf  # still free for prefills
+    has_drafts: bool = False
+    uses_draft_model: bool = False
 
     @property
     def has_room(self) -> bool:
-        return self.budget > 0 and self.num_samples < self.max_samples
+        return self.budget > 0 and self.num_samples < self.max_samples and self.work > 0
 
     @property
     def num_tokens(self) -> int:
@@ -35,7 +42,14 @@ class Plan:
 class Scheduler:
     """At most one plan is in flight while the next is made, and plans commit in order."""
 
-    def __init__(self, num_blocks: int, block_size: int, max_running: int, prefix_cache: bool = True) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        max_running: int,
+        prefix_cache: bool = True,
+        speculator: Speculator | None = None,
+    ) -> None:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
         self.max_running = max_running
@@ -44,6 +58,9 @@ class Scheduler:
         self.waiting = WaitingLine()
         self.implicated: set[Sequence] = set()  # in a step that crashed, and not yet past that point
         self.num_preemptions = 0
+        self.num_drafted = self.num_accepted = 0  # tokens
+        self._speculator = speculator
+        self._has_drafts_in_flight = False
 
     def add(self, sequence: Sequence) -> None:
         """It must fit the pool alone at its greatest length."""
@@ -58,37 +75,50 @@ class Scheduler:
         else:
             self._evict(sequence)
 
-    def plan(self, budget: int, max_samples: int | None = None) -> Plan | None:
+    def plan(self, budget: int, max_samples: int | None = None, max_work: float = math.inf) -> Plan | None:
+        """`max_work` bounds a step only if streams are waiting for it."""
+        if self._has_drafts_in_flight:
+            return None
         plan = Plan(budget, max_samples or budget)
         if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
             self._plan_alone(plan, min(suspects))
         else:
             self._displace_background()
-            self._plan_prefills(plan, self._plan_decodes(plan))
+            prefilling = self._plan_decodes(plan)
+            if num_decodes := len(plan.rows):
+                plan.work = max(1.0, max_work - work_of(plan.rows))
+            self._plan_prefills(plan, prefilling)
+            if self._speculator and 0 < num_decodes == len(plan.rows) and not self.implicated:
+                self._plan_drafts(plan, self._speculator)
         return plan if plan.rows else None
 
-    def commit(self, plan: Plan, sampled: Sampled) -> list[tuple[Sequence, int, Score | None]]:
-        """Return each sequence's new token. The caller removes the sequences that are done."""
-        committed, index, num_scores = [], 0, 0
-        for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True):
-            scores = []
+    def commit(self, plan: Plan, sampled: Sampled) -> Iterator[tuple[Sequence, int, Score | None]]:
+        """Yield the new tokens one by one. The caller removes a sequence that is done, and gets no more of it."""
+        if plan.has_drafts:
+            self._has_drafts_in_flight = False
+        index = num_scores = 0
+        for number, (row, (sequence, epoch)) in enumerate(zip(plan.rows, plan.owners, strict=True)):
+            draft = sampled.drafts[number] if plan.uses_draft_model else row.draft
+            count = row.num_samples - row.num_drafts + len(draft)
+            samples, scores = sampled.token_ids[index : (index := index + count)], []
             if row.choice.top_logprobs is not None:
-                scores = sampled.scores[num_scores : (num_scores := num_scores + row.num_samples)]
-            index += row.num_samples
+                scores = sampled.scores[num_scores : (num_scores := num_scores + count)]
             if epoch != sequence.epoch:
                 continue
-            end = row.start + len(row.token_ids)
-            if sequence.num_crashes and end >= sequence.crashed_at:
+            if sequence.num_crashes and row.end >= sequence.crashed_at:
                 sequence.clear_suspicion()
                 self.implicated.discard(sequence)
             if row.targets:
                 sequence.prompt_scores += scores[: len(row.targets)]
-            if row.num_samples > len(row.targets):
-                sequence.token_ids.append(token_id := sampled.token_ids[index - 1])
-                if sequence.num_computed == end:  # otherwise a later plan is waiting for a sample of its own
+            if row.num_drafts:
+                if self._speculator and plan.uses_draft_model:
+                    self._speculator.note_model_draft(sequence, draft, samples)
+                yield from self._verify(sequence, draft, samples, scores)
+            elif count > len(row.targets):
+                sequence.token_ids.append(samples[-1])
+                if sequence.num_computed == row.end:  # otherwise a later plan is waiting for a sample of its own
                     sequence.pending_sample = None
-                committed.append((sequence, token_id, scores[-1] if scores else None))
-        return committed
+                yield sequence, samples[-1], scores[-1] if scores else None
 
     def blame(self, plans: list[Plan]) -> list[Sequence]:
         """Note who was in flight at a crash, and return those that have now crashed too often alone."""
@@ -96,7 +126,7 @@ class Scheduler:
         for plan in plans:
             for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True):
                 if epoch == sequence.epoch:
-                    spans[sequence] = range(spans.get(sequence, row).start, row.start + len(row.token_ids))
+                    spans[sequence] = range(spans.get(sequence, row).start, row.end)
         is_alone = len({sequence for plan in plans for sequence, _ in plan.owners}) == 1
         for sequence, span in spans.items():
             sequence.note_crash(span, is_alone=is_alone)
@@ -108,6 +138,7 @@ class Scheduler:
         while self.running:
             self._send_back(self.running[-1])
         self.pool.forget_prefixes()
+        self._has_drafts_in_flight = False
 
     def _displace_background(self) -> None:
         """Before anything is planned, make room for the best waiting request at the cost of background ones."""
@@ -145,6 +176,37 @@ class Scheduler:
                 self._add_row(plan, sequence)
             else:
                 return
+
+    def _plan_drafts(self, plan: Plan, speculator: Speculator) -> None:
+        """Drafts get what is left of the step, and of the pool."""
+        room = min(plan.budget, plan.max_samples - plan.num_samples, plan.work)
+        drafts = speculator.propose([sequence for sequence, _ in plan.owners], int(room))
+        for index, draft in drafts.tokens.items():
+            row, (sequence, _) = plan.rows[index], plan.owners[index]
+            while len(sequence.blocks) * self.block_size < row.end + len(draft) and self.pool.num_free:
+                sequence.blocks.append(self.pool.allocate())
+            if draft := draft[: len(sequence.blocks) * self.block_size - row.end]:
+                row.token_ids += draft
+                row.blocks, row.num_drafts, row.num_samples = sequence.blocks.tobytes(), len(draft), 1 + len(draft)
+                plan.has_drafts, plan.uses_draft_model = True, drafts.by_model
+        self._has_drafts_in_flight = plan.has_drafts
+
+    def _verify(
+        self, sequence: Sequence, draft: list[int], samples: list[int], scores: list[Score]
+    ) -> Iterator[tuple[Sequence, int, Score | None]]:
+        """A sample is the plain one as long as every draft before it was right."""
+        epoch, sequence.pending_sample = sequence.epoch, None
+        self.num_drafted += len(draft)
+        for index, token_id in enumerate(samples):
+            sequence.token_ids.append(token_id)
+            yield sequence, token_id, scores[index] if scores else None
+            if epoch != sequence.epoch or index == len(draft) or token_id != draft[index]:
+                break
+            self.num_accepted += 1
+            sequence.num_computed += 1
+            self._publish(sequence)
+        while len(sequence.blocks) * self.block_size >= sequence.num_computed + self.block_size:
+            self.pool.release(sequence.blocks.pop())
 
     def _plan_alone(self, plan: Plan, suspect: Sequence) -> None:
         while suspect in self.waiting and not self._admit(suspect):
@@ -212,7 +274,7 @@ class Scheduler:
 
     def _add_row(self, plan: Plan, sequence: Sequence) -> None:
         start = sequence.num_computed
-        end = min(sequence.length, start + plan.budget)
+        end = min(sequence.length, start + int(min(plan.budget, max(LEAST_CHUNK, plan.work / token_work(start)))))
         targets: list[int] = []
         if len(sequence.prompt_scores) < sequence.num_scores_wanted:
             first = max(start, len(sequence.prompt_scores))
@@ -231,11 +293,13 @@ class Scheduler:
         plan.rows.append(row)
         plan.owners.append((sequence, sequence.epoch))
         plan.budget -= end - start
+        plan.work -= (end - start) * token_work(start)
         plan.num_samples += row.num_samples
-        if self.prefix_cache:
-            self._publish(sequence)
+        self._publish(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
+        if not self.prefix_cache:
+            return
         num_full = min(sequence.num_computed, len(sequence.token_ids)) // self.block_size
         for index in range(sequence.num_published, num_full):
             self.pool.publish(sequence.blocks[index], sequence.prefix(index, self.block_size))
@@ -250,7 +314,7 @@ class Scheduler:
         self.waiting.add(sequence)
 
     def _evict(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        del self.running[self.running.index(sequence, bisect.bisect_left(self.running, sequence))]
         while sequence.blocks:  # last first, so that a prefix outlives its continuations in the cache
             self.pool.release(sequence.blocks.pop())
         sequence.num_computed = sequence.num_published = 0

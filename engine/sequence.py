@@ -4,6 +4,8 @@ import hashlib
 from array import array
 from collections.abc import Iterable
 
+from headrace.engine.speculation.lookup import Lookup
+from headrace.engine.speculation.tally import Tally
 from headrace.engine.worker.protocol import Choice, Score
 
 # Requests go in order of arrival, shifted by these head starts. The order never changes, so nobody starves.
@@ -50,6 +52,10 @@ class Sequence:
         self.num_cached: int | None = None  # prompt tokens that came from the prefix cache at its first step
         self.pending_sample: int | None = None  # where its next token stands among the samples of the step in flight
         self.epoch = 0  # rises when it loses its blocks, which voids its rows in flight
+
+        self.lookup = Lookup()
+        self.draft_model_tally = Tally()
+        self.num_seen_by_draft_model = 0  # an estimate, for costs alone: the worker knows what it lacks
 
         self.num_crashes = 0  # of workers that were running it, since it last got further
         self.num_lone_crashes = 0

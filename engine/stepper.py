@@ -35,7 +35,7 @@ class Stepper:
         began = time.monotonic()
         while True:
             while len(self.in_flight) < ready.steps_in_flight and (plan := self._plan(ready)):
-                team.send(Step(plan.rows))
+                team.send(Step(plan.rows, plan.uses_draft_model))
                 self.in_flight.append(plan)
             work = work_of(self.in_flight[0].rows) if self.in_flight else 0.0
             team.limit_s = self._pace.silence_limit_s(work)
@@ -47,8 +47,9 @@ class Stepper:
             reply = await team.receive()
             began, seconds = (now := time.monotonic()), now - began
             if isinstance(reply, Sampled):
-                self._pace.note_step(work, seconds)
-                self._commit(self.in_flight.popleft(), reply)
+                plan = self.in_flight.popleft()
+                self._pace.note_step(work, seconds, max(row.end - row.start for row in plan.rows))
+                self._commit(plan, reply)
             else:
                 await self._shrink(team, reply)
 
@@ -75,7 +76,8 @@ class Stepper:
             return None  # one step at a time, so that a crash points at the right requests
         if any(s.is_guided and s.pending_sample is not None for plan in self.in_flight for s, _ in plan.owners):
             return None
-        return self._scheduler.plan(self._pace.budget(ready.max_batch_tokens, time.monotonic()), ready.max_samples)
+        budget = self._pace.budget(ready.max_batch_tokens, time.monotonic())
+        return self._scheduler.plan(budget, ready.max_samples, self._pace.gap_work())
 
     def _commit(self, plan: Plan, sampled: Sampled) -> None:
         for sequence, token_id, score in self._scheduler.commit(plan, sampled):

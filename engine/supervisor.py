@@ -15,6 +15,7 @@ from headrace.engine.models.spec import ModelSpec, Report
 from headrace.engine.pace import Pace, work_of
 from headrace.engine.routing import Affinity
 from headrace.engine.scheduler import Scheduler
+from headrace.engine.speculation.policy import Speculator
 from headrace.engine.stepper import Stepper, with_traceback
 from headrace.engine.worker.launch import RankProcess, launch_locally
 from headrace.engine.worker.protocol import Choice, Fault, Load, Ready, Row, Step
@@ -130,9 +131,11 @@ class Supervisor:
         self._pace.note_step(work_of(rows), time.monotonic() - began)
 
     def _open_service(self, readies: list[Ready]) -> Service:
-        num_blocks, block_size = min(ready.num_blocks for ready in readies), readies[0].block_size
-        max_running = min(self._settings.max_running, readies[0].max_batch_tokens)
-        scheduler = Scheduler(num_blocks, block_size, max_running, self._settings.prefix_cache)
+        settings, first = self._settings, readies[0]
+        num_blocks, block_size = min(ready.num_blocks for ready in readies), first.block_size
+        max_running = min(settings.max_running, first.max_batch_tokens)
+        speculator = Speculator.of(first, settings.speculative_tokens) if settings.speculative_tokens else None
+        scheduler = Scheduler(num_blocks, block_size, max_running, settings.prefix_cache, speculator)
         stepper = Stepper(scheduler, self._ledger, self._pace, self._clear_strikes)
         return Service(scheduler, stepper, Affinity(scheduler), num_blocks * block_size)
 

@@ -1,7 +1,8 @@
 """Steps through a GPU's stream: one copy in, the forward pass, one copy out, and no waiting in between."""
 
 import bisect
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -16,7 +17,7 @@ from headrace.engine.worker.cuda_packet import PacketWriter, packet_words
 from headrace.engine.worker.cuda_progress import MarkedKernels
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import Limits
-from headrace.engine.worker.protocol import Sampled, Step
+from headrace.engine.worker.protocol import Row, Sampled, Step
 from headrace.engine.worker.scores import SampleReader, is_scored
 from headrace.kernels.interface import Kernels, Scores
 
@@ -67,6 +68,7 @@ class Pipeline:
         stage = self._stages[self._num_launched % STEPS_IN_FLIGHT]
         if stage.is_in_use:
             raise RuntimeError(f"a step was launched while {STEPS_IN_FLIGHT} were in flight")
+        step = self._for_replay(step)
         size = self._graph_size(step)
         contents = stage.writer.write(step.rows, size)
         try:
@@ -89,6 +91,13 @@ class Pipeline:
     def progress(self) -> int:
         return self._num_launched + self._kernels.progress()
 
+    def _for_replay(self, step: Step) -> Step:
+        """A step with drafts fits a graph as rows of one token, which read each other's keys from the pool."""
+        if not any(row.num_drafts for row in step.rows):
+            return step
+        split = Step([part for row in step.rows for part in _split(row)])
+        return split if self._graph_size(split) else step
+
     def _graph_size(self, step: Step) -> int:
         """0 for a step that runs eagerly."""
         index = bisect.bisect_left(self._graph_sizes, len(step.rows))
@@ -107,3 +116,12 @@ class Pipeline:
         sampled = stage.reader.read(step.rows)
         stage.is_in_use = False
         return sampled
+
+
+def _split(row: Row) -> Iterator[Row]:
+    if not row.num_drafts:
+        yield row
+        return
+    for index, token_id in enumerate(row.token_ids):
+        history = row.history + array("i", row.token_ids[:index]).tobytes() if row.choice.has_penalties else b""
+        yield Row([token_id], row.start + index, row.blocks, row.choice, 1, history, row.mask)

@@ -66,10 +66,21 @@ class Row(msgspec.Struct, array_like=True):
     history: bytes = b""  # with penalties: the `start` tokens before this row, as native int32
     mask: bytes = b""  # a bit for each allowed token, lowest first, in whole 32-bit words; empty allows all
     targets: list[int] = []  # the first so many samples are not chosen: these tokens are scored in their place
+    num_drafts: int = 0  # the last so many tokens are guesses
+
+    @property
+    def end(self) -> int:
+        """The position after its last token that is no guess."""
+        return self.start + len(self.token_ids) - self.num_drafts
+
+    @property
+    def draft(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_drafts :]
 
 
 class Step(msgspec.Struct, frozen=True, tag=True):
     rows: list[Row]
+    uses_draft_model: bool = False  # the worker puts that model's guesses in the place of the rows', or fewer
 
 
 class Progress(msgspec.Struct, frozen=True, tag=True):
@@ -88,6 +99,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     steps_in_flight: int = 1  # 2 lets the engine plan the next step while this one runs
     warnings: tuple[str, ...] = ()
     deterministic: bool = True  # an answer does not depend on its batch
+    draft_cost: float | None = None  # the time of the draft model's step, as a share of the served model's
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):
@@ -101,6 +113,7 @@ class Score(msgspec.Struct, frozen=True, array_like=True):
 class Sampled(msgspec.Struct, frozen=True, tag=True):
     token_ids: list[int]  # every sample of the step, in row order; -1 where the logits were not finite
     scores: list[Score] = []  # for every sample of the rows that have `top_logprobs`, in the same order
+    drafts: list[list[int]] = []  # of every row, if the step used the draft model
 
 
 class Fault(msgspec.Struct, frozen=True, tag=True):

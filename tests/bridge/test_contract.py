@@ -153,7 +153,7 @@ def test_priority_overtakes(engine):
 def test_a_reader_that_never_reads_delays_nobody(engine):
     ignored = engine.llm.stream("ignored", **LONG)
     assert engine.llm.generate("other", max_tokens=5).usage.completion_tokens == 5
-    wait_until(lambda: len(engine.faults.step_sizes()) >= LONG["max_tokens"])
+    engine.wait_for(running=0)
     engine.llm.generate("behind its last token", max_tokens=1)
     chunks = list(ignored)
     assert len(chunks) < 20 and sum(len(chunk.token_ids) for chunk in chunks) == LONG["max_tokens"]

@@ -21,6 +21,16 @@ def test_one_slow_step_does_not_blunt_the_watchdog():
     assert pace.silence_limit_s(work_of(rows(256))) < 6
 
 
+def test_the_work_between_two_tokens_follows_the_best_recent_chunk():
+    pace = Pace(5)
+    for _ in range(3):
+        pace.note_step(17, 0.017)
+    assert round(pace.gap_work()) == 250
+    for seconds in (0.5, 3.0):
+        pace.note_step(250, seconds, longest_row=234)
+    assert round(pace.gap_work()) == 125
+
+
 def test_a_stall_halves_the_chunk_and_doubles_the_time_until_recovery():
     pace = Pace(5)
     pace.note_stall()

@@ -4,13 +4,16 @@ import zlib
 from array import array
 from collections import Counter, deque
 
+import msgspec
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from headrace.engine.blocks import BlockPool
+from headrace.engine.pace import LEAST_CHUNK, work_of
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import PRIORITY_STEP_S, Sequence
+from headrace.engine.speculation.policy import Speculator
 from headrace.engine.worker.protocol import Choice, Sampled, Score
 
 BLOCK = 4
@@ -46,8 +49,17 @@ class ListWorker:
         def slot(row, position):
             return array("i", row.blocks)[position // BLOCK], position % BLOCK
 
+        def with_guesses(row):
+            """Mostly right, and at times fewer than were asked for."""
+            known = row.token_ids[: row.end - row.start]
+            tokens = [*(self.slots[slot(row, row.start - 1)] if row.start else ()), *known]
+            count = max(0, row.num_drafts - row.start % 3)
+            draft = [2 if n % 5 == 0 else token for n, token in enumerate(answer(tokens, count))][row.end :]
+            return msgspec.structs.replace(row, token_ids=known + draft, num_drafts=count, num_samples=1 + count)
+
+        rows = [with_guesses(row) if plan.uses_draft_model and row.num_drafts else row for row in plan.rows]
         written = Counter()
-        for row in plan.rows:
+        for row in rows:
             prefix = self.slots[slot(row, row.start - 1)] if row.start else ()
             for position, token in enumerate(row.token_ids, row.start):
                 prefix += (token if token >= 0 else self.samples[~token],)
@@ -55,7 +67,7 @@ class ListWorker:
                 written[slot(row, position)] += 1
         assert set(written.values()) == {1}
         self.samples, scores = [], []
-        for row in plan.rows:
+        for row in rows:
             end = row.start + len(row.token_ids)
             tokens = self.slots[slot(row, end - 1)]
             assert [self.slots[slot(row, position)] for position in range(end)] == [tokens[: n + 1] for n in range(end)]
@@ -64,7 +76,7 @@ class ListWorker:
                 self.samples.append(row.targets[index] if index < len(row.targets) else next_token(seen))
                 if row.choice.top_logprobs is not None:
                     scores.append(score_of((*seen, self.samples[-1])))
-        return Sampled(self.samples, scores)
+        return Sampled(self.samples, scores, [row.draft for row in rows] if plan.uses_draft_model else [])
 
 
 def step(scheduler, worker, budget=64):
@@ -83,9 +95,16 @@ def finish(scheduler, worker, budget=64):
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(num_blocks=st.integers(8, 20), max_running=st.integers(1, 6), cache=st.booleans())
-    def start(self, num_blocks, max_running, cache):
-        self.scheduler, self.worker = Scheduler(num_blocks, BLOCK, max_running, cache), ListWorker()
+    @initialize(
+        num_blocks=st.integers(8, 20),
+        max_running=st.integers(1, 6),
+        cache=st.booleans(),
+        drafts=st.sampled_from([6, 2, 0]),
+        model_cost=st.sampled_from([None, 0.01]),
+    )
+    def start(self, num_blocks, max_running, cache, drafts, model_cost):
+        speculator = Speculator(drafts, step_rows=1000, model_cost=model_cost) if drafts else None
+        self.scheduler, self.worker = Scheduler(num_blocks, BLOCK, max_running, cache, speculator), ListWorker()
         self.in_flight, self.live, self.endings, self.submitted = deque(), {}, Counter(), []
 
     def end(self, ended):
@@ -100,9 +119,12 @@ class Machine(RuleBasedStateMachine):
         ends_after=st.integers(1, 24),
         priority=st.integers(-1, 1),
         scored=st.booleans(),
+        min_tokens=st.integers(0, 6),
+        guided=st.sampled_from([False, False, True]),
     )
-    def submit(self, shared, own, count, ends_after, priority, scored):
+    def submit(self, shared, own, count, ends_after, priority, scored, min_tokens, guided):
         new = sequence([1] * shared + own, count, arrival=len(self.submitted), priority=priority, scores_prompt=scored)
+        new.min_len, new.early_mask, new.is_guided = len(new.token_ids) + min_tokens, b"early", guided
         self.live[new] = answer(new.token_ids, min(count, ends_after))  # as at a stop string, which nobody foresees
         self.submitted.append(new)
         self.scheduler.add(new)
@@ -113,9 +135,15 @@ class Machine(RuleBasedStateMachine):
         self.end(list(self.live)[index % len(self.live)])
 
     @precondition(lambda self: len(self.in_flight) < 2)
-    @rule(budget=st.integers(1, 24), max_samples=st.integers(1, 8))
-    def plan(self, budget, max_samples=3):
-        if plan := self.scheduler.plan(budget, max_samples):
+    @rule(budget=st.integers(1, 24), max_samples=st.integers(1, 8), max_work=st.integers(1, 60))
+    def plan(self, budget, max_samples=6, max_work=60):
+        if plan := self.scheduler.plan(budget, max_samples, max_work):
+            assert not any(earlier.has_drafts for earlier in self.in_flight)
+            for row, (owner, _) in zip(plan.rows, plan.owners, strict=True):
+                end = row.start + len(row.token_ids)
+                assert end < owner.max_len and not (row.num_drafts and owner.is_guided)
+                if row.num_samples > len(row.targets):
+                    assert bool(row.mask) == (row.end < owner.min_len) == (end < owner.min_len)
             assert plan.num_tokens <= budget
             assert sum(row.num_samples for row in plan.rows) <= max_samples
             self.in_flight.append(plan)
@@ -126,7 +154,8 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def commit(self):
         plan = self.in_flight.popleft()
-        for advanced, *_ in self.scheduler.commit(plan, self.worker.run(plan)):
+        for advanced, _, score in self.scheduler.commit(plan, self.worker.run(plan)):
+            assert score == (None if advanced.choice.top_logprobs is None else score_of(advanced.token_ids.tolist()))
             wanted = range(2, advanced.num_scores_wanted + 2)
             assert advanced.prompt_scores == [score_of(tuple(advanced.token_ids[:end])) for end in wanted]
             expected = self.live[advanced]
@@ -167,6 +196,8 @@ class Machine(RuleBasedStateMachine):
         assert all(one in scheduler.waiting and not one.blocks for one in waiting)
         assert scheduler.waiting.num_tokens == sum(len(one.token_ids) for one in waiting)
         assert scheduler.implicated <= set(self.live)
+        if not self.in_flight:  # so a draft's blocks can never be what another request lacks
+            assert all((len(one.blocks) - 1) * BLOCK < len(one.token_ids) for one in scheduler.running)
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -206,6 +237,24 @@ def test_a_long_prefill_leaves_room_for_streams_and_short_prompts():
         (short, 2),
         (long, 13),
     ]
+
+
+def test_a_prefill_is_bounded_by_its_work_only_while_a_stream_waits():
+    def chunks(max_work, *others):
+        scheduler, worker, plans = Scheduler(2000, BLOCK, 8), ListWorker(), []
+        for other in others:
+            scheduler.add(other)
+            step(scheduler, worker)
+        scheduler.add(long := sequence([2] * 4096, arrival=1.0))
+        while long.num_computed < 4096:
+            plans.append(plan := scheduler.plan(256, 8, max_work))
+            list(scheduler.commit(plan, Sampled([0] * plan.num_samples)))
+        return [len(plan.rows[-1].token_ids) for plan in plans], max(work_of(plan.rows) for plan in plans)
+
+    assert set(chunks(300)[0]) == {256}
+    sizes, most_work = chunks(300, sequence([1], 500))
+    assert sizes[0] == 255 and sizes[-2] < 150 and most_work <= 300
+    assert set(chunks(1, sequence([1], 500))[0]) == {LEAST_CHUNK}
 
 
 def test_priority_is_a_head_start_that_waiting_makes_up_for():
