@@ -16,6 +16,7 @@ from headrace.kernels.interface import (
     Batch,
     Count,
     Int4Weight,
+    Int8Weight,
     SamplingBatch,
     Scores,
     Weight,
@@ -46,6 +47,9 @@ class ReferenceKernels:
         bias = None if weight.bias is None else weight.bias.to(self.device, torch.float32, copy=True)
         if isinstance(weight, Weight):
             return Weight(weight.matrix.to(self.device, self.dtype, copy=True), bias)
+        if isinstance(weight, Int8Weight):
+            codes, scales = (part.to(self.device, copy=True) for part in (weight.codes, weight.scales))
+            return Int8Weight(codes, scales, bias)
         codes, zeros, scales = (part.to(self.device, copy=True) for part in (weight.codes, weight.zeros, weight.scales))
         order = None if weight.order is None else weight.order.to(self.device, copy=True)
         return Int4Weight(codes, zeros, scales, weight.group_size, order, bias)
@@ -168,8 +172,11 @@ def stack(gate: AnyWeight, up: AnyWeight) -> AnyWeight:
     if isinstance(gate, Weight) and isinstance(up, Weight):
         matrix = torch.cat([gate.matrix, up.matrix])
         return Weight(matrix, _stack_biases(gate.bias, up.bias, len(gate.matrix)))
-    if isinstance(gate, Weight) or isinstance(up, Weight):
-        raise ValueError("the halves of a gated layer must both be quantised, or neither")
+    if isinstance(gate, Int8Weight) and isinstance(up, Int8Weight):
+        bias = _stack_biases(gate.bias, up.bias, len(gate.codes))
+        return Int8Weight(torch.cat([gate.codes, up.codes]), torch.cat([gate.scales, up.scales]), bias)
+    if not (isinstance(gate, Int4Weight) and isinstance(up, Int4Weight)):
+        raise ValueError("the halves of a gated layer must both be quantised alike, or neither")
     if gate.group_size != up.group_size or not _same_order(gate.order, up.order):
         raise ValueError("the halves of a quantised gated layer must have the same group size and column order")
     return Int4Weight(
@@ -202,6 +209,8 @@ def _stack_biases(gate: Tensor | None, up: Tensor | None, outputs: int) -> Tenso
 def _project(x: Tensor, layer: AnyWeight) -> Tensor:
     if isinstance(layer, Weight):
         return functional.linear(x.float(), layer.matrix.float(), layer.bias)
+    if isinstance(layer, Int8Weight):
+        return functional.linear(x.float(), layer.codes.float().mul_(layer.scales[:, None]), layer.bias)
     if layer.order is not None:
         x = torch.where(layer.order >= 0, x[:, layer.order], 0)
     return functional.linear(x.float(), dequantize(layer), layer.bias)

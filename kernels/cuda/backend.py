@@ -5,14 +5,25 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from headrace.kernels.cuda import attention, int4, matmul, rotary, rowwise, sampling, scoring
+from headrace.kernels.cuda import attention, int4, int8, matmul, rotary, rowwise, sampling, scoring
 from headrace.kernels.cuda.int4 import Int4Matrix
+from headrace.kernels.cuda.int8 import Int8Matrix
 from headrace.kernels.cuda.matmul import DenseMatrix
 from headrace.kernels.cuda.tiles import ROW_THRESHOLDS
-from headrace.kernels.interface import Activation, AnyWeight, Attention, Batch, Count, SamplingBatch, Scores, Weight
+from headrace.kernels.interface import (
+    Activation,
+    AnyWeight,
+    Attention,
+    Batch,
+    Count,
+    Int8Weight,
+    SamplingBatch,
+    Scores,
+    Weight,
+)
 from headrace.kernels.reference import stack
 
-AnyMatrix = DenseMatrix | Int4Matrix
+AnyMatrix = DenseMatrix | Int4Matrix | Int8Matrix
 
 # With fewer rows a layer is bound by memory, and cuBLAS has nothing to gain.
 _LEAST_CUBLAS_ROWS = 33
@@ -41,6 +52,8 @@ class TritonKernels:
     def pack(self, weight: AnyWeight) -> AnyMatrix:
         if isinstance(weight, Weight):
             return matmul.pack(weight, self.device, self.dtype)
+        if isinstance(weight, Int8Weight):
+            return int8.pack(weight, self.device, self.dtype)
         return int4.pack(weight, self.device, self.dtype)
 
     def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> AnyMatrix:
@@ -48,6 +61,8 @@ class TritonKernels:
 
     def unpack(self, matrix: AnyMatrix) -> AnyWeight:
         """The layer as the reference kernels take it. Only int4 codes and a bias are copied."""
+        if isinstance(matrix, Int8Matrix):
+            return int8.unpack(matrix)
         return matmul.unpack(matrix) if isinstance(matrix, DenseMatrix) else int4.unpack(matrix)
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> attention.PagedCache:
@@ -83,6 +98,8 @@ class TritonKernels:
         self._launches += 1
         if isinstance(matrix, Int4Matrix):
             int4.project(rows.value, x, matrix, None, out)
+        elif isinstance(matrix, Int8Matrix):
+            int8.project(rows.value, x, matrix, None, out)
         elif self.deterministic or rows.value < _LEAST_CUBLAS_ROWS or out.dtype != x.dtype:
             matmul.project(rows.value, x, matrix, None, out)
         else:
@@ -92,6 +109,8 @@ class TritonKernels:
         self._launches += 1
         if isinstance(matrix, Int4Matrix):
             int4.project(rows.value, x, matrix, activation, out)
+        elif isinstance(matrix, Int8Matrix):
+            int8.project(rows.value, x, matrix, activation, out)
         else:
             matmul.project(rows.value, x, matrix, activation, out)
 

@@ -1,4 +1,4 @@
-"""What the dense and the int4 matmul share: where a program's tile lies, and what becomes of its sums."""
+"""What the dense and the quantised matmuls share: where a program's tile lies, and what becomes of its sums."""
 
 import math
 from typing import Any

@@ -43,12 +43,21 @@ INT4_TILES = (
     Tile(32, 64, 128, warps=4, stages=5),
     Tile(16, 64, 256, warps=4, stages=5),
 )
+# Here too the weights are the left operand.
+INT8_TILES = (
+    Tile(128, 128, 64, warps=8, stages=4),
+    Tile(64, 64, 128, warps=4, stages=4),
+    Tile(32, 64, 128, warps=4, stages=5),
+    Tile(16, 64, 256, warps=4, stages=4),
+)
 
 
-def choose_tile(card: Card, rows: int, outputs: int, item_size: int, *, int4: bool) -> Tile:
+def choose_tile(card: Card, rows: int, outputs: int, item_size: int, *, int4: bool, int8: bool = False) -> Tile:
     """The largest tile that gives most multiprocessors a program, or else the smallest."""
     band_rows = next((most for most in ROW_THRESHOLDS if rows <= most), 2 * ROW_THRESHOLDS[-1])
-    fitted = [_fit(tile, card, item_size, int4) for tile in (INT4_TILES if int4 else DENSE_TILES)]
+    weight_bits = 5 if int4 else 8 if int8 else 8 * item_size  # for int4, a code and a share of its zero and scale
+    tiles = INT4_TILES if int4 else INT8_TILES if int8 else DENSE_TILES
+    fitted = [_fit(tile, card, item_size, weight_bits, int4) for tile in tiles]
     usable = [tile for tile in fitted if tile.rows <= band_rows and tile.stages >= _LEAST_STAGES]
     for tile in usable:
         programs = band_rows // tile.rows * -(-outputs // tile.outputs)
@@ -57,9 +66,8 @@ def choose_tile(card: Card, rows: int, outputs: int, item_size: int, *, int4: bo
     return usable[-1]
 
 
-def _fit(tile: Tile, card: Card, item_size: int, int4: bool) -> Tile:
+def _fit(tile: Tile, card: Card, item_size: int, weight_bits: int, int4: bool) -> Tile:
     """Cut the pipeline to the stages that the card's shared memory holds."""
     depth = tile.depth if int4 else tile.depth * 2 // item_size
-    weight_bits = 5 if int4 else 8 * item_size  # a code, and at most one bit of its group's zero and scale
     stage_bytes = depth * (tile.rows * item_size + tile.outputs * weight_bits // 8)
     return replace(tile, depth=depth, stages=min(tile.stages, card.shared_memory // stage_bytes))

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.interface import AnyWeight, Count, Int4Weight, Kernels, Weight
+from headrace.kernels.interface import AnyWeight, Count, Int4Weight, Int8Weight, Kernels, Weight
 from headrace.kernels.selftest.shapes import LinearShape, Shapes
-from headrace.kernels.selftest.trial import Trial
+from headrace.kernels.selftest.trial import LEAST_PRECISION, Trial
 
 # The reference widens a layer to float32, so it gets a large one in slices of so many weights.
 SLICE_WEIGHTS = 1 << 25
 NARROW_OUTPUTS = 64
 NARROW_ROWS = 20
+# A back end may round the inputs of an int8 layer to 16 bits.
+INT8_PRECISION = 5e-4
 
 
 def check_embed(trial: Trial, shapes: Shapes) -> None:
@@ -30,15 +32,19 @@ def check_embed(trial: Trial, shapes: Shapes) -> None:
 
 def check_linear(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is None):
-        _check_layer(trial, shape, _row_counts(trial), shapes.weight_dtype, trial.kernels.dtype)
+        _check_layer(trial, shape, _row_counts(trial), _weight_dtype(shapes), trial.kernels.dtype)
     head = _sized(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
     counts = [count for count in _row_counts(trial) if count <= shapes.max_sequences]
-    _check_layer(trial, head, counts, shapes.weight_dtype, torch.float32)
+    _check_layer(trial, head, counts, _weight_dtype(shapes), torch.float32)
 
 
 def check_gated_linear(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is not None):
-        _check_layer(trial, shape, _row_counts(trial), shapes.weight_dtype, trial.kernels.dtype)
+        _check_layer(trial, shape, _row_counts(trial), _weight_dtype(shapes), trial.kernels.dtype)
+
+
+def _weight_dtype(shapes: Shapes) -> torch.dtype:
+    return torch.int8 if shapes.int8 else shapes.weight_dtype
 
 
 def _row_counts(trial: Trial) -> list[int]:
@@ -54,14 +60,15 @@ def _check_layer(
     parts = _weights(trial, shape, stored)
     theirs = _expected(trial, shape, parts, x)
     matrix = _packed(trial.kernels, parts)
+    precision = INT8_PRECISION if isinstance(parts[0], Int8Weight) else LEAST_PRECISION
     together = None
     for count in counts:
         # The last rows, so that each has another place in its tile than it had among all.
-        case = f"{count} rows by {_describe(shape)}"
+        case = f"{count} rows by {_describe(shape, parts[0])}"
         out = trial.blank(count, shape.outputs, out_dtype)
         _multiply(trial.kernels, shape, count, trial.buffer_of(x[-count:]), matrix, out)
         ours = trial.live_rows(out, case)
-        trial.expect_close(ours, theirs[-count:], case)
+        trial.expect_close(ours, theirs[-count:], case, precision)
         together = ours if together is None else together
         trial.expect_same(ours, together[-count:], f"{case}, against {counts[0]} rows")
 
@@ -98,7 +105,9 @@ def _weights(trial: Trial, shape: LinearShape, stored: torch.dtype) -> list[AnyW
     """One layer, or a gate and its up projection. Outputs have about unit variance."""
     halves = range(1 if shape.activation is None else 2)
     if shape.group_size is None:
-        return [_dense_weight(trial, shape, stored) for _ in halves]
+        return [
+            _int8_weight(trial, shape) if stored == torch.int8 else _dense_weight(trial, shape, stored) for _ in halves
+        ]
     order = trial.shuffled(shape.inputs) if shape.reordered else None
     return [_int4_weight(trial, shape, shape.group_size, order) for _ in halves]
 
@@ -106,6 +115,12 @@ def _weights(trial: Trial, shape: LinearShape, stored: torch.dtype) -> list[AnyW
 def _dense_weight(trial: Trial, shape: LinearShape, stored: torch.dtype) -> Weight:
     dtype = stored if trial.kernels.dtype == torch.float32 else trial.kernels.dtype
     return Weight(trial.noise(shape.outputs, shape.inputs, dtype=dtype).mul_(shape.inputs**-0.5), _bias(trial, shape))
+
+
+def _int8_weight(trial: Trial, shape: LinearShape) -> Int8Weight:
+    codes = trial.integers(255, shape.outputs, shape.inputs, dtype=torch.uint8).sub_(127).view(torch.int8)
+    spread = 1 + trial.integers(64, shape.outputs) / 64
+    return Int8Weight(codes, spread * shape.inputs**-0.5 / 110, _bias(trial, shape))
 
 
 def _int4_weight(trial: Trial, shape: LinearShape, group_size: int, order: Tensor | None) -> Int4Weight:
@@ -129,9 +144,12 @@ def _sliced(weight: AnyWeight, outputs: slice) -> AnyWeight:
     bias = None if weight.bias is None else weight.bias[outputs]
     if isinstance(weight, Weight):
         return Weight(weight.matrix[outputs], bias)
+    if isinstance(weight, Int8Weight):
+        return Int8Weight(weight.codes[outputs], weight.scales[outputs], bias)
     codes, zeros, scales = weight.codes[outputs], weight.zeros[outputs], weight.scales[outputs]
     return replace(weight, codes=codes, zeros=zeros, scales=scales, bias=bias)
 
 
-def _describe(shape: LinearShape) -> str:
-    return f"{'an int4' if shape.group_size else 'a'} layer of [{shape.outputs}, {shape.inputs}]"
+def _describe(shape: LinearShape, weight: AnyWeight) -> str:
+    kind = "an int8" if isinstance(weight, Int8Weight) else "an int4" if shape.group_size else "a"
+    return f"{kind} layer of [{shape.outputs}, {shape.inputs}]"

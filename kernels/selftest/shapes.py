@@ -46,3 +46,4 @@ class Shapes:
     layer_norms: bool = False  # in place of RMS norms
     gelu_width: int | None = None  # set for an MLP without a gate
     logit_cap: float | None = None
+    int8: bool = False  # the head and the layers without a group size are rounded to it at load

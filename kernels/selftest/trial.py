@@ -68,9 +68,9 @@ class Trial:
             raise Disagreement(f"it wrote past the live rows for {case}")
         return buffer[:-SPARE_ROWS]
 
-    def expect_close(self, ours: Tensor, theirs: Tensor, case: str) -> None:
+    def expect_close(self, ours: Tensor, theirs: Tensor, case: str, least_precision: float = LEAST_PRECISION) -> None:
         """One bound finds a single wrong element, and a tighter one a row that is slightly wrong throughout."""
-        precision = max(torch.finfo(self.kernels.dtype).eps, LEAST_PRECISION)
+        precision = max(torch.finfo(self.kernels.dtype).eps, least_precision)
         theirs = theirs.float()
         distance, size = ours.float() - theirs, _root_mean_square(theirs).clamp(min=1e-6)
         by_element = (distance.abs() / (theirs.abs() + size)).max() / ELEMENT_TOLERANCE

@@ -9,7 +9,7 @@ import torch
 from headrace.engine.models.families import decoder_spec
 from headrace.engine.models.shapes import shapes_of
 from headrace.kernels.cpu import CpuKernels
-from headrace.kernels.interface import Count, Weight
+from headrace.kernels.interface import Count, Int8Weight, Weight
 from headrace.kernels.reference import ReferenceKernels
 from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes, checked
 from headrace.kernels.selftest.run import CHECKS
@@ -260,3 +260,13 @@ def test_the_reference_is_not_tried_against_itself():
     usable, found = check(reference)
     assert usable is reference
     assert (found.results, found.warnings, found.is_deterministic, found.can_capture) == ((), (), False, False)
+
+
+def test_int8_layers_are_tried_when_in_use(cpu):
+    def with_wrong_scales(sound, weight):
+        return sound(replace(weight, scales=weight.scales * 1.01) if isinstance(weight, Int8Weight) else weight)
+
+    shapes = replace(DENSE, int8=True)
+    assert check(cpu, shapes)[1].warnings == ()
+    (warning,) = check(broken("pack", with_wrong_scales, cpu), shapes)[1].warnings
+    assert "kernel linear failed" in warning and "an int8 layer" in warning

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import Count, Int4Weight, Weight
+from headrace.kernels.interface import Count, Int4Weight, Int8Weight, Weight
 from support.triton_compile import CARDS, compile_for_cards, compile_launches
 
 
@@ -92,7 +92,7 @@ def assert_sound(kernel, sm):
     if not kernel.name.endswith("matmul"):
         return
     assert kernel.uses_tensor_cores, kernel
-    if sm == 90 and (kernel.name == "int4_matmul" or int(kernel.constants["ROWS"]) >= 64):
+    if sm == 90 and (kernel.name != "dense_matmul" or int(kernel.constants["ROWS"]) >= 64):
         assert kernel.has_wgmma and not kernel.serialised_wgmma, kernel
     # Operands arrive ahead of their use, 16 bytes at a time.
     assert re.search(r"cp\.async\.cg.*0x10", kernel.ptx), kernel
@@ -117,6 +117,32 @@ def launch_samples():
 def test_a_prefill_and_an_int4_decode_fit_the_smallest_and_the_largest_card():
     for sm, kernels in compile_for_cards(launch_samples, [89, 90]).items():
         assert [kernel.name for kernel in kernels] == ["dense_matmul", "int4_matmul"]
+        for kernel in kernels:
+            assert_sound(kernel, sm)
+
+
+def launch_int8(dtype, row_counts, gates):
+    kernels = TritonKernels("meta", getattr(torch, dtype))
+    half = Int8Weight(empty(4096, 4096, dtype=torch.int8), empty(4096, dtype=torch.float32))
+    for rows in row_counts:
+        x = empty(rows, 4096, dtype=kernels.dtype)
+        if False in gates:
+            kernels.linear(Count(rows), x, kernels.pack(half), x)
+        if True in gates:
+            kernels.gated_linear(Count(rows), x, kernels.pack_gated(half, half), "silu", x)
+
+
+def test_an_int8_decode_compiles():
+    (kernel,) = compile_launches(launch_int8, 90, "bfloat16", [1], [True])
+    assert kernel.name == "int8_matmul"
+    assert_sound(kernel, 90)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_int8_compiles_in_every_band(dtype):
+    for sm, kernels in compile_for_cards(launch_int8, CARDS, dtype, EVERY_BAND, [False, True]).items():
+        assert {kernel.name for kernel in kernels} == {"int8_matmul"}
         for kernel in kernels:
             assert_sound(kernel, sm)
 

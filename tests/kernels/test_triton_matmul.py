@@ -1,12 +1,13 @@
 import dataclasses
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
 
-from headrace.kernels.cuda import TritonKernels, card, int4, matmul
-from headrace.kernels.cuda.tiles import DENSE_TILES, INT4_TILES, ROW_THRESHOLDS, choose_tile
+from headrace.kernels.cuda import TritonKernels, card, int4, int8, matmul
+from headrace.kernels.cuda.tiles import DENSE_TILES, INT4_TILES, INT8_TILES, ROW_THRESHOLDS, choose_tile
 from headrace.kernels.interface import Count, Int4Weight, Weight
 from headrace.kernels.reference import ReferenceKernels, dequantize, stack
 from support.kernel_cases import (
@@ -16,6 +17,7 @@ from support.kernel_cases import (
     noise,
     outputs_of,
     random_int4,
+    random_int8,
     random_weight,
     run_gated,
     run_linear,
@@ -71,6 +73,19 @@ def test_int4_layers_match_the_reference_in_both_layouts(kernels, monkeypatch, s
     assert_matches_reference(kernels, noise(rows, inputs), halves, rng.choice(ACTIVATIONS))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_int8_layers_of_any_shape_match_their_dequantised_weights(kernels, seed):
+    rng = random.Random(seed)
+    rows, outputs, inputs = rng.choice([1, 17, 40]), rng.choice([1, 24, 67]), [1, 15, 64, 264, 515, 512][seed]
+    halves = [random_int8(outputs, inputs, bias=rng.random() < 0.5, seed=half) for half in (1, 2)]
+    dense = [Weight(half.codes * half.scales[:, None], half.bias) for half in halves]
+    x, activation, tolerance = noise(rows, inputs), ACTIVATIONS[seed % 3], TOLERANCES[kernels.dtype]
+    expected = run(ReferenceKernels(), x, dense, activation)
+    for back_end in (kernels, ReferenceKernels()):
+        torch.testing.assert_close(run(back_end, x, halves, activation), expected, atol=tolerance, rtol=tolerance)
+    assert torch.equal(kernels.unpack(kernels.pack_gated(*halves)).codes.cpu(), stack(*halves).codes)
+
+
 def test_int4_codes_mean_what_the_interface_says(kernels):
     codes = torch.tensor([[0x21, 0xF0] + [0] * 14 + [0x98] + [0] * 15], dtype=torch.uint8)
     order = torch.full((64,), -1, dtype=torch.int32)
@@ -99,26 +114,36 @@ def test_activations_survive_large_gates(kernels, activation):
 
 
 @pytest.mark.parametrize("activation", [None, "gelu_tanh"])
-@pytest.mark.parametrize("quantised", [False, True])
-def test_every_tile_gives_the_same_bits(monkeypatch, quantised, activation):
+@pytest.mark.parametrize(
+    ("module", "tiles", "make"),
+    [
+        (matmul, DENSE_TILES, random_weight),
+        (int4, INT4_TILES, partial(random_int4, group_size=96)),
+        (int8, INT8_TILES, random_int8),
+    ],
+    ids=["dense", "int4", "int8"],
+)
+def test_every_tile_gives_the_same_bits(monkeypatch, module, tiles, make, activation):
     kernels, x = TritonKernels(DEVICE, DTYPES[0]), noise(5, 288)
-    halves = [random_int4(20, 288, 96, seed=s) if quantised else random_weight(20, 288, seed=s) for s in (1, 2)]
+    halves = [make(20, 288, seed=seed) for seed in (1, 2)]
     results = []
-    for tile in INT4_TILES if quantised else DENSE_TILES:
+    for tile in tiles:
         shallow = dataclasses.replace(tile, stages=2)  # fits every card
-        monkeypatch.setattr(int4 if quantised else matmul, "choose_tile", lambda *_, tile=shallow, **__: tile)
+        monkeypatch.setattr(module, "choose_tile", lambda *_, tile=shallow, **__: tile)
         with tensor_core_dots():
             results.append(run(kernels, x, halves, activation) if activation else run_logits(kernels, x, halves[0]))
     assert all(same_bits(result, results[0]) for result in results[1:])
 
 
 @pytest.mark.parametrize(
-    "weight", [random_weight(9, 288, bias=True), random_int4(9, 280, 32, padding=8)], ids=["dense", "int4"]
+    "weight",
+    [random_weight(9, 288, bias=True), random_int4(9, 280, 32, padding=8), random_int8(9, 288)],
+    ids=["dense", "int4", "int8"],
 )
 def test_a_row_does_not_depend_on_its_company(kernels, monkeypatch, weight):
     # So small a card takes the largest tile of each band.
     monkeypatch.setattr(card, "STAND_IN", dataclasses.replace(CARDS[90], multiprocessors=1))
-    x = noise(130, 288 if isinstance(weight, Weight) else 280)
+    x = noise(130, 280 if isinstance(weight, Int4Weight) else 288)
     with tensor_core_dots():
         together = run_logits(kernels, x, weight)
         for rows in (slice(129, 130), slice(3, 20), slice(60, 124)):

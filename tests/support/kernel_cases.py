@@ -18,6 +18,7 @@ from headrace.kernels.interface import (
     Batch,
     Count,
     Int4Weight,
+    Int8Weight,
     Kernels,
     SamplingBatch,
     Scores,
@@ -37,6 +38,10 @@ def random_weight(
 ) -> Weight:
     matrix = (noise(outputs, inputs, seed=seed) / math.sqrt(inputs)).to(dtype)
     return Weight(matrix, noise(outputs, seed=seed + 100).to(dtype) if bias else None)
+
+
+def random_int8(outputs: int, inputs: int, *, bias: bool = False, seed: int = 1) -> Int8Weight:
+    return Int8Weight.of(random_weight(outputs, inputs, bias=bias, seed=seed))
 
 
 def random_int4(
