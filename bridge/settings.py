@@ -43,6 +43,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         Literal["auto", "float16", "bfloat16"],
         Meta(description="A GPU's number type. `auto` is bfloat16 for weights stored so, and otherwise float16."),
     ] = "auto"
+    quantization: Annotated[
+        Literal["int8"] | None,
+        Meta(description="`int8` rounds the weights at load, for speed and memory. Default: as they are stored."),
+    ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="Share of a GPU's memory to take. The KV pool gets what the model leaves.")
     ] = 0.9
@@ -65,6 +69,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         Positive | None,
         Meta(description="A worker's KV pool. Default on CPU: its share of 4 GiB, or of a quarter of free memory."),
     ] = None
+    weight_cache_bytes: Annotated[
+        int, Meta(ge=0, lt=2**62, description="Disk space for packed weights, which speed up a CPU start. 0 is off.")
+    ] = 16 << 30
     prefix_cache: Annotated[bool, Meta(description="Compute a prefix that requests share only once.")] = True
     speculative_tokens: Annotated[
         int, Meta(ge=0, le=64, description="Most tokens guessed ahead for a request in one step; 0 turns that off.")

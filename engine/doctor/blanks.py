@@ -11,18 +11,27 @@ from headrace.engine.models.layers import Model, load_model, shard_of, table_row
 from headrace.engine.models.quantization import GROUP_UNIT
 from headrace.engine.models.weights import Checkpoint
 from headrace.engine.worker.protocol import Load
-from headrace.kernels.interface import AnyWeight, Int4Weight, Kernels, Weight
+from headrace.engine.worker.room import int8_weight_bytes
+from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Weight
 
 
 def load_blank_model(load: Load, kernels: Kernels[Any, Any], dtype: torch.dtype) -> tuple[Model[Any], int]:
     """Also gives the bytes of its weights, of which those that are not quantised have the type `dtype`."""
     spec, size, checkpoint = load.decoder, load.settings.tensor_parallel, BlankCheckpoint(dtype)
+    if load.settings.quantization:
+        model = load_model(kernels, spec, checkpoint, load.max_model_len, load.rank, size, _blank_int8)
+        return model, int8_weight_bytes(load, dtype.itemsize)
     if spec.quantization is None:
         return load_model(kernels, spec, checkpoint, load.max_model_len, load.rank, size), checkpoint.num_bytes
     packer = Int4Packer(kernels, spec.quantization.group_size, table_rows(shard_of(spec, load.rank, size)))
     dense = msgspec.structs.replace(spec, quantization=None)
     model = load_model(cast(Kernels[Any, Any], packer), dense, checkpoint, load.max_model_len, load.rank, size)
     return model, checkpoint.num_bytes - packer.num_saved_bytes
+
+
+def _blank_int8(weight: Weight) -> Int8Weight:
+    codes = torch.zeros((), dtype=torch.int8).expand(weight.matrix.shape)
+    return Int8Weight(codes, torch.zeros(len(codes)), weight.bias)
 
 
 class BlankCheckpoint(Checkpoint):

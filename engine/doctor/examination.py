@@ -14,6 +14,7 @@ from headrace import __version__
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
+from headrace.engine.models.quantization import check_quantizable
 from headrace.engine.models.shapes import shapes_of
 from headrace.engine.models.sharding import check_parallel_size
 from headrace.engine.models.spec import DecoderSpec, context_length
@@ -61,6 +62,7 @@ class Examination:
         spec, has_weights = look_up(self._settings.model, self._settings.config_overrides)
         _show("model", f"{self._settings.model}: {spec.family}, {spec.num_layers} layers")
         check_parallel_size(spec, self._settings.tensor_parallel)
+        check_quantizable(spec.quantization, self._settings.quantization)
         if not has_weights:
             _show("", "its weights are not downloaded yet")
         return spec
@@ -73,7 +75,8 @@ class Examination:
         kernels = open_back_end(load, device)
         _show("back end", f"{kernels.name} on {device}, in {str(kernels.dtype).removeprefix('torch.')}")
         self._report(*doubtful_settings(settings, load.decoder, device))
-        shapes = shapes_of(load.decoder, settings.max_running, size=settings.tensor_parallel if spec else 1)
+        size = settings.tensor_parallel if spec else 1
+        shapes = shapes_of(load.decoder, settings.max_running, size=size, int8=bool(settings.quantization))
         with memory.needed_for("the self-test") if memory else contextlib.nullcontext():
             kernels, found = checked(kernels, shapes, lambda line: None)
         _show("self-test", _summary(found, "the model's" if spec else "typical"))

@@ -1,6 +1,6 @@
 """Turn a checkpoint's tensors into a back end's packed layers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, cast
 
@@ -16,6 +16,8 @@ from headrace.kernels.interface import AnyWeight, Attention, Kernels, Matrix, Sc
 
 # With a smaller share of a step's weights, the output layer is not worth the memory of a screen.
 LEAST_SCREENED_SHARE = 0.08
+
+Quantize = Callable[[Weight], AnyWeight]
 
 
 @dataclass(frozen=True)
@@ -67,17 +69,44 @@ def load_model(
     max_model_len: int,
     rank: int = 0,
     size: int = 1,
+    quantize: Quantize | None = None,
 ) -> Model[Matrix]:
+    """`quantize` is applied to every dense linear layer and to the head, but not to the embedding."""
     shard = shard_of(spec, rank, size)
     checkpoint.expect_share(1 / size)
-    loader = _Loader(kernels, spec, shard, checkpoint)
+    loader = _Loader(kernels, spec, shard, checkpoint, quantize)
     # The largest tensors come first, while their passing copies add least to the peak.
     embedding, (head, screen) = loader.embedding_and_head()
-    full, windowed = loader.attentions(max_model_len)
+    full, windowed = attentions(spec, shard, max_model_len, kernels.device)
     layers = [
         loader.layer(index, windowed if index in spec.window_layers else full) for index in range(spec.num_layers)
     ]
     return Model(spec, shard, embedding, loader.positions(), layers, loader.final_norm(), head, screen)
+
+
+def attentions(
+    spec: DecoderSpec, shard: Shard, max_model_len: int, device: torch.device
+) -> tuple[Attention, Attention]:
+    """For layers without a window and with one. All the layers of a kind share its rotary tables."""
+
+    def tables(rope: dict[str, Any]) -> Iterator[Tensor]:
+        return (table.to(device) for table in rotary_tables(rope, spec.rotary_dims, max_model_len))
+
+    cos, sin = tables(spec.rope)
+    full = Attention(
+        num_heads=len(shard.heads),
+        num_kv_heads=len(shard.kv_heads),
+        head_dim=spec.head_dim,
+        scale=spec.score_scale or spec.head_dim**-0.5,
+        cos=cos,
+        sin=sin,
+        interleaved=spec.architecture.interleaved_rotary,
+        norm_eps=spec.norm_eps,
+        soft_cap=spec.score_cap,
+    )
+    if spec.window_rope:
+        cos, sin = tables(spec.window_rope)
+    return full, replace(full, cos=cos, sin=sin, window=spec.window)
 
 
 class _Projection(NamedTuple):
@@ -87,7 +116,15 @@ class _Projection(NamedTuple):
 
 
 class _Loader(Generic[Matrix]):
-    def __init__(self, kernels: Kernels[Matrix, Any], spec: DecoderSpec, shard: Shard, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        kernels: Kernels[Matrix, Any],
+        spec: DecoderSpec,
+        shard: Shard,
+        checkpoint: Checkpoint,
+        quantize: Quantize | None,
+    ) -> None:
+        self._quantize = quantize
         self._kernels = kernels
         self._spec = spec
         self._shard = shard
@@ -112,6 +149,8 @@ class _Loader(Generic[Matrix]):
 
     def _head(self, matrix: Tensor, packed: Matrix | None) -> tuple[Matrix, Any]:
         """The output layer and its screen. A cap could make two logits equal, and a rank sees only its own."""
+        if self._quantize:
+            return self._pack(Weight(matrix)), None
         spec, kernels, screen = self._spec, self._kernels, None
         attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
         share = spec.vocab_size / (spec.vocab_size + spec.num_layers * (attention + 3 * spec.intermediate_size))
@@ -129,31 +168,8 @@ class _Loader(Generic[Matrix]):
     def final_norm(self) -> Norm:
         return self._norm(self._root + self._names.final_norm, self._spec.hidden_size)
 
-    def attentions(self, max_model_len: int) -> tuple[Attention, Attention]:
-        """For layers without a window and with one. All the layers of a kind share its rotary tables."""
-        spec, shard = self._spec, self._shard
-
-        def tables(rope: dict[str, Any]) -> Iterator[Tensor]:
-            return (table.to(self._kernels.device) for table in rotary_tables(rope, spec.rotary_dims, max_model_len))
-
-        cos, sin = tables(spec.rope)
-        full = Attention(
-            num_heads=len(shard.heads),
-            num_kv_heads=len(shard.kv_heads),
-            head_dim=spec.head_dim,
-            scale=spec.score_scale or spec.head_dim**-0.5,
-            cos=cos,
-            sin=sin,
-            interleaved=spec.architecture.interleaved_rotary,
-            norm_eps=spec.norm_eps,
-            soft_cap=spec.score_cap,
-        )
-        if spec.window_rope:
-            cos, sin = tables(spec.window_rope)
-        return full, replace(full, cos=cos, sin=sin, window=spec.window)
-
     def layer(self, index: int, attention: Attention) -> Layer[Matrix]:
-        spec, shard, names, pack = self._spec, self._shard, self._names, self._kernels.pack
+        spec, shard, names, pack = self._spec, self._shard, self._names, self._pack
         layer, hidden = f"{self._root}{names.layers}.{index}.", spec.hidden_size
         query_size, kv_size = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         queries, keys = (
@@ -182,7 +198,13 @@ class _Loader(Generic[Matrix]):
         parts = [_Projection(layer + name, spec.intermediate_size, self._shard.channels) for name in names]
         weights = self._projections(parts, spec.mlp_bias)
         check_fusable(weights)
-        return self._kernels.pack_gated(*weights) if self._names.gate else self._kernels.pack(*weights)
+        return self._pack(*weights)
+
+    def _pack(self, *parts: AnyWeight) -> Matrix:
+        """One linear layer, or a gate and its up."""
+        if quantize := self._quantize:
+            parts = tuple(quantize(part) if isinstance(part, Weight) else part for part in parts)
+        return self._kernels.pack(*parts) if len(parts) == 1 else self._kernels.pack_gated(*parts)
 
     def _projections(self, parts: Sequence[_Projection], bias: bool) -> list[AnyWeight]:
         """Layers that are cut by outputs. Each part of a fused tensor is cut by itself."""

@@ -47,6 +47,15 @@ def parse_quantization(config: dict[str, Any]) -> Quantization | None:
     return Quantization("gptq", group_size, _gptq_zero_offset(stored), bool(stored.get("desc_act")))
 
 
+def check_quantizable(stored: Quantization | None, wanted: str | None) -> None:
+    """`wanted` is the setting `quantization`."""
+    if stored and wanted:
+        raise ModelError(
+            f"quantization is {wanted}, but the checkpoint is already quantised ({stored.method.upper()}, 4 bits). "
+            "Leave quantization unset, or use the model's bfloat16, float16 or float32 release."
+        )
+
+
 def _check_awq(stored: dict[str, Any]) -> None:
     for key in ("version", "format", "checkpoint_format"):
         if (version := stored.get(key)) is not None and str(version).lower() != "gemm":

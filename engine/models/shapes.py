@@ -11,7 +11,9 @@ from headrace.engine.models.spec import DecoderSpec
 from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes
 
 
-def shapes_of(spec: DecoderSpec, max_sequences: int = Shapes.max_sequences, rank: int = 0, size: int = 1) -> Shapes:
+def shapes_of(
+    spec: DecoderSpec, max_sequences: int = Shapes.max_sequences, rank: int = 0, size: int = 1, *, int8: bool = False
+) -> Shapes:
     shard, hidden, architecture = shard_of(spec, rank, size), spec.hidden_size, spec.architecture
     queries = range(shard.heads.start * spec.head_dim, shard.heads.stop * spec.head_dim)
     qkv_size, is_gated = len(queries) + 2 * len(shard.kv_heads) * spec.head_dim, architecture.names.gate is not None
@@ -46,6 +48,7 @@ def shapes_of(spec: DecoderSpec, max_sequences: int = Shapes.max_sequences, rank
         layer_norms=architecture.norm == "layer",
         gelu_width=None if is_gated else len(shard.channels),
         logit_cap=spec.logit_cap,
+        int8=int8,
     )
 
 

@@ -6,6 +6,7 @@ The files are read, not mapped: mapped pages would stay resident beside the back
 import math
 import mmap
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -47,15 +48,26 @@ class Checkpoint:
     """The tensors of a model folder. Every shard is checked at once, so that a bad one fails before a long load."""
 
     def __init__(self, folder: Path, report: Report) -> None:
-        self._folder = folder
+        self.folder = folder
         self._report = report
-        self._tensors = {name: stored for path in _find_shards(folder) for name, stored in _read_header(path).items()}
+        self._shards = _find_shards(folder)
+        self.first_stamps = self.stamps()  # from before anything is read
+        self._tensors = {name: stored for path in self._shards for name, stored in _read_header(path).items()}
         self._total_bytes = sum(stored.num_bytes for stored in self._tensors.values())
         self._bytes_read = 0
         self._percent_reported = -1
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def stamps(self) -> list[tuple[str, int, int, int, int]]:
+        """Changes when a file does. The change time catches a copy that keeps the size and the modification time."""
+        stamps = []
+        for path in self._shards:
+            with suppress(OSError):  # reading it names the fault
+                status = path.stat()
+                stamps.append((path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return stamps
 
     def expect_share(self, share: float) -> None:
         """For the progress reports of a rank, which reads about that much."""
@@ -97,7 +109,7 @@ class Checkpoint:
     def _find(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, torch.dtype]) -> _Stored:
         way_out = "Check that config.json and the weights come from the same model."
         if (stored := self._tensors.get(name)) is None:
-            raise ModelError(f"The weights in {self._folder} lack the tensor {name}. {way_out}")
+            raise ModelError(f"The weights in {self.folder} lack the tensor {name}. {way_out}")
         if stored.dtype not in dtypes:
             raise ModelError(
                 f"{name} in {stored.path} has the type {stored.dtype}, not {' or '.join(dtypes)}. "

@@ -137,6 +137,8 @@ def main() -> None:
     leave_deleted_directory()
     faulthandler.enable()
     gc.disable()  # collections take a quarter of the time that torch's import does
+    # Numba imports SciPy's BLAS, if it can, for functions that no kernel calls. That would take 0.15 s or more.
+    sys.modules["scipy.linalg"] = None  # type: ignore[assignment]
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     threading.Thread(target=channel.pulse, daemon=True).start()
     try:

@@ -6,16 +6,31 @@ import torch
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.models.folder import weight_names
+from headrace.engine.models.shapes import shapes_of
 from headrace.engine.worker.memory import free_memory_bytes, memory_limit_bytes, size_text
 from headrace.engine.worker.protocol import Load
 
 
 def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:
     """An even share of the files. Ranks that repeat a KV head or take an odd group hold a little more."""
+    if load.settings.quantization:
+        is_wide = device.type == "cpu" and load.decoder.stored_dtype == "float32"
+        return int8_weight_bytes(load, 4 if is_wide else 2)
     stored_bytes = sum((folder / name).stat().st_size for name in weight_names(folder))
     if device.type == "cuda" and load.decoder.stored_dtype == "float32":
         stored_bytes //= 2
     return stored_bytes // load.settings.tensor_parallel
+
+
+def int8_weight_bytes(load: Load, table_item_bytes: int) -> int:
+    """One rank's codes, scales and embedding tables. Norms and biases are too small to count."""
+    spec = load.decoder
+    shapes = shapes_of(spec, rank=load.rank, size=load.settings.tensor_parallel)
+    layer_bytes = sum((2 if shape.activation else 1) * shape.outputs * (shape.inputs + 4) for shape in shapes.linears)
+    num_tokens = shapes.table_rows or spec.vocab_size
+    num_positions = spec.max_positions if spec.architecture.names.positions else 0
+    table_bytes = (num_tokens + num_positions) * spec.hidden_size * table_item_bytes
+    return spec.num_layers * layer_bytes + num_tokens * (spec.hidden_size + 4) + table_bytes
 
 
 def check_host_room(load: Load, weight_bytes: int) -> None:
@@ -25,8 +40,8 @@ def check_host_room(load: Load, weight_bytes: int) -> None:
         shares = f" ({size_text(weight_bytes)} for each of {load.host_ranks} ranks)" if load.host_ranks > 1 else ""
         raise ModelError(
             f"The weights take {size_text(replica_bytes)} on this host{shares}, but only {size_text(free_bytes)} of "
-            "memory are free. Free some, use a quantised (AWQ or GPTQ) release or a smaller model, or split it over "
-            "several hosts with tensor_parallel and ray_address."
+            "memory are free. Free some, use int8, a quantised (AWQ or GPTQ) release or a smaller model, or split it "
+            "over several hosts with tensor_parallel and ray_address."
         )
     if not settings.ray_address and replica_bytes * settings.replicas >= (limit_bytes := memory_limit_bytes()):
         raise ModelError(

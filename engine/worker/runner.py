@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from headrace.engine.models.layers import load_model
+from headrace.engine.models.quantization import check_quantizable
 from headrace.engine.models.shapes import shapes_of
 from headrace.engine.models.spec import Report
 from headrace.engine.models.weights import Checkpoint
@@ -12,6 +12,7 @@ from headrace.engine.worker.cuda_memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.inputs import LEAST_SAMPLES
+from headrace.engine.worker.loading import load_weights
 from headrace.engine.worker.local_copy import find_local_copy
 from headrace.engine.worker.protocol import Load, Ready, Sampled, Step
 from headrace.engine.worker.ranks import Announce, join_group
@@ -29,6 +30,7 @@ class Runner:
     def __init__(self, load: Load, report: Report, announce: Announce = lambda meeting: None) -> None:
         """Among several ranks, rank 0 must `announce` where it waits for the others."""
         settings, spec = load.settings, load.decoder
+        check_quantizable(spec.quantization, settings.quantization)
         device = choose_device(load)
         memory = GpuMemory(device) if device.type == "cuda" else None  # first, so that NCCL's memory counts
         group = join_group(load, device, announce)
@@ -42,12 +44,16 @@ class Runner:
 
         report("preparing kernels")
         shapes = shapes_of(
-            spec, max(settings.max_running, LEAST_SAMPLES), rank=load.rank, size=settings.tensor_parallel
+            spec,
+            max(settings.max_running, LEAST_SAMPLES),
+            rank=load.rank,
+            size=settings.tensor_parallel,
+            int8=bool(settings.quantization),
         )
         with memory.needed_for("the self-test") if memory else nullcontext():
             kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
         with memory.needed_for("the weights") if memory else nullcontext():
-            model = load_model(kernels, spec, checkpoint, load.max_model_len, load.rank, settings.tensor_parallel)
+            model = load_weights(load, kernels, checkpoint, report)
         self._executor: Executor = (
             CudaExecutor(load, kernels, model, memory, group, report, can_capture=self.self_test.can_capture)
             if memory

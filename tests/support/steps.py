@@ -17,6 +17,7 @@ GREEDY = Choice(seed=0)
 
 
 def make_load(folder, *, num_blocks=64, max_model_len=256, device="cpu", **settings):
+    settings.setdefault("weight_cache_bytes", 0)  # or each passing checkpoint would leave an entry
     settings = EngineSettings(model=str(folder), device=device, **settings)
     return Load(settings, str(folder), decoder_spec(Path(folder)), max_model_len, num_blocks)
 

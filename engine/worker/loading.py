@@ -1,0 +1,82 @@
+"""A worker's weights: from the cache of packed ones if they are there, and otherwise from the checkpoint."""
+
+import hashlib
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from headrace.engine.models import layers
+from headrace.engine.models.layers import Model, attentions, load_model, shard_of
+from headrace.engine.models.spec import Report
+from headrace.engine.models.weights import Checkpoint
+from headrace.engine.worker.packed_file import Contents
+from headrace.engine.worker.protocol import Load
+from headrace.engine.worker.weight_cache import Entry, remove_unused
+from headrace.kernels import interface
+from headrace.kernels.interface import Int8Weight, Kernels
+
+LEAST_CACHED_BYTES = 64 << 20  # less is packed in a moment
+WRITER = "weight cache"  # the name of its thread
+
+
+def load_weights(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint, report: Report) -> Model[Any]:
+    """Only the CPU back end's are cached: a GPU takes weights much as they are stored."""
+    if kernels.name != "cpu":
+        return _pack(load, kernels, checkpoint)
+    remove_unused()
+    if not (limit_bytes := load.settings.weight_cache_bytes):
+        return _pack(load, kernels, checkpoint)
+
+    from headrace.kernels.cpu.pages import Arena  # its package imports Numba, which other back ends do without
+
+    entry, threads = _entry(load, checkpoint), getattr(kernels, "threads", 1)
+    if stored := entry.read(Arena().take, threads, lambda done: report(f"loading weights: {done}%, from the cache")):
+        return _completed(stored, load)
+    model = _pack(load, kernels, checkpoint)
+    contents = Contents(_stripped(model))
+    # Ranks that do not fit together would evict each other at every start.
+    fits = LEAST_CACHED_BYTES <= contents.num_bytes <= limit_bytes // load.host_ranks
+    if fits and checkpoint.stamps() == checkpoint.first_stamps:
+        threading.Thread(target=entry.write, args=(contents, limit_bytes), name=WRITER, daemon=True).start()
+    return model
+
+
+def _pack(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint) -> Model[Any]:
+    size, quantize = load.settings.tensor_parallel, Int8Weight.of if load.settings.quantization else None
+    return load_model(kernels, load.decoder, checkpoint, load.max_model_len, load.rank, size, quantize)
+
+
+def _entry(load: Load, checkpoint: Checkpoint) -> Entry:
+    """The name says what was asked for, and the key adds what can change under it: the files and our code."""
+    from headrace.kernels.cpu import target
+
+    settings, here = load.settings, Path(__file__).resolve()
+    asked = checkpoint.folder.resolve(), load.decoder, load.rank, settings.tensor_parallel, settings.quantization
+    name = _digest(asked, here, target.CPU_FEATURES, target.LANES)
+    sources = [here, here.with_name("packed_file.py"), Path(interface.__file__)]
+    sources += [path for module in (layers, target) for path in sorted(Path(str(module.__file__)).parent.glob("*.py"))]
+    return Entry(name, _digest(name, checkpoint.first_stamps, torch.__version__, [p.read_bytes() for p in sources]))
+
+
+def _stripped(model: Model[Any]) -> Model[Any]:
+    """Without what is quick to make again. The rotary tables would tie an entry to one max_model_len."""
+    nothing: Any = None
+    bare = [replace(layer, attention=replace(layer.attention, cos=nothing, sin=nothing)) for layer in model.layers]
+    return replace(model, spec=nothing, shard=nothing, layers=bare)
+
+
+def _completed(model: Model[Any], load: Load) -> Model[Any]:
+    spec, shard = load.decoder, shard_of(load.decoder, load.rank, load.settings.tensor_parallel)
+    full, windowed = attentions(spec, shard, load.max_model_len, torch.device("cpu"))
+    whole = []
+    for index, layer in enumerate(model.layers):
+        tables = windowed if index in spec.window_layers else full
+        whole.append(replace(layer, attention=replace(layer.attention, cos=tables.cos, sin=tables.sin)))
+    return replace(model, spec=spec, shard=shard, layers=whole)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
