@@ -8,7 +8,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install redis-server serve test test-full test-ray lint bench chaos soak streams gpu-check gpu-check-wheels
+.PHONY: install redis-server serve test test-full test-ray lint bench breakdown overheads chart chaos soak streams gpu-check gpu-check-wheels
 
 install: .venv/installed
 
@@ -46,7 +46,7 @@ lint: install
 bench: install
 	$(BIN)/python bench/compare.py $(ARGS)
 
-chaos soak streams: install
+breakdown overheads chart chaos soak streams: install
 	$(BIN)/python bench/$@.py $(ARGS)
 
 # These two install nothing, so that they work on a GPU machine with its own torch and no network.

@@ -1,121 +1,133 @@
 #!/usr/bin/env python3
-"""Run headrace and a peer in turn on the same workloads, and print the ratios.
+"""Run headrace and its peers in turn on the same workloads, and print medians and ratios.
 
-Every run starts each server anew, and gives both the same fresh prompts. Keep the machine otherwise idle.
+Every run starts each server anew, and gives all the same fresh prompts. Keep the machine otherwise idle.
+A peer's first start installs it, which can take 20 minutes. Peak memory includes what a server still caches from the
+run's earlier workloads.
+
+example: compare.py -c headrace -c llama.cpp -c vllm -c flask-lock:single,long@1 --out results.jsonl
 """
 
 import argparse
+import http.client
 import json
 import os
 import platform
 import re
 import secrets
 import signal
-import statistics
+import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import load
+import results
 import servers
+import usage
+from contenders import CONTENDERS
+
+# load.py raises SystemExit for a bad answer.
+FAILURES = (servers.ServerError, SystemExit, ConnectionError, TimeoutError, http.client.HTTPException)
 
 
-class Row(NamedTuple):
-    """Medians over the runs. Either ratio is above 1 where headrace is the faster."""
-
-    workload: str
-    tokens_per_s: float
-    peer_tokens_per_s: float
-    speed_ratio: float
-    ttft_s: float
-    peer_ttft_s: float
-    ttft_ratio: float
+class Entry(NamedTuple):
+    name: str
+    workloads: list[str]
+    runs: int
 
 
-class Comparison(NamedTuple):
-    cpu: str
-    model: str
-    peer: str
-    seeds: list[int]
-    warm_start_s: float
-    web_worker_rss_mb: float
-    rows: list[Row]
+def parse_entry(text: str, workloads: Sequence[str], runs: int) -> Entry:
+    """From NAME[:WORKLOAD,...][@RUNS]."""
+    text, _, own_runs = text.partition("@")
+    name, _, own_workloads = text.partition(":")
+    # A workload named twice would be answered from the prefix cache.
+    chosen = list(dict.fromkeys(own_workloads.split(",") if own_workloads else workloads))
+    if name not in CONTENDERS:
+        raise ValueError(f"unknown contender {name!r}; choose from {', '.join(CONTENDERS)}")
+    if unknown := [workload for workload in chosen if workload not in load.WORKLOADS]:
+        raise ValueError(f"unknown workload {unknown[0]!r}; choose from {', '.join(load.WORKLOADS)}")
+    if not (count := own_runs or str(runs)).isdecimal() or int(count) < 1:
+        raise ValueError(f"the number of runs must be at least 1, not {count!r}")
+    return Entry(name, chosen, int(count))
 
 
-def compare(model: str, peer: str, workloads: Sequence[str], seeds: list[int]) -> Comparison:
-    _say("starting headrace once, to fill its caches")
-    with servers.headrace(model) as server:
-        load.warm_up(server.port, model)
-
-    ours: list[load.Result] = []
-    theirs: list[load.Result] = []
-    starts_s, rss_bytes = [], []
-    for seed in seeds:
-        with servers.headrace(model) as server:
-            ours += measure("headrace", server.port, model, workloads, seed)
-            starts_s.append(server.start_s)
-            rss_bytes.append(server.largest_web_rss_bytes())
-        for flags, group in group_by_flags(peer, workloads).items():
-            _say(f"starting {peer}; its first start installs it, which can take 20 minutes")
-            with servers.peer(peer, model, flags) as server:
-                theirs += measure(peer, server.port, model, group, seed)
-    rows = [summarize(workload, ours, theirs) for workload in workloads]
-    return Comparison(cpu_name(), model, peer, seeds, statistics.median(starts_s), max(rss_bytes) / 1e6, rows)
+def turns(entries: Sequence[Entry], first_seed: int) -> list[tuple[Entry, int]]:
+    most = max(entry.runs for entry in entries)
+    return [(entry, first_seed + run) for run in range(most) for entry in entries if run < entry.runs]
 
 
-def group_by_flags(peer: str, workloads: Sequence[str]) -> dict[tuple[str, ...], list[str]]:
-    """llama.cpp divides its KV cache between slots, and a long prompt fits only when it is one pool."""
-    groups: dict[tuple[str, ...], list[str]] = {}
-    for workload in workloads:
-        flags = ("-kvu",) if (peer, workload) == ("llama.cpp", "long") else ()
-        groups.setdefault(flags, []).append(workload)
-    return groups
+def compare(model: str, entries: Sequence[Entry], first_seed: int, out: Path) -> tuple[list[results.Record], int]:
+    """Also returns how many turns failed; the others go on."""
+    records, num_failed = [], 0
+    for entry, seed in turns(entries, first_seed):
+        contender = CONTENDERS[entry.name]
+        try:
+            if seed == first_seed and contender.program == "headrace":
+                _say(f"starting {entry.name} once, to fill its caches")
+                with contender.start(model, contender.flags) as server:
+                    load.warm_up(server.port, model)
+            for record in take_turn(model, entry, seed):
+                results.append(out, record)
+                records.append(record)
+        except FAILURES as error:
+            _say(f"{entry.name} failed: {error}")
+            num_failed += 1
+    return records, num_failed
+
+
+def take_turn(model: str, entry: Entry, seed: int) -> Iterator[results.Record]:
+    contender = CONTENDERS[entry.name]
+    for flags, workloads in contender.group_by_flags(entry.workloads).items():
+        _say(f"starting {entry.name} {' '.join(flags)}")
+        with contender.start(model, flags) as server:
+            # The machine drifts, so a ceiling holds only for its own minute. It assumes 16-bit weights.
+            probes = [probe_limits(model)] if entry.name == "headrace" else []
+            for workload in workloads:
+                usage.forget_peaks(server.processes())
+                (result,) = measure(entry.name, server.port, model, [workload], seed)
+                peak_bytes = usage.peak_pss_bytes(server.processes())
+                probes = [probes[-1], probe_limits(model)] if probes else []
+                yield results.Record(
+                    cpu=cpu_name(),
+                    model=model,
+                    contender=entry.name,
+                    workload=workload,
+                    tokens_per_s=result.tokens_per_s,
+                    ttft_s=result.ttft_median_s,
+                    gap_p99_s=result.gap_p99_s,
+                    peak_pss_mb=round(peak_bytes / 1e6),
+                    seed=seed,
+                    flags=flags,
+                    start_s=round(server.start_s, 2),
+                    web_rss_mb=round(server.largest_web_rss_bytes() / 1e6),
+                    limits=[_limits_for(probe, workload) for probe in probes],
+                )
 
 
 def measure(server_name: str, port: int, model: str, workloads: Sequence[str], seed: int) -> list[load.Result]:
     load.warm_up(port, model)
-    results = []
+    measured = []
     for workload in workloads:
         result = load.run(port, model, workload, seed)
         if result.tokens != result.tokens_asked:
             raise SystemExit(f"{server_name} made {result.tokens} tokens on {workload}, not {result.tokens_asked}")
-        _say(f"{server_name}, {workload}, seed {seed}: {result.tokens_per_s} tokens/s")
-        results.append(result)
-    return results
+        _say(f"{server_name}, {workload}, seed {seed}: {result.tokens_per_s} tokens/s in {result.seconds} s")
+        measured.append(result)
+    return measured
 
 
-def summarize(workload: str, ours: Sequence[load.Result], theirs: Sequence[load.Result]) -> Row:
-    def medians(results: Sequence[load.Result]) -> tuple[float, float]:
-        runs = [result for result in results if result.workload == workload]
-        return statistics.median(run.tokens_per_s for run in runs), statistics.median(run.ttft_median_s for run in runs)
-
-    (speed, ttft_s), (peer_speed, peer_ttft_s) = medians(ours), medians(theirs)
-    return Row(workload, speed, peer_speed, speed / peer_speed, ttft_s, peer_ttft_s, peer_ttft_s / ttft_s)
-
-
-def as_markdown(comparison: Comparison) -> str:
-    peer = comparison.peer
-    table = [["workload", "headrace tokens/s", peer, "ratio", "headrace first token, s", peer, "ratio"]]
-    for row in comparison.rows:
-        speeds = [f"{row.tokens_per_s:.2f}", f"{row.peer_tokens_per_s:.2f}", f"{row.speed_ratio:.2f}x"]
-        table.append([row.workload, *speeds, f"{row.ttft_s:.3f}", f"{row.peer_ttft_s:.3f}", f"{row.ttft_ratio:.2f}x"])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    table.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        [
-            f"{comparison.model} on {comparison.cpu}; medians over seeds {comparison.seeds}.",
-            "A ratio above 1 means that headrace is faster.",
-            "",
-            *(f"| {' | '.join(map(str.rjust, cells, widths))} |" for cells in table),
-            "",
-            f"Warm start: {comparison.warm_start_s:.1f} s. Largest web worker: {comparison.web_worker_rss_mb:.0f} MB.",
-        ]
+def probe_limits(model: str) -> Any:
+    """In a process of its own: if this one mapped Numba too, it would take a share of the server's PSS."""
+    return json.loads(
+        subprocess.check_output([sys.executable, Path(__file__).with_name("limits.py"), "--model", model])
     )
 
 
-def as_json(comparison: Comparison) -> str:
-    return json.dumps(comparison._asdict() | {"rows": [row._asdict() for row in comparison.rows]}, indent=2)
+def _limits_for(probe: Any, workload: str) -> dict[str, float]:
+    figures = {key: probe[key] for key in ("gflop_per_s", "gb_per_s")}
+    return figures | {"ceiling": probe["ceiling_tokens_per_s"][workload]}
 
 
 def cpu_name() -> str:
@@ -128,26 +140,35 @@ def _say(line: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(load.WORKLOADS)} (default: all)")
-    parser.add_argument("--peer", choices=servers.PEERS, default="llama.cpp")
+    who = parser.add_mutually_exclusive_group()
+    who.add_argument("--peer", default="llama.cpp", help="short for -c headrace -c PEER (default: llama.cpp)")
+    who.add_argument(
+        "-c", "--contender", action="append", metavar="NAME[:WORKLOAD,...][@RUNS]", help=", ".join(CONTENDERS)
+    )
+    who.add_argument("--report", nargs="+", type=Path, metavar="FILE", help="run nothing, and report these results")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--model", default=load.MODEL, help="a SmolLM2 checkpoint's hub name")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the first run (default: fresh)")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--out", type=Path, default=Path("bench-results.jsonl"), help="each result is appended to it")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON in place of the tables")
     args = parser.parse_args()
-    if unknown := [name for name in args.workloads if name not in load.WORKLOADS]:
-        parser.error(f"unknown workload {unknown[0]!r}; choose from {', '.join(load.WORKLOADS)}")
-    if args.runs < 1:
-        parser.error("--runs must be at least 1")
-    # A workload named twice would be answered from the prefix cache.
-    workloads = list(dict.fromkeys(args.workloads or load.WORKLOADS))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the running server is stopped
-    try:
-        comparison = compare(args.model, args.peer, workloads, list(range(args.seed, args.seed + args.runs)))
-    except servers.ServerError as error:
-        raise SystemExit(str(error)) from None
-    print(as_json(comparison) if args.json else as_markdown(comparison))
+    if args.report:
+        records, num_failed = results.read(args.report), 0
+    else:
+        try:
+            texts = args.contender or ["headrace", args.peer]
+            entries = [parse_entry(text, args.workloads or list(load.WORKLOADS), args.runs) for text in texts]
+            args.out.touch()
+        except (ValueError, OSError) as error:
+            parser.error(str(error))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the running server is stopped
+        records, num_failed = compare(args.model, entries, args.seed, args.out)
+    for comparison in results.summarize(records):
+        print(results.as_json(comparison) if args.json else results.as_markdown(comparison) + "\n")
+    if num_failed:
+        raise SystemExit(f"turns that failed: {num_failed}; see above")
 
 
 if __name__ == "__main__":

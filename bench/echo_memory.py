@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 import psutil
-from long_context import MIB, peak_bytes, role_of
+from long_context import MIB
+from usage import forget_peaks, peak_bytes, role_of
 
 from headrace import Headrace
 from headrace.engine.models.download import fetch_snapshot
@@ -26,7 +27,7 @@ def check_model(folder: Path) -> None:
 
 def measure(llm: Headrace, worker: psutil.Process, prompt: list[int], *, is_scored: bool) -> int:
     options = {"echo": True, "logprobs": True, "top_logprobs": 5} if is_scored else {}
-    Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
+    forget_peaks([worker])
     began = time.monotonic()
     answer = llm.generate(prompt, max_tokens=1, ignore_eos=True, **options)
     peak = peak_bytes(worker)

@@ -4,16 +4,15 @@
 import argparse
 import asyncio
 import json
-import re
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import servers
 from streaming import all_processes, stream
+from usage import forget_peaks, peak_bytes, role_of
 
 TARGET_RATIO = 1.2
 NEW_TOKENS = 8
@@ -33,16 +32,6 @@ def write_model(folder: str, context: int) -> None:
     subprocess.run([sys.executable, "-c", script, folder, config], cwd=Path(__file__).parents[1] / "tests", check=True)
 
 
-def peak_bytes(process: psutil.Process) -> int:
-    (kib,) = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    return int(kib) << 10
-
-
-def role_of(process: psutil.Process) -> str:
-    command = " ".join(process.cmdline())
-    return "worker" if "engine.worker" in command else "engine" if "engine.process" in command else "web"
-
-
 async def answer(port: int, num_tokens: int) -> None:
     """The prompt is text, of one token a word, so that tokenising is measured too."""
     async for _ in stream(port, " the" * (num_tokens - NEW_TOKENS), NEW_TOKENS, seed=0):
@@ -52,8 +41,7 @@ async def answer(port: int, num_tokens: int) -> None:
 async def peaks_by_role(server: servers.Server, length: int) -> dict[str, int]:
     await answer(server.port, 2 * NEW_TOKENS)
     processes = await all_processes(server.process, server.port)
-    for process in processes:
-        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # or the peak of the start could hide the prompt's
+    forget_peaks(processes)  # or the peak of the start could hide the prompt's
     await answer(server.port, length)
     peaks = dict.fromkeys(("web", "engine", "worker"), 0)
     for process in processes:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
-PEERS = ("llama.cpp", "vllm", "flask-lock")
+# Random words make a model repeat itself, which would flatter speculation.
+NO_SPECULATION = ("--speculative-tokens", "0")
 START_TIMEOUT_S = 600
 PEER_START_TIMEOUT_S = 3600  # a peer's first start installs or compiles it
 STOP_TIMEOUT_S = 60
@@ -30,10 +31,13 @@ class Server(NamedTuple):
     port: int
     start_s: float  # from the command to the first healthy answer
 
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
     def largest_web_rss_bytes(self) -> int:
         """The web processes are those that hold the listening socket, which the engine and its workers do not."""
         sizes = []
-        for process in (self.process, *self.process.children(recursive=True)):
+        for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 if any(held.laddr and held.laddr.port == self.port for held in process.net_connections("tcp")):
                     sizes.append(process.memory_info().rss)
@@ -53,10 +57,10 @@ def headrace(model: str, flags: Sequence[str] = ()) -> Iterator[Server]:
 
 
 @contextmanager
-def peer(name: str, model: str, flags: Sequence[str] = ()) -> Iterator[Server]:
+def peer(name: str, model: str, flags: Sequence[str] = (), kind: str = "f16") -> Iterator[Server]:
     port = free_port()
     command = ["bash", str(Path(__file__).with_name("peer.sh")), name, str(port), *flags]
-    with running(command, port, {"MODEL": model}, PEER_START_TIMEOUT_S) as server:
+    with running(command, port, {"MODEL": model, "KIND": kind}, PEER_START_TIMEOUT_S) as server:
         yield server
 
 

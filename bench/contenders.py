@@ -1,0 +1,47 @@
+"""The servers that compare.py can run, each at its best flags."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import servers
+
+
+class Contender(NamedTuple):
+    program: str
+    flags: tuple[str, ...] = ()
+    kind: str = "f16"  # of llama.cpp's weights
+
+    def flags_for(self, workload: str) -> tuple[str, ...]:
+        return (*llama_flags(workload), *self.flags) if self.program == "llama.cpp" else self.flags
+
+    def group_by_flags(self, workloads: Sequence[str]) -> dict[tuple[str, ...], list[str]]:
+        groups: dict[tuple[str, ...], list[str]] = {}
+        for workload in workloads:
+            groups.setdefault(self.flags_for(workload), []).append(workload)
+        return groups
+
+    def start(self, model: str, flags: Sequence[str]) -> AbstractContextManager[servers.Server]:
+        if self.program == "headrace":
+            return servers.headrace(model, flags)
+        return servers.peer(self.program, model, flags, self.kind)
+
+
+CONTENDERS = {
+    "headrace": Contender("headrace", servers.NO_SPECULATION),
+    "llama.cpp": Contender("llama.cpp"),
+    "vllm": Contender("vllm"),
+    "flask-lock": Contender("flask-lock"),
+    "headrace-int8": Contender("headrace", (*servers.NO_SPECULATION, "--quantization", "int8")),
+    "llama.cpp-q8_0": Contender("llama.cpp", kind="q8_0"),
+    # These two round their activations to bfloat16, which is faster on processors that multiply it natively.
+    "llama.cpp-bf16": Contender("llama.cpp", kind="bf16"),
+    "vllm-bf16": Contender("vllm", ("--dtype", "bfloat16")),
+}
+
+
+def llama_flags(workload: str) -> tuple[str, ...]:
+    """On top of peer.sh's, from short trials on AVX-512. Fewer slots were no faster, and on `long` much slower."""
+    best = {"single": ("-fa", "off"), "long": ("-fa", "on", "-kvu")}  # a long prompt fits only in a unified cache
+    # The default of 8 GiB, beside the 1.7B model's 13 GB of KV cache, would not fit a machine of 24 GB.
+    return *best.get(workload, ("-fa", "on", "-ub", "128")), "--cache-ram", "2048"
