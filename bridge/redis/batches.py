@@ -41,12 +41,13 @@ class Answer(msgspec.Struct, frozen=True):
     ended_ms: int
     parts: list[str] = []
     stop_string: str | None = None
+    cached_tokens: int = 0
     reasoning_tokens: int = 0
 
     def completion(self) -> Completion:
         """Without token ids, which a batch does not keep."""
         part = Part.join(self.parts)
-        usage = Usage(self.prompt_tokens, self.completion_tokens, reasoning_tokens=self.reasoning_tokens)
+        usage = Usage(self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.reasoning_tokens)
         details = part.reasoning, part.tool_calls, part.logprobs, self.stop_string
         return join_chunks([Chunk(self.text, [], self.finish_reason, usage, *details)])
 

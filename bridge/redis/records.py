@@ -15,7 +15,7 @@ VERSIONS = (b"1", b"2")  # a record is of version 2 once it has parts, which a r
 # Not the request, which may be megabytes.
 READ_FIELDS = (
     *(b"v", b"status", b"created_ms", b"text", b"tokens", b"prompt_tokens", b"finish_reason", b"error"),
-    *(b"parts", b"stop_string", b"reasoning_tokens"),
+    *(b"parts", b"stop_string", b"cached_tokens", b"reasoning_tokens"),
 )
 
 
@@ -70,6 +70,7 @@ class JobRecord:
     error: ErrorRecord | None
     num_parts: int
     stop_string: str | None
+    num_cached_tokens: int
     num_reasoning_tokens: int
 
     @classmethod
@@ -88,6 +89,7 @@ class JobRecord:
             error=msgspec.json.decode(error, type=ErrorRecord) if error else None,
             num_parts=int(fields.get(b"parts", 0)),
             stop_string=fields.get(b"stop_string", b"").decode() or None,
+            num_cached_tokens=int(fields.get(b"cached_tokens", 0)),
             num_reasoning_tokens=int(fields.get(b"reasoning_tokens", 0)),
         )
 
@@ -97,7 +99,7 @@ class JobRecord:
 
     def chunk(self, part: Part, num_chars: int = 0, num_tokens: int = 0) -> Chunk:
         """The answer so far, without the characters and tokens that a reader already has."""
-        usage = Usage(self.num_prompt_tokens, len(self.token_ids), reasoning_tokens=self.num_reasoning_tokens)
+        usage = Usage(self.num_prompt_tokens, len(self.token_ids), self.num_cached_tokens, self.num_reasoning_tokens)
         return Chunk(
             self.text[num_chars:],
             self.token_ids[num_tokens:],

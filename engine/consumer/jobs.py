@@ -28,6 +28,7 @@ class Claim:
     ticket: Ticket | None = None
     has_started: bool = False
     num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
     part: Part = field(default_factory=Part)
@@ -43,7 +44,7 @@ class Claim:
         self.part.reasoning += output.reasoning
         self.part.tool_calls += output.tool_calls
         self.part.logprobs += output.logprobs
-        self.num_reasoning_tokens = output.num_reasoning_tokens
+        self.num_cached_tokens, self.num_reasoning_tokens = output.num_cached_tokens, output.num_reasoning_tokens
         if output.finish_reason:
             self.status, self.ending, self.stop_string = "completed", output.finish_reason, output.stop_string or ""
 
@@ -53,7 +54,7 @@ class Claim:
         new = " ".join(map(str, self.token_ids)), self.text, part
         self.token_ids, self.text, self.part = [], "", Part()
         state = self.num_reasoning_tokens, self.stop_string, self.status, self.ending
-        return self.delivery, self.num_prompt_tokens, *new, *state
+        return self.delivery, self.num_prompt_tokens, self.num_cached_tokens, *new, *state
 
 
 class JobWork:

@@ -57,7 +57,7 @@ def test_a_job_is_taken_over_from_its_last_token_and_a_late_consumer_writes_noth
     sleeper, owner = cluster.busy_consumer(), stored(cluster, job, "owner")
     sleeper.send_signal(signal.SIGSTOP)
     wait_until(lambda: stored(cluster, job, "delivery") == b"2")
-    late_write = owner, job.id, 1, 1, "9", "late", "", 0, "", "completed", "stop"
+    late_write = owner, job.id, 1, 1, 0, "9", "late", "", 0, "", "completed", "stop"
     assert connect(Settings(**cluster.settings)).run("job_write", *late_write) == [job.id.encode()]
     sleeper.send_signal(signal.SIGCONT)
     cluster.have_consumers(2)

@@ -72,7 +72,7 @@ def url(app):
 
 
 def comparable(answer):
-    """Calls are named for their request, and a job does not say what was cached."""
+    """Calls are named for their request, and what is cached depends on what came before."""
     assert all(call.id for call in answer.tool_calls)
     calls = [replace(call, id="") for call in answer.tool_calls]
     return replace(answer, tool_calls=calls, usage=replace(answer.usage, cached_tokens=0))
@@ -93,6 +93,11 @@ def test_a_job_has_all_of_the_live_answer(cluster, url):
         assert streamed == join_chunks(job.stream()) == job.result() == remote.result()
         assert comparable(streamed) == comparable(live[name])
         assert stored(cluster, job, "v") == (b"1" if name == "stop" else b"2")
+
+
+def test_a_job_counts_its_cached_tokens(cluster, url):
+    answers = [cluster.llm.enqueue([7] * 40, max_tokens=2, cache_salt="job").result(30) for _ in range(2)]
+    assert [answer.usage.cached_tokens for answer in answers] == [0, 32]
 
 
 def test_batches_have_all_of_the_live_answer(cluster, app, tmp_path):

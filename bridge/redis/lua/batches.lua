@@ -54,6 +54,7 @@ function end_batch_line(job_id)
     kind, counter = 'output', 'completed'
     outcome = cjson.encode({text = job.text or '', finish_reason = job.finish_reason, ended_ms = now_ms,
       prompt_tokens = tonumber(job.prompt_tokens or 0), completion_tokens = num_tokens, parts = parts,
+      cached_tokens = job.cached_tokens and tonumber(job.cached_tokens),
       stop_string = job.stop_string, reasoning_tokens = job.reasoning_tokens and tonumber(job.reasoning_tokens)})
   end
   local results = file_key(result_file(job.batch, kind)) .. ':data'
