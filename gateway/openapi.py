@@ -65,6 +65,7 @@ def build_document(settings: Settings) -> Json:
     for kind, reference in zip(kinds, references, strict=True):
         if amend := getattr(kind, "amend_schema", None):
             amend(schemas[reference["$ref"].rpartition("/")[2]])
+    schemas["MessageItem"]["required"].remove("type")  # msgspec demands a tag, which `ResponseBody.parse` fills in
     reference_of = dict(zip(kinds, references, strict=True))
     paths: dict[str, Json] = {}
     for path, rule, operation in routes:

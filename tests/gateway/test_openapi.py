@@ -57,6 +57,7 @@ def test_what_needs_redis_is_left_out_without_it(make_app):
         ("/v1/completions", {"prompt": [[1], [2]], "logprobs": False}, True),
         ("/v1/completions", {"prompt": [-5]}, False),
         ("/v1/completions", {"prompt": None}, False),
+        ("/v1/responses", {"input": HI["messages"]}, True),
         ("/tokenize", HI | {"model": None}, True),
         ("/detokenize", {"tokens": "a"}, False),
     ],
