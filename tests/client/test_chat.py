@@ -38,7 +38,9 @@ def test_a_conversation_on_a_terminal(serve):
     url, transport = serve("Paris", ["Once upon", ...], PromptTooLong("too long"), "Yes", "Hello")
     ours, theirs = os.openpty()
     command = [sys.executable, "-P", "-m", "headrace", "chat", url]
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass on its ignoring
     chat = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, start_new_session=True)
+    signal.signal(signal.SIGINT, usual)
     screen = bytearray()
 
     def shows(text):

@@ -24,7 +24,7 @@ PROBES = [
 ]
 
 
-@pytest.fixture(scope="module", params=["capped", "smollm"])
+@pytest.fixture(scope="module", params=["capped", pytest.param("smollm", marks=pytest.mark.full)])
 def model(request, tmp_path_factory):
     if request.param == "smollm":
         return str(fetch_snapshot(SMOLLM, print, decoder_spec))
@@ -87,7 +87,6 @@ def test_they_are_the_same_in_a_crowd_and_from_the_prefix_cache(llm, alone):
     assert cached[-1].usage.cached_tokens > 0
 
 
-@pytest.mark.parametrize("model", ["capped", pytest.param("smollm", marks=pytest.mark.full)], indirect=True)
 def test_they_are_the_same_in_small_chunks_on_one_thread(model, alone):
     with rig(model, bridge="thread", device="cpu", max_batch_tokens=7, max_running=2, threads=1) as engine:
         assert logprobs(in_a_crowd(engine.llm)) == logprobs(alone)
@@ -110,7 +109,6 @@ def test_a_bias_bans_and_forces(llm, alone):
     assert llm.generate(PROMPT, max_tokens=5, temperature=1.5, logit_bias=most).token_ids == [77] * 5
 
 
-@pytest.mark.parametrize("model", ["capped", pytest.param("smollm", marks=pytest.mark.full)], indirect=True)
 @pytest.mark.parametrize(
     "settings",
     [

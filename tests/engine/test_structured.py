@@ -130,9 +130,9 @@ def test_a_full_consumer_of_redis_still_answers_look_ups(tiny_model):
             check_look_ups(engine.transport)
 
 
-@pytest.mark.parametrize("num_samples", [1, pytest.param(10, marks=pytest.mark.full)])
-def test_a_real_model_s_samples_fit_their_schemas(num_samples):
-    cases = list(SCHEMAS.items()) * num_samples
+@pytest.mark.full
+def test_a_real_model_s_samples_fit_their_schemas():
+    cases = list(SCHEMAS.items()) * 10
     with Headrace(model=SMOLLM, bridge="thread") as llm:
         futures = [
             llm.submit(
