@@ -19,13 +19,17 @@ MAX_STOP_CHARS = 512
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
 MAX_REQUEST_BYTES = 64 << 20
-_FOR_CHATS = ("tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt")
+_FOR_CHATS = (
+    *("tools", "chat_template_kwargs", "continue_final_message", "add_generation_prompt"),
+    *("reasoning_effort", "thinking_token_budget"),
+)
 _FREE_FORM = ("stop", "response_format", "tools", "chat_template_kwargs", "cache_salt")
 
 Int32 = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # The last two are answered by one `Output`, without the model.
 Task = Literal["generate", "tokenize", "detokenize"]
 
@@ -57,6 +61,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, fo
     tools: Annotated[list[Tool], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    thinking_token_budget: Int32 | None = None
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # by default, unless the final message is continued

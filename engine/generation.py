@@ -12,6 +12,7 @@ from headrace.engine.text.detokenizer import Detokenizer
 from headrace.engine.text.guide import Guide
 from headrace.engine.text.logprobs import logprob_of
 from headrace.engine.text.reasoning import ReasoningSplitter
+from headrace.engine.text.thought_limit import ThoughtLimit
 from headrace.engine.text.vocabulary import Vocabulary
 from headrace.engine.worker.protocol import Score
 
@@ -36,7 +37,9 @@ class Generation:
     echo: Echo | None = None
     guide: Guide | None = None
     splitter: ReasoningSplitter | None = None
+    thought_limit: ThoughtLimit | None = None
     parser: CallParser | None = None
+    _closing_mask: bytes = b""
     _num_tokens: int = 0
     _num_reasoning_tokens: int = 0
 
@@ -55,6 +58,7 @@ class Generation:
 
     def begin(self, generated: list[int]) -> bool:
         """Catch up with what the caller has already, and mask the next token; false if the answer has ended."""
+        self._limit_thought()
         if any(self._advance(token_id, None).finish_reason for token_id in generated):
             return False
         self._set_mask()
@@ -74,13 +78,23 @@ class Generation:
         return self.sequence.num_cached or 0
 
     def _set_mask(self) -> None:
-        if self.guide:
-            self.sequence.guide_mask = self.guide.mask()
+        self.sequence.guide_mask = self._closing_mask or (self.guide.mask() if self.guide else b"")
+
+    def _limit_thought(self) -> None:
+        if not (self.thought_limit and self.splitter):
+            return
+        if self.splitter.is_thinking:
+            is_mid_character = self.detokenizer.is_mid_character
+            self._closing_mask = self.thought_limit.mask(self._num_tokens, is_mid_character=is_mid_character)
+        elif self.splitter.is_over:
+            self.thought_limit, self._closing_mask = None, b""
+            self.sequence.is_guided = self.guide is not None
 
     def _advance(self, token_id: int, score: Score | None) -> Output:
         self._num_tokens += 1
         text, reason = self._read(token_id)
         reasoning, text = self._split(text, is_last=reason is not None)
+        self._limit_thought()
         deltas: list[ToolCallDelta] = []
         if parser := self.parser:
             text, deltas = parser.push(text)

@@ -16,6 +16,7 @@ from headrace.engine.text.grammar import Shape, calls_grammar, format_grammar
 from headrace.engine.text.guide import Guide, GuideMaker
 from headrace.engine.text.prompts import Prompt, PromptEncoder
 from headrace.engine.text.reasoning import ReasoningSplitter, Thinking
+from headrace.engine.text.thought_limit import ThoughtLimit, thought_budget
 from headrace.engine.text.vocabulary import Vocabulary
 from headrace.engine.worker.protocol import Choice
 
@@ -49,15 +50,18 @@ class Intake:
         sampling, generated = request.sampling, request.generated or []
         prompt, shape = prompt or self.read(request), Shape.of(sampling)
         end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos and not shape.is_guided else self._eos_ids)}
+        thought_limit = self._thought_limit(sampling, prompt.thinking)
+        is_guided = shape.is_guided or thought_limit is not None
         generation = Generation(
             request_id=request.id,
-            sequence=self._sequence(request, prompt.token_ids, end_ids, pool_tokens, is_guided=shape.is_guided),
+            sequence=self._sequence(request, prompt.token_ids, end_ids, pool_tokens, is_guided=is_guided),
             vocabulary=self._vocabulary,
             detokenizer=self._detokenizer(request, prompt, shape),
             end_ids=end_ids,
             silent_ids=end_ids | self._eos_ids,
             guide=self._guide(shape, prompt.thinking) if shape.is_guided else None,
             splitter=None if prompt.thinking == "none" else ReasoningSplitter(prompt.thinking),
+            thought_limit=thought_limit,
             parser=self._parser(request, shape) if shape.functions else None,
         )
         if sampling.echo and not generated:
@@ -100,6 +104,15 @@ class Intake:
             is_verbatim=not shape.allows_free_text,
             markers=encoder.markers if shape.is_guided or prompt.thinking != "none" else {},
         )
+
+    def _thought_limit(self, sampling: Sampling, thinking: Thinking) -> ThoughtLimit | None:
+        budget = thought_budget(sampling)
+        if thinking == "none" or budget is None or budget >= (sampling.max_tokens or self._context):
+            return None
+        if sampling.min_tokens > budget:  # a step takes one mask
+            reason = f"{sampling.min_tokens} is more than the {budget} tokens that reasoning is limited to"
+            raise InvalidRequest(f"min_tokens: {reason}", param="min_tokens")
+        return ThoughtLimit(budget, self._encoder.closing_ids, self._vocab_size)
 
     def _guide(self, shape: Shape, thinking: Thinking) -> Guide:
         maker, matchers = self._guides.result(), {}

@@ -57,10 +57,10 @@ NEUTRAL_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "include_stop_str_in_output": (False,),
         "length_penalty": (1,),
         "modalities": (["text"],),
-        "reasoning_effort": ("none",),
         "skip_special_tokens": (True,),
         "suffix": ("",),
         "use_beam_search": (False,),
+        "verbosity": ("medium",),
     }
 )
 
@@ -194,6 +194,8 @@ class CompletionBody(GenerationBody, frozen=True, kw_only=True):
         options = self._options()
         if not isinstance(self.logprobs, bool):
             options |= {"logprobs": True, "top_logprobs": max(self.logprobs, self.top_logprobs)}
+        if self.reasoning_effort == "none":  # which holds for any plain prompt
+            del options["reasoning_effort"]
         return Request.build(prompt=prompt, **options)
 
 

@@ -66,11 +66,10 @@ class TranslatedBody(Options, frozen=True, kw_only=True):
                 raise type(error)(f"{name}: {reason}", param=name) from None
             raise
 
-    def shared_options(self, **template_kwargs: object) -> dict[str, Any]:
+    def shared_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in TranslatedBody.__struct_fields__}
         del options["model"], options["stream"]
-        given = {name: value for name, value in template_kwargs.items() if value is not None}
-        return options | {"chat_template_kwargs": given | self.chat_template_kwargs}
+        return options
 
 
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:

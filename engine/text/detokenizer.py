@@ -62,6 +62,10 @@ class Detokenizer:
     def stop_string(self) -> str | None:
         return self._stop_filter.match
 
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Return the text that is newly safe to send. Without `may_stop`, a match that ends here is passed over."""
         text = self._utf8.decode(self._next_bytes(token_id))

@@ -47,6 +47,7 @@ class PromptEncoder:
         self._can_think = OPENING in source or CLOSING in source or self.tokenizer.token_to_id(CLOSING) is not None
         self.call_format = self._dialect.call_format
         ids = {marker: self.tokenizer.token_to_id(marker) for marker in (*self.call_format.markers, OPENING, CLOSING)}
+        self.closing_ids = self._tokenize(f"\n{CLOSING}", add_special_tokens=False)
         self.markers = {token_id: marker.encode() for marker, token_id in ids.items() if token_id is not None}
 
     @property
@@ -91,7 +92,10 @@ class PromptEncoder:
             return Prompt(self._chatglm.encode_chat(turns, add_generation_prompt=opens_turn))
         if is_continued:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + CUT}]
-        text = self._template.render(messages, tools, sampling.chat_template_kwargs, add_generation_prompt=opens_turn)
+        variables = sampling.chat_template_kwargs
+        if effort := sampling.reasoning_effort:
+            variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
+        text = self._template.render(messages, tools, variables, add_generation_prompt=opens_turn)
         if is_continued:
             text, cut, rest = text.rpartition(CUT.rstrip())
             if not cut:

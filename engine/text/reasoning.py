@@ -22,6 +22,15 @@ class ReasoningSplitter:
         self._num_droppable = 0  # newlines
         self.was_thinking = False  # during the last push
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._state == "open"
+
+    @property
+    def is_over(self) -> bool:
+        """No more reasoning can come."""
+        return self._state == "none"
+
     def push(self, new_text: str) -> tuple[str, str]:
         """Return the reasoning and the answer that are newly certain."""
         text, self._held, reasoning = self._held + new_text, "", ""
@@ -33,7 +42,7 @@ class ReasoningSplitter:
             self._state = "open" if match else "none"
             if match:
                 text, self._num_droppable = text[match.end() :], MAX_NEWLINES
-        self.was_thinking = self._state == "open"
+        self.was_thinking = self.is_thinking
         if self.was_thinking:
             text = self._drop_newlines(text)
             if not (match := self._closing.search(text, partial=True)):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from headrace.bridge.formats import MAX_TOOLS, ToolName
-from headrace.bridge.messages import Request
+from headrace.bridge.messages import Int32, Request
 from headrace.gateway.messages_api.blocks import BlockMessage, TextBlock, messages_of
 from headrace.gateway.openapi import Json
 from headrace.gateway.translation import Options, TranslatedBody, function_tool, named_tool, unsupported
@@ -30,7 +30,7 @@ class ToolUse(Options, frozen=True):
 
 class Thinking(Options, frozen=True):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None  # `enabled` requires it, so it cannot be refused
+    budget_tokens: Int32 | None = None
     display: Literal["summarized", "omitted"] | None = None
 
 
@@ -104,9 +104,13 @@ class CountBody(TranslatedBody, frozen=True, kw_only=True):
             "tool_choice": self._tool_choice(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "response_format": form and {"type": "json_schema", "json_schema": {"schema": form.schema}},
-        } | self.shared_options(
-            enable_thinking=self.thinking.type != "disabled", reasoning_effort=self.output_config.effort
-        )
+            "reasoning_effort": self._effort(),
+            "thinking_token_budget": self.thinking.budget_tokens,
+        } | self.shared_options()
+
+    def _effort(self) -> str:
+        thinks = self.chat_template_kwargs.get("enable_thinking", self.thinking.type != "disabled")
+        return (self.output_config.effort or "high") if thinks else "none"
 
     def _tool_choice(self) -> str | Json:
         kind, name = self.tool_choice.type, self.tool_choice.name

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from headrace.bridge.formats import MAX_TOOLS, JsonObjectFormat, TextFormat, ToolName
-from headrace.bridge.messages import MAX_TOP_LOGPROBS, Request
+from headrace.bridge.messages import MAX_TOP_LOGPROBS, ReasoningEffort, Request
 from headrace.gateway.openapi import Json
 from headrace.gateway.responses_api.items import Item, messages_of
 from headrace.gateway.translation import Options, TranslatedBody, function_tool, named_tool, unsupported
@@ -45,7 +45,7 @@ class TextOptions(Options, frozen=True):
 
 
 class ReasoningOptions(Options, frozen=True):
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: ReasoningEffort | None = None
     # The reasoning comes whole, so there is nothing to summarise.
     summary: Literal["auto", "concise", "detailed"] | None = None
     generate_summary: Literal["auto", "concise", "detailed"] | None = None
@@ -77,6 +77,7 @@ class ResponseBody(TranslatedBody, frozen=True, kw_only=True):
     client_metadata: Any = None
     max_tool_calls: Any = None
     prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
     safety_identifier: Any = None
     service_tier: Any = None
@@ -96,7 +97,6 @@ class ResponseBody(TranslatedBody, frozen=True, kw_only=True):
         return super().parse(body)
 
     def to_request(self) -> Request:
-        effort = self.reasoning.effort
         return Request.build(
             messages=messages_of(self.instructions, self.input),
             max_tokens=self.max_output_tokens,
@@ -106,7 +106,8 @@ class ResponseBody(TranslatedBody, frozen=True, kw_only=True):
             response_format=self._response_format(),
             logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in self.include,
             top_logprobs=self.top_logprobs,
-            **self.shared_options(enable_thinking=effort and effort != "none", reasoning_effort=effort),
+            reasoning_effort=self.reasoning.effort,
+            **self.shared_options(),
         )
 
     def _tool_choice(self) -> str | Json:

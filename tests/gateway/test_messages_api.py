@@ -120,7 +120,11 @@ def test_blocks_become_a_chat(make_app):
             (fields, {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}})
             for fields in ({"output_config": {"format": FORMAT}}, {"output_format": FORMAT})
         ),
-        ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"chat_template_kwargs": {"enable_thinking": True}}),
+        (
+            {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+            {"reasoning_effort": "high", "thinking_token_budget": 1024},
+        ),
+        ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, {"reasoning_effort": "low"}),
         ({"metadata": {"user_id": "u"}, "cache_control": {"type": "ephemeral"}, "system": None}, {}),
         ({"context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}}, {}),
         ({"messages": [HI, {"role": "assistant", "content": []}]}, {}),
@@ -129,7 +133,7 @@ def test_blocks_become_a_chat(make_app):
 def test_what_reaches_the_engine(make_app, fields, sampling):
     client, _, transport = make_app("Hi")
     strict_message(client.post(f"{ROUTE}?beta=true", json=BODY | {"seed": 1} | fields).json)
-    expected = {"seed": 1, "max_tokens": 2, "chat_template_kwargs": {"enable_thinking": False}}
+    expected = {"seed": 1, "max_tokens": 2, "reasoning_effort": "none"}
     if "tools" in fields:
         expected["tools"] = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
     assert msgspec.json.decode(msgspec.json.encode(transport.requests[0].sampling)) == expected | sampling

@@ -100,10 +100,7 @@ def test_earlier_output_comes_back_as_one_turn():
             {"text": {"format": {"type": "json_schema", "name": "n", "schema": {"type": "object"}}}},
             {"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}}},
         ),
-        (
-            {"reasoning": {"effort": "none"}},
-            {"chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "none"}},
-        ),
+        ({"reasoning": {"effort": "none"}}, {"reasoning_effort": "none"}),
         ({"tools": [TOOL], "tool_choice": "none"}, {"tool_choice": "none"}),
         (
             {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False},

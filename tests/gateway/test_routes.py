@@ -73,6 +73,7 @@ def test_every_sampling_field_reaches_the_engine(make_app):
     for_chats = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 2}
     for_chats |= {"response_format": {"type": "json_object"}, "chat_template_kwargs": {"enable_thinking": False}}
     for_chats |= {"continue_final_message": True, "add_generation_prompt": False}
+    for_chats |= {"reasoning_effort": "low", "thinking_token_budget": 9}
     assert {*plain, *for_chats} == {*Sampling.__struct_fields__}
     client.post(TEXT, json={"prompt": [[5, 6]], "priority": -3, "timeout": 9} | plain | {"stop": "END"})
     client.post(CHAT, json=BODIES[CHAT] | for_chats | {"max_completion_tokens": 5, "max_tokens": 9})
@@ -89,7 +90,8 @@ def test_nulls_harmless_fields_and_neutral_values_change_nothing(make_app, route
     harmless = {"user": "u", "metadata": {"a": "b"}, "store": False, "n": 1, "logprobs": False, "logit_bias": {}}
     harmless |= {"response_format": {"type": "text"}, "tools": [], "tool_choice": "none"}
     harmless |= {"echo": False, "top_logprobs": 0, "parallel_tool_calls": False, "best_of": 1, "suffix": ""}
-    harmless |= {"functions": [], "function_call": "auto", "modalities": ["text"], "reasoning_effort": "none"}
+    harmless |= {"functions": [], "function_call": "auto", "modalities": ["text"], "verbosity": "medium"}
+    harmless |= {"reasoning_effort": "none"} if route == TEXT else {}
     harmless |= {"stop": "", "length_penalty": 1.0, "skip_special_tokens": True, "structured_outputs": {}}
     for extra in ({}, nulls, harmless):
         assert client.post(route, json=BODIES[route] | extra | {"seed": 1}).status_code == 200
@@ -137,7 +139,7 @@ def test_vllms_spellings_of_a_format(make_app, name, value, expected):
         (CHAT, {"n": 257}, "n"),
         (CHAT, {"best_of": 2}, "best_of"),
         (CHAT, {"best_of": True}, "best_of"),
-        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
+        (TEXT, {"reasoning_effort": "high"}, "reasoning_effort"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"echo": True}, "echo"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),

@@ -28,6 +28,7 @@ TEMPLATES = {
     "mistral": NATIVE + "{# [TOOL_CALLS] #}",
     "mistral args": NATIVE + "{# [TOOL_CALLS] [ARGS] #}",
     "thinker": PLAIN + "{{ opening }}{# <think> #}",
+    "switchable": PLAIN + "<think>{{ reasoning_effort }}{{ '</think>' if enable_thinking is false }}",
     "no system": "{{ raise_exception('no system') if messages[0].role == 'system' }}" + PLAIN,
     "trimming": PLAIN.replace("m.content", "m.content | trim"),
 }
@@ -334,6 +335,39 @@ def test_an_unfinished_thought_stays_reasoning(models):
     begun = [*QUESTION, {"role": "assistant", "content": "<think>so"}]
     answer = models("thinker").answer(" on</think>b", messages=begun, continue_final_message=True)
     assert (answer.reasoning, answer.text) == (" on", "b")
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"], ids=["by the model", "by the template"])
+@pytest.mark.parametrize("options", [{}, {"response_format": format_of(record(a=FLAG))}], ids=["free", "schema"])
+@pytest.mark.parametrize("limit", [{"reasoning_effort": "none"}, *({"thinking_token_budget": n} for n in (14, 15))])
+def test_a_thought_is_closed_once_it_has_had_its_tokens(models, opening, options, limit):
+    model, rng = models("thinker"), random.Random(0)
+    options = options | limit | {"chat_template_kwargs": {"opening": opening}}
+    wishes = iter(model.split(("" if opening else "<think>") + "🦦" * 50, rng))
+    generation, outputs = model.start(**options), []
+    while not generation.splitter.is_over:
+        assert generation.sequence.is_guided
+        mask, generated = generation.sequence.guide_mask, [output.token_ids[0] for output in outputs]
+        assert model.start(generated, **options).sequence.guide_mask == mask
+        allowed = int.from_bytes(mask, "little")
+        is_forced = generation.splitter.is_thinking and allowed.bit_count() == 1
+        outputs.append(generation.push(allowed.bit_length() - 1 if is_forced else next(wishes)))
+    assert generation.sequence.is_guided == bool(generation.sequence.guide_mask) == ("response_format" in options)
+    num_free = len(outputs) - len(model.intake._encoder.closing_ids)
+    if budget := limit.get("thinking_token_budget"):
+        assert budget <= num_free < budget + len("🦦".encode())
+    answer = Answer(outputs + [generation.push(token_id) for token_id in model.split('{"a": true}', rng)])
+    assert (set(answer.reasoning.strip()), answer.text) == ({"🦦"} if budget else set(), '{"a": true}')
+
+
+def test_an_effort_reaches_the_template_and_costs_nothing_where_it_cannot_matter(models):
+    assert models("switchable").prompt(reasoning_effort="none").endswith("<think>none</think>")
+    assert models("switchable").prompt(reasoning_effort="low").endswith("<think>low")
+    for name, effort, most in [("switchable", "none", 9), ("plain", "none", 9), ("thinker", "low", 1024)]:
+        assert not models(name).start(reasoning_effort=effort, max_tokens=most).sequence.is_guided
+    assert models("thinker").start(reasoning_effort="low", max_tokens=1025).sequence.is_guided
+    with pytest.raises(InvalidRequest, match=r"^min_tokens"):
+        models("thinker").start(thinking_token_budget=4, min_tokens=5)
 
 
 def history():
