@@ -59,7 +59,7 @@ class Intake:
             detokenizer=self._detokenizer(request, prompt, shape),
             end_ids=end_ids,
             silent_ids=end_ids | self._eos_ids,
-            guide=self._guide(shape, prompt.thinking) if shape.is_guided else None,
+            guide=self._guide(shape, prompt.thinking, sampling.cache_salt) if shape.is_guided else None,
             splitter=None if prompt.thinking == "none" else ReasoningSplitter(prompt.thinking),
             thought_limit=thought_limit,
             parser=self._parser(request, shape) if shape.functions else None,
@@ -112,14 +112,18 @@ class Intake:
         if sampling.min_tokens > budget:  # a step takes one mask
             reason = f"{sampling.min_tokens} is more than the {budget} tokens that reasoning is limited to"
             raise InvalidRequest(f"min_tokens: {reason}", param="min_tokens")
+        self._check_ids("reasoning_effort", self._encoder.closing_ids)
         return ThoughtLimit(budget, self._encoder.closing_ids, self._vocab_size)
 
-    def _guide(self, shape: Shape, thinking: Thinking) -> Guide:
-        maker, matchers = self._guides.result(), {}
+    def _guide(self, shape: Shape, thinking: Thinking, salt: str | None) -> Guide:
+        maker, style, matchers = self._guides.result(), self._encoder.call_format, {}
         if shape.functions:
-            matchers["tools"] = maker.compile("tools", calls_grammar(shape, self._encoder.call_format, thinking))
+            try:
+                matchers["tools"] = maker.compile("tools", calls_grammar(shape, style, thinking), salt)
+            except InvalidRequest:
+                matchers["tools"] = maker.compile("tools", calls_grammar(shape.loosened(), style, thinking), salt)
         if shape.format:
-            matchers["response_format"] = maker.compile("response_format", format_grammar(shape.format, thinking))
+            matchers["response_format"] = maker.compile("response_format", format_grammar(shape.format, thinking), salt)
         guide = maker.guide(matchers, is_json=not isinstance(shape.format, RegexFormat | ChoiceFormat))
         if shape.must_call:
             guide.narrow_to("tools")

@@ -1,9 +1,10 @@
 """A request's response format and tools as grammars, in llguidance's dialect of Lark."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import msgspec
 from llguidance import regex_to_lark
 
 from headrace.bridge.errors import InvalidRequest
@@ -26,6 +27,8 @@ MAX_PATTERN_CHARS = 4096
 MAX_KEYS = 2048
 MAX_FORCING_CHARS = 32 << 10
 _COMBINING_KEYWORDS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
+# llguidance can overlook a keyword, but not a value: a regex that looks around, or a bound such as -2**63.
+_FRAGILE_KEYWORDS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +55,14 @@ class Shape:
             must_call,
             sampling.parallel_tool_calls and not isinstance(choice, NamedTool),
         )
+
+    def loosened(self) -> "Shape":
+        """Without the patterns and bounds of the tools that are not strict."""
+        functions = [
+            each if each.strict else msgspec.structs.replace(each, parameters=_without_fragile(each.parameters))
+            for each in self.functions
+        ]
+        return replace(self, functions=functions)
 
     @property
     def is_guided(self) -> bool:
@@ -134,6 +145,18 @@ def _check_size(param: str, schema: object) -> None:
     if isinstance(schema, dict | list | tuple):
         for child in schema.values() if isinstance(schema, dict) else schema:
             _check_size(param, child)
+
+
+def _without_fragile(schema: Any) -> Any:
+    if isinstance(schema, list | tuple):
+        return [_without_fragile(child) for child in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: child if key in ("const", "enum") else _without_fragile(child)
+        for key, child in schema.items()
+        if key not in _FRAGILE_KEYWORDS or isinstance(child, dict | bool)  # then it is a property of that name
+    }
 
 
 def _no_thought(thinking: Thinking) -> str:

@@ -14,6 +14,7 @@ from headrace.engine.text.number_limit import NumberLimit
 from headrace.engine.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_CHARS = 256 << 10
+MAX_KEPT_GRAMMARS = 16
 MAX_REASON_CHARS = 300
 MAX_PARSER_ITEMS = 10_000  # at one position; an optional property takes four
 # llguidance recurses along a chain of `$ref`s, and an overflow of its stack would end the process.
@@ -78,10 +79,19 @@ class GuideMaker:
         self._num_mask_bytes = -(-vocab_size // 32) * 4
         self._numbers = NumberLimit(tokens.tokens, tokens.eos_ids)
         self._sizing_stack = threading.Lock()
+        self._compile_once = functools.lru_cache(MAX_KEPT_GRAMMARS)(self._compile)
 
-    def compile(self, param: str, grammar: str) -> LLMatcher:
+    def compile(self, param: str, grammar: str, salt: str | None) -> LLMatcher:
+        """The latest are kept, or the many choices of one call would fill the lane with the same work."""
         if len(grammar) > MAX_GRAMMAR_CHARS:
             raise _refusal(param, f"too large: {len(grammar)} characters as a grammar, of at most {MAX_GRAMMAR_CHARS}")
+        matcher = self._compile_once(grammar, salt)
+        if matcher.is_error():
+            raise _refusal(param, matcher.get_error())
+        return matcher.deep_copy()
+
+    def _compile(self, grammar: str, _salt: str | None) -> LLMatcher:
+        """The salt is only part of the key: a quick answer must not reveal another tenant's schema."""
         limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
         with ThreadPoolExecutor(1, "headrace-compiler") as pool:
             with self._sizing_stack:
@@ -90,10 +100,7 @@ class GuideMaker:
                     compiling = pool.submit(LLMatcher, self._tokenizer, grammar, log_level=0, limits=limits)
                 finally:
                     threading.stack_size(usual)
-            matcher = compiling.result()
-        if matcher.is_error():
-            raise _refusal(param, matcher.get_error())
-        return matcher
+            return compiling.result()
 
     def guide(self, matchers: dict[str, LLMatcher], *, is_json: bool) -> Guide:
         return Guide(matchers, self._num_mask_bytes, self._numbers if is_json else None)

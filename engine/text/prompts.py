@@ -47,7 +47,7 @@ class PromptEncoder:
         self._can_think = OPENING in source or CLOSING in source or self.tokenizer.token_to_id(CLOSING) is not None
         self.call_format = self._dialect.call_format
         ids = {marker: self.tokenizer.token_to_id(marker) for marker in (*self.call_format.markers, OPENING, CLOSING)}
-        self.closing_ids = self._tokenize(f"\n{CLOSING}", add_special_tokens=False)
+        self.closing_ids = self._tokenize(f"\n{CLOSING}", add_special_tokens=False) if self._can_think else []
         self.markers = {token_id: marker.encode() for marker, token_id in ids.items() if token_id is not None}
 
     @property

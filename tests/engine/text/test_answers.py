@@ -281,6 +281,30 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced(mod
             start(parameters, strict=strict)
 
 
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [({"type": "string", "pattern": r"^(?!\.)\w+$"}, '"a"'), ({"type": "integer", "minimum": -(2**63)}, "7")],
+)
+def test_a_pattern_or_bound_that_cannot_be_enforced_does_not_cost_a_lax_tool_its_use(models, schema, value):
+    def call(arguments, **more):
+        tools = [{"type": "function", "function": {"name": "f", "parameters": record(pattern=schema), **more}}]
+        return models("plain").answer(f'<tool_call>{{"name": "f", "arguments": {arguments}}}</tool_call>', tools=tools)
+
+    arguments = f'{{"pattern": {value}}}'
+    assert call(arguments).calls == [("f", arguments)]
+    for wrong, strict in ((arguments, True), ('{"pattern": null}', False)):
+        with pytest.raises(InvalidRequest, match=r"^tools"):
+            call(wrong, strict=strict)
+
+
+def test_a_grammar_is_compiled_once_for_each_tenant(models, monkeypatch):
+    model, compiled, matcher = models("plain"), [], guide.LLMatcher
+    monkeypatch.setattr(guide, "LLMatcher", lambda *given, **more: compiled.append(1) or matcher(*given, **more))
+    for salt in ("a", "a", "b", "a"):
+        assert model.answer("once", response_format={"type": "regex", "regex": "once"}, cache_salt=salt).text == "once"
+    assert len(compiled) == 2
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack(models):
     links = {str(index): {"properties": {"a": {"$ref": f"#/$defs/{index + 1}"}}} for index in range(2000)}
     schema = {"$ref": "#/$defs/0", "$defs": links | {"2000": FLAG}}
