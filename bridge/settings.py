@@ -76,6 +76,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     speculative_tokens: Annotated[
         int, Meta(ge=0, le=64, description="Most tokens guessed ahead for a request in one step; 0 turns that off.")
     ] = 15
+    draft_model: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="A smaller model with the same tokenizer, to guess ahead with. Default: lookup alone."),
+    ] = None
     max_running: Annotated[Positive, Meta(description="Most requests in one batch.")] = 256
     max_batch_tokens: Annotated[
         Positive | None,
@@ -99,6 +103,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
             raise InvalidSettings("devices: it names GPUs, but device is cpu")
         if self.devices and self.ray_address:
             raise InvalidSettings("devices: Ray chooses the GPUs when ray_address is set")
+        if self.draft_model and self.tensor_parallel > 1:
+            raise InvalidSettings("draft_model: it cannot be combined with tensor_parallel above 1")
         if 0 < len(self.devices) < self.num_workers:
             raise InvalidSettings(
                 f"devices: it names {len(self.devices)}, but replicas={self.replicas} with "
@@ -186,9 +192,11 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
     def for_engine(self) -> EngineSettings:
         """A model folder is made absolute, because the engine does not share the caller's working directory."""
         values = {name: getattr(self, name) for name in EngineSettings.__struct_fields__}
-        folder = Path(self.model).expanduser()
-        if self.model.startswith(("/", ".", "~")) or os.path.isdir(folder):
-            values["model"] = os.path.abspath(folder)
+        for name in ("model", "draft_model"):
+            if model := values[name]:
+                folder = Path(model).expanduser()
+                if model.startswith(("/", ".", "~")) or os.path.isdir(folder):
+                    values[name] = os.path.abspath(folder)
         return EngineSettings(**values)
 
 

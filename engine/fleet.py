@@ -13,7 +13,9 @@ from headrace.engine.models.describe import describe_model
 from headrace.engine.models.sharding import check_parallel_size
 from headrace.engine.models.spec import ModelSpec, Report, context_length
 from headrace.engine.sequence import Sequence
+from headrace.engine.speculation.draft_model import find_draft_model
 from headrace.engine.supervisor import Service, Supervisor
+from headrace.engine.worker.protocol import DraftModel
 
 DeviceWait = Callable[[Report], Awaitable[None]]
 
@@ -26,6 +28,7 @@ class Fleet:
         self._settings = settings
         self._ledger = ledger
         self._model: ModelSpec | None = None
+        self._draft: DraftModel | None = None
         self._intake: Intake | None = None
         self._finding = asyncio.Lock()
         self._has_service = asyncio.Event()
@@ -56,15 +59,17 @@ class Fleet:
                 await self._wait_for_devices(report)
                 self._wait_for_devices = None
 
-    async def find_model(self, report: Report) -> tuple[ModelSpec, int]:
-        """The model and its context length. One replica finds it for all."""
+    async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]:
+        """The model, its context length and its draft model. One replica finds them for all."""
         async with self._finding:
             model = self._model or await describe_model(self._settings.model, report, self._settings.config_overrides)
             context = context_length(model.decoder, self._settings.max_model_len)
             check_parallel_size(model.decoder, self._settings.tensor_parallel)
+            if self._settings.draft_model and self._settings.speculative_tokens and not self._draft:
+                self._draft = await find_draft_model(self._settings.draft_model, model, report)
             self._intake = self._intake or await asyncio.to_thread(Intake, model, context)
             self._model = model
-        return model, context
+        return model, context, self._draft
 
     async def intake(self) -> tuple[Intake, int]:
         """Waits for the first worker. Also gives the most tokens that every KV pool so far can hold."""

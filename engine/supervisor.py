@@ -18,7 +18,7 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.speculation.policy import Speculator
 from headrace.engine.stepper import Stepper, with_traceback
 from headrace.engine.worker.launch import RankProcess, launch_locally
-from headrace.engine.worker.protocol import Choice, Fault, Load, Ready, Row, Step
+from headrace.engine.worker.protocol import Choice, DraftModel, Fault, Load, Ready, Row, Step
 from headrace.engine.worker.ray_launch import RayLauncher
 from headrace.engine.worker.team import Team, WorkerLost
 
@@ -34,7 +34,7 @@ PROGRESS_EVERY_S = 1.0
 class Owner(Protocol):
     async def claim_devices(self, report: Report) -> None: ...
 
-    async def find_model(self, report: Report) -> tuple[ModelSpec, int]: ...
+    async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]: ...
 
     def note_change(self) -> None: ...
 
@@ -105,9 +105,11 @@ class Supervisor:
             WorkerStatus(rank, "", process.pid, process.host) for rank, process in enumerate(processes)
         )
         async with Team(processes, self._pace.silence_limit_s(), self.report, self.wake).connected() as team:
-            model, context = await self._owner.find_model(self.report)  # while the workers import torch
+            model, context, draft = await self._owner.find_model(self.report)  # while the workers import torch
             num_blocks = self.service.scheduler.pool.num_blocks if self.service else None
-            load = Load(self._settings, model.folder, model.decoder, context, num_blocks, replica=self.index)
+            load = Load(
+                self._settings, model.folder, model.decoder, context, num_blocks, replica=self.index, draft=draft
+            )
             readies = await team.load(load)
             await self._probe(team)
             service = self.service = self.service or self._open_service(readies)

@@ -25,7 +25,7 @@ class CpuExecutor:
         settings = load.settings
         group.wait_for_all()
         free_bytes = free_memory_bytes()  # with every rank's weights in place
-        block_bytes = bytes_per_block(model.spec, kernels.dtype.itemsize, settings.tensor_parallel)
+        block_bytes = sum(bytes_per_block(s, kernels.dtype.itemsize, settings.tensor_parallel) for s in load.decoders)
         self.num_blocks = load.num_blocks or group.least(
             count_blocks(block_bytes, settings.kv_cache_bytes, free_bytes, load.host_workers)
         )

@@ -36,16 +36,20 @@ class CudaExecutor:
         report: Report,
         *,
         can_capture: bool,
+        is_trial: bool = False,
     ) -> None:
+        """A trial takes all the memory that a real one would, but for a pool of one block."""
         settings = load.settings
         self._kernels, self._model, self._group, self._report = kernels, model, group, report
         self._can_capture = group.all(can_capture)
         self._row_thresholds = group.union(getattr(kernels, "row_thresholds", ()))
         self.warnings: tuple[str, ...] = ()
         self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        block_bytes = bytes_per_block(model.spec, kernels.dtype.itemsize, settings.tensor_parallel)
+        block_bytes = sum(bytes_per_block(s, kernels.dtype.itemsize, settings.tensor_parallel) for s in load.decoders)
         torch.cuda.empty_cache()  # of the weights' passing copies
-        if load.num_blocks:
+        if is_trial:
+            self.num_blocks = 1
+        elif load.num_blocks:
             self.num_blocks = load.num_blocks
         elif settings.kv_cache_bytes:
             self.num_blocks = count_given_blocks(block_bytes, settings.kv_cache_bytes)
@@ -53,7 +57,7 @@ class CudaExecutor:
             self.num_blocks = group.least(self._profile(load, memory, block_bytes))
         pool = f"a KV pool of {self.num_blocks * block_bytes} bytes and the buffers"
         with memory.needed_for(pool, f"lower kv_cache_bytes, gpu_memory_utilization, {SMALLER_BUFFERS}"):
-            limits = Limits.of(load, self.max_batch_tokens, self.num_blocks)
+            limits = Limits.of(load, self.max_batch_tokens, MAX_BLOCKS if is_trial else self.num_blocks)
             self._pipeline = self._warm_pipeline(limits, self.num_blocks, "warming up")
         self.decoder = self._pipeline.decoder
 
@@ -70,7 +74,8 @@ class CudaExecutor:
         """
         with memory.needed_for("a step's buffers", f"lower {SMALLER_BUFFERS}"):
             trial = self._warm_pipeline(Limits.of(load, self.max_batch_tokens, MAX_BLOCKS), 1, "profiling memory")
-        num_blocks = memory.count_blocks(load.settings.gpu_memory_utilization, block_bytes, len(self._model.layers))
+        num_layers = sum(spec.num_layers for spec in load.decoders)
+        num_blocks = memory.count_blocks(load.settings.gpu_memory_utilization, block_bytes, num_layers)
         del trial
         torch.cuda.empty_cache()
         return num_blocks

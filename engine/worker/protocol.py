@@ -15,6 +15,12 @@ class Rendezvous(msgspec.Struct, frozen=True, tag=True):
     port: int
 
 
+class DraftModel(msgspec.Struct, frozen=True):
+    name: str
+    folder: str
+    decoder: DecoderSpec
+
+
 class Load(msgspec.Struct, frozen=True, tag=True):
     settings: EngineSettings
     folder: str
@@ -27,6 +33,12 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     rendezvous: Rendezvous | None = None  # rank 0 gets none, and replies with it
     host_ranks: int = 1  # how many of this replica's ranks are on this one's host
     gpu_index: int | None = None  # a cluster's choice; otherwise the settings say
+    draft: DraftModel | None = None
+
+    @property
+    def decoders(self) -> tuple[DecoderSpec, ...]:
+        """Each has a KV pool of the same number of blocks."""
+        return (self.decoder, self.draft.decoder) if self.draft else (self.decoder,)
 
     @property
     def host_workers(self) -> int:

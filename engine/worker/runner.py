@@ -10,6 +10,7 @@ from headrace.engine.worker.cpu_executor import CpuExecutor
 from headrace.engine.worker.cuda_executor import CudaExecutor
 from headrace.engine.worker.cuda_memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
+from headrace.engine.worker.draft_loading import DraftLoader
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.inputs import LEAST_SAMPLES
 from headrace.engine.worker.loading import load_weights
@@ -54,11 +55,16 @@ class Runner:
             kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
         with memory.needed_for("the weights") if memory else nullcontext():
             model = load_weights(load, kernels, checkpoint, report)
+        draft = DraftLoader(load, load.draft, kernels, memory, report) if load.draft else None
         self._executor: Executor = (
             CudaExecutor(load, kernels, model, memory, group, report, can_capture=self.self_test.can_capture)
             if memory
             else CpuExecutor(load, kernels, model, group, report)
         )
+        draft_cost = None
+        if draft:
+            self._executor = drafter = draft.join(self._executor)
+            draft_cost = drafter.measure_cost()
 
         executor = self._executor
         self.decoder = executor.decoder
@@ -72,6 +78,7 @@ class Runner:
             steps_in_flight=executor.steps_in_flight,
             warnings=(*doubtful_settings(settings, spec, device), *self.self_test.warnings, *executor.warnings),
             deterministic=self.self_test.is_deterministic,
+            draft_cost=draft_cost,
         )
 
     def launch(self, step: Step) -> Pending:

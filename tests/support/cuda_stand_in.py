@@ -101,7 +101,9 @@ def _guarded(runner_class):
 
     def guarded_launch(runner, step):
         # The reference kernels read their inputs on the host, also where one stands in for a kernel that failed.
-        with current_card().step() if runner.self_test.can_capture else contextlib.nullcontext():
+        # So does a draft model with its guesses.
+        is_guarded = runner.self_test.can_capture and not step.uses_draft_model
+        with current_card().step() if is_guarded else contextlib.nullcontext():
             return launch(runner, step)
 
     return mock.patch.object(runner_class, "launch", guarded_launch)

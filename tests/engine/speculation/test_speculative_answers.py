@@ -1,7 +1,12 @@
 """With drafts, the whole engine gives the plain answers to the last bit."""
 
+import json
+
 import pytest
 
+from headrace.bridge.errors import InvalidSettings, ModelError
+from headrace.bridge.settings import Settings
+from support.checkpoints import write_tiny_llama
 from support.faults import read_all, rig
 
 PROMPT = "the river and the mill, " * 6
@@ -54,10 +59,38 @@ def check_a_crash(engine, cases):
     assert engine.status().restarts == 1
 
 
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
+@pytest.mark.parametrize("steps_in_flight", [pytest.param(1, marks=pytest.mark.full), 2])
 def test_looked_up_drafts_save_steps_and_change_nothing(tiny_model, cases, steps_in_flight):
     with rig(tiny_model, {"steps_in_flight": steps_in_flight}, bridge="thread") as engine:
         assert check_answers(engine, cases) < 0.75
         if steps_in_flight == 2:
             check_a_crash(engine, cases)
         engine.wait_for(kv_blocks_used=0)
+
+
+def test_a_draft_model_saves_steps_through_prefix_hits_preemption_and_a_crash(tiny_model, cases):
+    """The model drafts for itself, so that a wrong key or value in the draft's pool shows in the count of steps."""
+    settings = {"draft_model": tiny_model, "kv_cache_bytes": 2 * 512 * 16 * 20, "max_batch_tokens": 48}
+    with rig(tiny_model, {"draft_cost": 0.05}, bridge="thread", **settings) as engine:
+        assert check_answers(engine, cases) < 0.2
+        status = engine.wait_for(kv_blocks_used=0)
+        assert status.kv_blocks_total == 20 and status.preemptions > 0
+        check_a_crash(engine, cases)
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
+    path = write_tiny_llama(tmp_path) / "tokenizer.json"
+    definition = json.loads(path.read_text())
+    vocabulary = definition["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    path.write_text(json.dumps(definition))
+    with (
+        rig(tiny_model, bridge="thread", draft_model=tmp_path) as engine,
+        pytest.raises(ModelError, match=r"draft_model: .* has another tokenizer"),
+    ):
+        engine.llm.start()
+
+
+def test_a_draft_model_is_refused_with_several_ranks():
+    with pytest.raises(InvalidSettings, match=r"draft_model: .* tensor_parallel"):
+        Settings.load({"draft_model": "small", "tensor_parallel": 2})

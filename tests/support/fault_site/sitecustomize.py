@@ -47,6 +47,8 @@ def patch_runner(runner_class):
         time.sleep(read_faults().get("load_s", 0))
         if steps := read_faults().get("steps_in_flight"):
             self.ready = msgspec.structs.replace(self.ready, steps_in_flight=steps)
+        if cost := read_faults().get("draft_cost"):  # tiny models all take the same time
+            self.ready = msgspec.structs.replace(self.ready, draft_cost=cost)
 
     def faulty_launch(self, step):
         faults = read_faults()

@@ -1,0 +1,59 @@
+"""Load a draft model beside the served one, on the same back end."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.engine.models.shapes import shapes_of
+from headrace.engine.models.spec import Report
+from headrace.engine.models.weights import Checkpoint
+from headrace.engine.worker.cpu_executor import CpuExecutor
+from headrace.engine.worker.cuda_executor import CudaExecutor
+from headrace.engine.worker.cuda_memory import GpuMemory
+from headrace.engine.worker.drafter import Drafter
+from headrace.engine.worker.executor import Executor
+from headrace.engine.worker.inputs import LEAST_SAMPLES, Limits
+from headrace.engine.worker.loading import load_weights
+from headrace.engine.worker.local_copy import find_local_copy
+from headrace.engine.worker.protocol import DraftModel, Load
+from headrace.engine.worker.ranks import Group
+from headrace.engine.worker.room import check_host_room, rank_weight_bytes
+from headrace.kernels.interface import Kernels
+from headrace.kernels.selftest import checked
+
+
+class DraftLoader:
+    """Build it before the served model's pool is sized, so that the draft model's memory counts as taken."""
+
+    def __init__(
+        self, load: Load, draft: DraftModel, kernels: Kernels[Any, Any], memory: GpuMemory | None, report: Report
+    ) -> None:
+        spec = draft.decoder
+        quantization = None if spec.quantization else load.settings.quantization
+        settings = replace(load.settings, model=draft.name, draft_model=None, quantization=quantization)
+        context = min(load.max_model_len, spec.max_positions)
+        load = replace(load, settings=settings, folder=draft.folder, decoder=spec, max_model_len=context, draft=None)
+        self._load, self._memory = load, memory
+        self._report: Report = lambda line: report(f"draft model, {line}")
+        folder = find_local_copy(load, self._report)
+        if not memory:
+            check_host_room(load, rank_weight_bytes(load, folder, kernels.device))
+        shapes = shapes_of(spec, max(settings.max_running, LEAST_SAMPLES), int8=bool(quantization))
+        with memory.needed_for("the draft model", "choose a smaller draft_model") if memory else nullcontext():
+            self._kernels, self._self_test = checked(kernels, shapes, self._report)
+            self._model = load_weights(load, self._kernels, Checkpoint(folder, self._report), self._report)
+        is_profiled = memory and not load.num_blocks and not settings.kv_cache_bytes
+        self._trial = self._open(load, is_trial=True) if is_profiled else None  # holds its buffers and graphs
+
+    def join(self, served: Executor) -> Drafter:
+        self._trial = None
+        small = self._open(replace(self._load, num_blocks=served.num_blocks))
+        return Drafter(served, small, Limits.of(self._load, small.max_batch_tokens, small.num_blocks))
+
+    def _open(self, load: Load, *, is_trial: bool = False) -> Executor:
+        kernels, model, memory, report = self._kernels, self._model, self._memory, self._report
+        if not memory:
+            return CpuExecutor(load, kernels, model, Group(), report)
+        can_capture = self._self_test.can_capture
+        return CudaExecutor(load, kernels, model, memory, Group(), report, can_capture=can_capture, is_trial=is_trial)
