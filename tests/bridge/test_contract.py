@@ -11,7 +11,6 @@ from headrace.bridge.messages import Accepted, Output, Request, is_last
 from headrace.engine.text.prompts import SLICE_CHARS
 from support.checkpoints import VOCAB_SIZE
 from support.faults import read_all, rig
-from support.servers import wait_until
 
 LONG = {"max_tokens": 400, "ignore_eos": True}
 
