@@ -101,10 +101,13 @@ class PromptEncoder:
             if not cut:
                 raise _not_continuable("the chat template leaves out the end of the final message")
             text = text if rest.startswith(" ") else text.rstrip()
+        thinking = self._thinking(text, last["content"] if is_continued else "")
+        if thinking == "open" and effort == "none":  # closed here, it costs no tokens and meets no stop string
+            text, thinking = f"{text}\n{CLOSING}\n\n", "none"
         self._refuse_huge(text, "messages", limit)
         # By default the template alone writes the special tokens.
         token_ids = self._with_bos(self._tokenize(text, add_special_tokens=bool(sampling.add_special_tokens)))
-        return Prompt(token_ids, text, self._thinking(text, last["content"] if is_continued else ""))
+        return Prompt(token_ids, text, thinking)
 
     def _thinking(self, text: str, answer_so_far: str) -> Thinking:
         if not self._can_think:

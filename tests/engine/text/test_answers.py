@@ -361,9 +361,12 @@ def test_an_unfinished_thought_stays_reasoning(models):
     assert (answer.reasoning, answer.text) == (" on", "b")
 
 
-@pytest.mark.parametrize("opening", ["", "<think>\n"], ids=["by the model", "by the template"])
 @pytest.mark.parametrize("options", [{}, {"response_format": format_of(record(a=FLAG))}], ids=["free", "schema"])
-@pytest.mark.parametrize("limit", [{"reasoning_effort": "none"}, *({"thinking_token_budget": n} for n in (14, 15))])
+@pytest.mark.parametrize(
+    ("opening", "limit"),
+    [("", {"reasoning_effort": "none"})]
+    + [(opening, {"thinking_token_budget": n}) for opening in ("", "<think>\n") for n in (14, 15)],
+)
 def test_a_thought_is_closed_once_it_has_had_its_tokens(models, opening, options, limit):
     model, rng = models("thinker"), random.Random(0)
     options = options | limit | {"chat_template_kwargs": {"opening": opening}}
@@ -387,6 +390,9 @@ def test_a_thought_is_closed_once_it_has_had_its_tokens(models, opening, options
 def test_an_effort_reaches_the_template_and_costs_nothing_where_it_cannot_matter(models):
     assert models("switchable").prompt(reasoning_effort="none").endswith("<think>none</think>")
     assert models("switchable").prompt(reasoning_effort="low").endswith("<think>low")
+    stubborn = {"reasoning_effort": "none", "chat_template_kwargs": {"opening": "<think>\n"}}
+    assert models("thinker").prompt(**stubborn).endswith("<think>\n\n</think>\n\n")
+    assert models("thinker").answer("Yes\nNo", stop="\n", **stubborn).text == "Yes"
     for name, effort, most in [("switchable", "none", 9), ("plain", "none", 9), ("thinker", "low", 1024)]:
         assert not models(name).start(reasoning_effort=effort, max_tokens=most).sequence.is_guided
     assert models("thinker").start(reasoning_effort="low", max_tokens=1025).sequence.is_guided
