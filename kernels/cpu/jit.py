@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import llvmlite
 import numba
+from numba.core.compiler import Compiler
 from numba.extending import intrinsic, register_jitable
 
 from headrace.kernels.cpu import target
@@ -30,14 +31,36 @@ Definition: TypeAlias = tuple[Any, Callable[[Context, Builder, Any, list[Value]]
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
+class _LinkOnly(Compiler):
+    """For a function that only native code calls.
+
+    Numba would optimise it and make its machine code, and then do so again inside each function on the way to the
+    entry, which triples the time to compile. This reaches into Numba, so releases that were not tried go without.
+    """
+
+    def __init__(self, typing_context: Any, target_context: Any, library: Any, *args: Any) -> None:
+        if numba.version_info.short not in _LINK_ONLY_RELEASES:
+            super().__init__(typing_context, target_context, library, *args)
+            return
+        library = target_context.codegen().create_library("link only")
+        library._optimize_final_module = lambda: None
+        library._finalize_final_module = lambda: setattr(library, "_finalized", True)
+        super().__init__(typing_context, target_context, library, *args)
+        self.state.targetctx.get_executable = lambda *_: [].copy  # never called, but it must be a built-in of its own
+
+
+_LINK_ONLY_RELEASES = ((0, 68),)
+_INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "pipeline_class": _LinkOnly}
+
+
 def native(function: Function) -> Function:
     """Make `function` callable from native code, and from there alone."""
-    return cast(Function, register_jitable(no_cpython_wrapper=True, **_OPTIONS)(function))
+    return cast(Function, register_jitable(**_INNER_OPTIONS)(function))
 
 
 def inline(function: Function) -> Function:
     """Like `native`, for a helper that must melt into its caller's loop."""
-    return cast(Function, register_jitable(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return cast(Function, register_jitable(forceinline=True, **_INNER_OPTIONS)(function))
 
 
 def primitive(define: Callable[..., Definition]) -> Callable[..., Any]:
