@@ -42,6 +42,6 @@ CONTENDERS = {
 
 def llama_flags(workload: str) -> tuple[str, ...]:
     """On top of peer.sh's, from short trials on AVX-512. Fewer slots were no faster, and on `long` much slower."""
-    best = {"single": ("-fa", "off"), "long": ("-fa", "on", "-kvu")}  # a long prompt fits only in a unified cache
-    # The default of 8 GiB, beside the 1.7B model's 13 GB of KV cache, would not fit a machine of 24 GB.
-    return *best.get(workload, ("-fa", "on", "-ub", "128")), "--cache-ram", "2048"
+    own = {"single": ("-fa", "off"), "long": ("-fa", "on", "-kvu", "-c", "8192")}  # it fits only in a unified cache
+    # The default prompt cache of 8 GiB, beside the 1.7B model's 13 GB of KV, would not fit a machine of 24 GB.
+    return *own.get(workload, ("-fa", "on")), "-ub", "128", "--cache-ram", "2048"

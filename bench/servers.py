@@ -1,6 +1,7 @@
 """Start and stop headrace and its peers on free loopback ports."""
 
 import http.client
+import json
 import os
 import socket
 import subprocess
@@ -30,9 +31,11 @@ class Server(NamedTuple):
     process: psutil.Process
     port: int
     start_s: float  # from the command to the first healthy answer
+    has_engine: bool = False  # headrace's is on this host, but is no descendant of the server
 
     def processes(self) -> list[psutil.Process]:
-        return [self.process, *self.process.children(recursive=True)]
+        roots = [self.process, *map(psutil.Process, _engine_pids(self.port) if self.has_engine else ())]
+        return list({process for root in roots for process in (root, *root.children(recursive=True))})
 
     def largest_web_rss_bytes(self) -> int:
         """The web processes are those that hold the listening socket, which the engine and its workers do not."""
@@ -53,7 +56,7 @@ def headrace(model: str, flags: Sequence[str] = ()) -> Iterator[Server]:
         tempfile.TemporaryDirectory(prefix="headrace-") as runtime_dir,
         running(command, port, {"HEADRACE_RUNTIME_DIR": runtime_dir}) as server,
     ):
-        yield server
+        yield server._replace(has_engine="--bridge" not in flags)
 
 
 @contextmanager
@@ -99,6 +102,12 @@ def is_healthy(port: int) -> bool:
             return connection.getresponse().status == 200
         except (OSError, http.client.HTTPException):
             return False
+
+
+def _engine_pids(port: int) -> list[int]:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        connection.request("GET", "/status")
+        return [engine["pid"] for engine in json.load(connection.getresponse())["engines"]]
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
