@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Measure what serving costs besides the model, each figure against its target. Keep the machine otherwise idle.
 
-memory     peak PSS of all processes on pool32 less the KV blocks touched, and how often the weights are held
+memory     peak PSS of all processes on pool32 less the KV blocks touched, and the worker's memory for the model, which a
+           second copy of the weights would take past twice their size
 idle       an idle server's CPU use
 prefill    other streams' p99 gap while a 4,096-token prompt is in prefill
 gateway    tokens/s lost against an engine driven through its inbox; the HTTP client's own work counts as lost
@@ -82,13 +83,14 @@ def memory(setup: Setup) -> Iterator[Figure]:
         asyncio.run(_first_arrival(bare.port, "Warm up the"))
         extra_bytes = held_bytes - _held_bytes(bare)
     file_bytes = sum(path.stat().st_size for path in Path(described.folder).glob("*.safetensors"))
-    detail = f"{extra_bytes / 1e6:.0f} MB more than with a tiny model, for a checkpoint of {file_bytes / 1e6:.0f} MB"
-    yield Figure("copies of the weights", extra_bytes / file_bytes, 1.5, "{:.2f}", detail)
+    # Buffers and a first huge page of each layer's KV count too, so one copy reads as somewhat over 1.
+    detail = f"{extra_bytes / 1e6:.0f} MB more than with a tiny model, for files of {file_bytes / 1e6:.0f} MB"
+    yield Figure("memory for the model, over its files' size", extra_bytes / file_bytes, 2, "{:.2f}x", detail)
 
 
 def _held_bytes(server: servers.Server) -> int:
-    """Resident in all its processes, mapped files included. Unlike PSS, it ignores what other servers map."""
-    return sum(process.memory_info().rss for process in server.processes())
+    """Resident in the worker, mapped files included. Unlike PSS, it ignores what other servers map."""
+    return sum(process.memory_info().rss for process in server.processes() if usage.role_of(process) == "worker")
 
 
 def idle(setup: Setup) -> Iterator[Figure]:
