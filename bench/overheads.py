@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measure what serving costs besides the model, each figure against its target. Keep the machine otherwise idle.
 
-memory     peak PSS of all processes on pool32 less the KV blocks touched, and the worker's memory for the model, which a
-           second copy of the weights would take past twice their size
+memory     peak PSS of all processes on pool32 less the KV blocks touched, and the worker's memory for the model, which
+           a second copy of the weights would take past twice their size
 idle       an idle server's CPU use
 prefill    other streams' p99 gap while a 4,096-token prompt is in prefill
 gateway    tokens/s lost against an engine driven through its inbox; the HTTP client's own work counts as lost
