@@ -112,7 +112,7 @@ class Drafter:
 
 def _slots(row: Row) -> NDArray[np.int32]:
     firsts = np.frombuffer(row.blocks, np.int32)[:, None] * BLOCK_SIZE
-    return (firsts + np.arange(BLOCK_SIZE, dtype=np.int32)).ravel()
+    return (firsts + np.arange(BLOCK_SIZE)).astype(np.int32).ravel()
 
 
 def _with_draft(row: Row, draft: list[int]) -> Row:
