@@ -4,10 +4,13 @@ import asyncio
 import contextlib
 
 from headrace.bridge.inbox import Ticket
-from headrace.bridge.messages import Event, is_last
+from headrace.bridge.messages import Event, Output, is_last
 from headrace.bridge.shared.protocol import CallerMessage, Submit, Withdraw
 from headrace.bridge.wire import READ_BYTES, Unframer, frame
 from headrace.engine.core import Engine
+
+# Waking a web worker takes a core from the kernels, so fast steps share a write. Nobody reads quicker than this.
+WRITE_EVERY_S = 0.025
 
 
 class Connection:
@@ -19,6 +22,9 @@ class Connection:
         self._writer = writer
         self._tickets: dict[str, Ticket] = {}
         self._events: list[Event] = []
+        self._streaming: set[str] = set()  # requests whose first words have left
+        self._write: asyncio.Handle | None = None
+        self._written_at = 0.0
         self._is_greeted = False
 
     async def serve(self) -> None:
@@ -39,23 +45,35 @@ class Connection:
         if isinstance(message, Submit):
             if not self._is_greeted:  # a sign of life, since loading may take minutes
                 self._is_greeted = True
-                self._flush()
+                self._writer.write(frame([]))
             ticket = self._tickets[message.request.id] = Ticket(message.request, self._deliver)
             await self._engine.inbox.put_when_free(ticket)
         elif isinstance(message, Withdraw):
             if withdrawn := self._tickets.pop(message.request_id, None):
+                self._streaming.discard(message.request_id)
                 self._engine.cancel(withdrawn)
         else:
             self._writer.write(frame(self._engine.status()))
 
     def _deliver(self, event: Event) -> None:
+        loop = asyncio.get_running_loop()
+        self._events.append(event)
         if is_last(event):
             self._tickets.pop(event.request_id, None)
-        if not self._events:  # one write for the whole step, after the next step has been sent to the worker
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._events.append(event)
+            self._streaming.discard(event.request_id)
+        if event.request_id in self._streaming and loop.time() < self._written_at + WRITE_EVERY_S:
+            # A later step usually writes first, which spares the loop a wake-up in mid-step.
+            self._write = self._write or loop.call_later(2 * WRITE_EVERY_S, self._flush)
+            return
+        if isinstance(event, Output) and event.has_content and not event.finish_reason:
+            self._streaming.add(event.request_id)
+        if isinstance(self._write, asyncio.TimerHandle):
+            self._write.cancel()
+            self._write = None
+        self._write = self._write or loop.call_soon(self._flush)  # after the next step has been sent to the worker
 
     def _flush(self) -> None:
         events, self._events = self._events, []
+        self._write, self._written_at = None, asyncio.get_running_loop().time()
         if not self._writer.is_closing():
             self._writer.write(frame(events))
