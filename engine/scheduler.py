@@ -179,8 +179,8 @@ class Scheduler:
 
     def _plan_drafts(self, plan: Plan, speculator: Speculator) -> None:
         """Drafts get what is left of the step, and of the pool."""
-        room = min(plan.budget, plan.max_samples - plan.num_samples, plan.work)
-        drafts = speculator.propose([sequence for sequence, _ in plan.owners], int(room))
+        room = min(plan.budget, plan.max_samples - plan.num_samples)
+        drafts = speculator.propose([sequence for sequence, _ in plan.owners], room)
         for index, draft in drafts.tokens.items():
             row, (sequence, _) = plan.rows[index], plan.owners[index]
             while len(sequence.blocks) * self.block_size < row.end + len(draft) and self.pool.num_free:

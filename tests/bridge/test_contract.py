@@ -11,6 +11,7 @@ from headrace.bridge.messages import Accepted, Output, Request, is_last
 from headrace.engine.text.prompts import SLICE_CHARS
 from support.checkpoints import VOCAB_SIZE
 from support.faults import read_all, rig
+from support.servers import wait_until
 
 LONG = {"max_tokens": 400, "ignore_eos": True}
 
@@ -23,7 +24,8 @@ def bridge(request):
 @pytest.fixture(scope="module")
 def small_engine(tiny_model, bridge):
     limits = {"max_running": 2, "max_waiting": 16, "max_waiting_tokens": 600, "kv_cache_bytes": 512 * 512}
-    with rig(tiny_model, bridge=bridge, max_model_len=2048, **limits) as engine:
+    # Without drafts, a count of steps is a count of tokens.
+    with rig(tiny_model, bridge=bridge, max_model_len=2048, speculative_tokens=0, **limits) as engine:
         engine.llm.start()
         yield engine
 
@@ -152,7 +154,7 @@ def test_priority_overtakes(engine):
 def test_a_reader_that_never_reads_delays_nobody(engine):
     ignored = engine.llm.stream("ignored", **LONG)
     assert engine.llm.generate("other", max_tokens=5).usage.completion_tokens == 5
-    engine.wait_for(running=0)
+    wait_until(lambda: len(engine.faults.step_sizes()) >= LONG["max_tokens"])
     engine.llm.generate("behind its last token", max_tokens=1)
     chunks = list(ignored)
     assert len(chunks) < 20 and sum(len(chunk.token_ids) for chunk in chunks) == LONG["max_tokens"]
