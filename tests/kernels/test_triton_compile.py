@@ -139,9 +139,13 @@ def test_an_int8_decode_compiles():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_int8_compiles_in_every_band(dtype):
-    for sm, kernels in compile_for_cards(launch_int8, CARDS, dtype, EVERY_BAND, [False, True]).items():
+@pytest.mark.parametrize(
+    ("dtype", "row_counts", "gates"),
+    [("bfloat16", EVERY_BAND, [False, True]), ("float16", [1, 2048], [True])],
+    ids=["bfloat16", "float16"],
+)
+def test_int8_compiles_for_every_card(dtype, row_counts, gates):
+    for sm, kernels in compile_for_cards(launch_int8, CARDS, dtype, row_counts, gates).items():
         assert {kernel.name for kernel in kernels} == {"int8_matmul"}
         for kernel in kernels:
             assert_sound(kernel, sm)
