@@ -18,6 +18,8 @@ class Ticket:
     is_limited: bool = True  # false where Redis holds the line, and applies the limits on waiting
     only_check: bool = False  # `Accepted` is then its last event
     cancelled: bool = False  # set from any thread; it also reaches a ticket that is still in the inbox
+    is_handed_back: bool = False  # cancelled only here: the engine that takes it over will count it
+    submitted: float | None = None  # by its caller's clock, where that is not the request's `created`
 
     @property
     def is_resumed(self) -> bool:
@@ -52,12 +54,14 @@ def timed_out(request: Request) -> RequestTimeout:
 class Inbox:
     def __init__(self, capacity: int) -> None:
         self._queue: janus.Queue[Ticket] = janus.Queue(capacity)
+        self.num_turned_away = 0
 
     def put(self, ticket: Ticket) -> None:
         """From any thread, without waiting: a full or closed inbox fails the ticket."""
         try:
             self._queue.sync_q.put_nowait(ticket)
         except janus.SyncQueueFull:
+            self.num_turned_away += 1
             ticket.fail(too_many_waiting(self._queue.maxsize))
         except janus.SyncQueueShutDown:
             ticket.fail(engine_stopped())

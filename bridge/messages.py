@@ -85,6 +85,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     generated: list[int] | None = None
     awaits_admission: bool = False  # `generated` is only an HTTP caller's word, so it buys no exemption from limits
     task: Task = "generate"
+    trace_id: str = ""  # of the HTTP request behind it; for logs only, since a caller may choose it
 
     @classmethod
     def build(cls, /, *, prompt: object = "", messages: object = None, **options: object) -> Self:
@@ -232,10 +233,32 @@ class WorkerStatus(msgspec.Struct, frozen=True):
 
 
 EngineState = Literal["starting", "ready", "recovering", "failed", "draining"]
+Outcome = Literal["stop", "length", "tool_calls", "cancelled", "invalid", "overloaded", "timeout", "failed"]
+
+
+class Histogram(msgspec.Struct, frozen=True):
+    bounds: tuple[float, ...]
+    counts: tuple[int, ...]  # up to each bound from the one before, then beyond the last
+    sum: float
+
+
+class Totals(msgspec.Struct, frozen=True, kw_only=True):
+    """What only /metrics shows of an engine process."""
+
+    name: str  # its successor has the same
+    started: float
+    outcomes: dict[str, int]
+    cached_tokens: int
+    queue_time: Histogram
+    time_to_first_token: Histogram
+    token_gap: Histogram
 
 
 class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
-    """One replica. The replicas of an engine share its process."""
+    """One replica. The replicas of an engine share its process.
+
+    It crosses Redis between releases, so a new field needs a default.
+    """
 
     model: str
     replica: int = 0
@@ -253,6 +276,14 @@ class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
     deterministic: bool = True  # an answer does not depend on its batch
     warnings: tuple[str, ...] = ()
     workers: tuple[WorkerStatus, ...] = ()
+    steps: int = 0
+    step_requests: int = 0  # the requests in each step, added up
+    drafted_tokens: int = 0
+    accepted_draft_tokens: int = 0
+    # The first replica has these for the whole engine.
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    totals: Totals | None = None
 
     @property
     def is_serving(self) -> bool:

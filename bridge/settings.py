@@ -151,6 +151,14 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
         Meta(description="Keys that every route but /health asks for, comma-separated."),
     ] = ()
     max_body_bytes: Annotated[Positive, Meta(description="Largest request body; a larger one gets a 413.")] = 8 << 20
+    cors_origins: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$")], ...],
+        Meta(
+            description="Origins whose pages may call the API, such as `https://example.com`, comma-separated; or `*`."
+        ),
+    ] = ()
+    log_format: Annotated[Literal["text", "json"], Meta(description="Log lines as `text` or as `json`.")] = "text"
+    log_prompts: Annotated[bool, Meta(description="Put each request's prompt in its log line.")] = False
 
     @property
     def uses_redis(self) -> bool:
@@ -177,7 +185,7 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
             for name, value in values.items()
             if value is not None or name not in cls.__struct_fields__
         }
-        for name in ("api_keys", "devices"):
+        for name in ("api_keys", "cors_origins", "devices"):
             if isinstance(listed := values.get(name), str):
                 values[name] = [item.strip() for item in listed.split(",")]
         if isinstance(values.get("devices"), int):  # Flask's from_prefixed_env parses "1" as JSON

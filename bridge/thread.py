@@ -24,7 +24,7 @@ class EngineThread:
         from headrace.engine.core import Engine
 
         _refuse_gevent()
-        self.engine = Engine(settings, _show_progress)
+        self.engine = Engine(settings, _show_progress, slot=os.getpid())
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopping = False
         self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="headrace-engine", daemon=True)

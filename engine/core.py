@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
+import socket
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,8 @@ from headrace.bridge.inbox import Inbox, Ticket, too_many_tokens, too_many_waiti
 from headrace.bridge.messages import Accepted, EngineStatus, Event
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.fleet import DeviceWait, Fleet
-from headrace.engine.ledger import Ledger
+from headrace.engine.ledger import Ledger, log_id
+from headrace.engine.meter import Meter, outcome_of
 from headrace.engine.models.spec import Report
 from headrace.engine.text.grammar import Shape
 
@@ -29,10 +31,20 @@ DRAIN_POLL_S = 0.05
 class Engine:
     """`inbox` and `status` are for any thread; everything else belongs to the loop that awaits `run`."""
 
-    def __init__(self, settings: EngineSettings, report: Report, wait_for_devices: DeviceWait | None = None) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        report: Report,
+        wait_for_devices: DeviceWait | None = None,
+        *,
+        slot: int = 0,
+        logs_requests: bool = False,
+    ) -> None:
+        """`slot` tells it from the model's other engines on this host."""
         self.inbox = Inbox(settings.max_waiting)
         self._settings = settings
-        self._ledger = Ledger()
+        self._meter = Meter(socket.gethostname() + (f"/{slot}" if slot else ""))
+        self._ledger = Ledger(self._meter, logging.INFO if logs_requests else logging.DEBUG)
         self._fleet = Fleet(settings, self._ledger, report, wait_for_devices)
         # Long prompts and grammars have lanes of their own, so that short prompts never queue behind them.
         self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
@@ -90,7 +102,11 @@ class Engine:
 
     def cancel(self, ticket: Ticket) -> None:
         ticket.cancelled = True
-        self._ledger.close(ticket)
+        self._ledger.end(ticket, "cancelled")
+
+    def note_refusal(self, ticket: Ticket, error: HeadraceError) -> None:
+        """Of a request that is not open here."""
+        self._ledger.record(ticket, outcome_of(error), error=error)
 
     def fail_all(self, error: HeadraceError) -> None:
         """After `run`, where no other engine could take over."""
@@ -99,9 +115,16 @@ class Engine:
         self._ledger.fail_all(error)
 
     def status(self) -> list[EngineStatus]:
+        statuses, meter = self._fleet.status(), self._meter
+        statuses[0] = msgspec.structs.replace(
+            statuses[0],
+            prompt_tokens=meter.num_prompt_tokens,
+            generated_tokens=meter.num_generated_tokens,
+            totals=meter.read(self.inbox.num_turned_away),
+        )
         if self._draining or self._stopping.is_set():
-            return [msgspec.structs.replace(status, state="draining") for status in self._fleet.status()]
-        return self._fleet.status()
+            return [msgspec.structs.replace(status, state="draining") for status in statuses]
+        return statuses
 
     async def _take_requests(self) -> None:
         while True:
@@ -109,8 +132,10 @@ class Engine:
 
     def _take(self, ticket: Ticket) -> None:
         if ticket.cancelled:
+            self._ledger.record(ticket, "cancelled")
             return
         if ticket.may_be_refused and (refusal := self._refusal()):
+            self.note_refusal(ticket, refusal)
             ticket.fail(refusal)
             return
         num_bytes = len(msgspec.msgpack.encode(ticket.request))
@@ -145,7 +170,7 @@ class Engine:
         except HeadraceError as error:
             return self._ledger.fail(ticket, error)
         except Exception as error:
-            logger.exception("could not prepare request %s", ticket.request.id)
+            logger.exception("could not prepare request %r", log_id(request))
             return self._ledger.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
         if ticket.only_check:
             self._ledger.close(ticket)

@@ -118,6 +118,7 @@ class Fleet:
         num_unplaced = self._ledger.num_unplaced
         for replica in self.replicas:
             scheduler, error = replica.service.scheduler if replica.service else None, replica.error
+            stepper = replica.service.stepper if replica.service else None
             statuses.append(
                 EngineStatus(
                     model=self._settings.model,
@@ -135,6 +136,10 @@ class Fleet:
                     deterministic=replica.is_deterministic,
                     warnings=replica.warnings,
                     workers=replica.workers,
+                    steps=stepper.num_steps if stepper else 0,
+                    step_requests=stepper.num_rows if stepper else 0,
+                    drafted_tokens=scheduler.num_drafted if scheduler else 0,
+                    accepted_draft_tokens=scheduler.num_accepted if scheduler else 0,
                 )
             )
         return statuses

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-LOG_FORMAT = "[%(asctime)s] [%(process)d] [headrace] %(message)s"
+from headrace.bridge.logs import LOG_FORMAT
+
 MAX_LOG_BYTES = 4 << 20
 MAX_QUEUED_LINES = 1000
 PRUNE_S = 0.25

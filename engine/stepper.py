@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from headrace.bridge.errors import GenerationFailed, HeadraceError
+from headrace.bridge.logs import as_text
 from headrace.engine.ledger import Ledger
 from headrace.engine.pace import Pace, work_of
 from headrace.engine.scheduler import Plan, Scheduler
@@ -26,6 +27,7 @@ def with_traceback(error: HeadraceError, fault: Fault) -> HeadraceError:
 class Stepper:
     def __init__(self, scheduler: Scheduler, ledger: Ledger, pace: Pace, on_token: Callable[[], None]) -> None:
         self.in_flight: deque[Plan] = deque()
+        self.num_steps = self.num_rows = 0
         self._scheduler = scheduler
         self._ledger = ledger
         self._pace = pace
@@ -37,6 +39,7 @@ class Stepper:
             while len(self.in_flight) < ready.steps_in_flight and (plan := self._plan(ready)):
                 team.send(Step(plan.rows, plan.uses_draft_model))
                 self.in_flight.append(plan)
+                self._ledger.note_started(sequence for sequence, _ in plan.owners)
             work = work_of(self.in_flight[0].rows) if self.in_flight else 0.0
             team.limit_s = self._pace.silence_limit_s(work)
             if not self.in_flight and not team.is_lost:
@@ -55,6 +58,8 @@ class Stepper:
 
     def abandon(self, fault: Fault) -> bool:
         """Take back the steps in flight, and fail any request that is now proven guilty; true if one was."""
+        if ids := self._ledger.log_ids(sequence for plan in self.in_flight for sequence, _ in plan.owners):
+            logger.warning("a step was lost: %s", as_text({"request_ids": ",".join(ids)}))
         if fault.kind == "memory" and self.in_flight:
             num_tokens = self.in_flight[0].num_tokens
             logger.warning("a step of %d tokens ran out of memory, so steps shrink: %s", num_tokens, fault.summary)
@@ -80,6 +85,8 @@ class Stepper:
         return self._scheduler.plan(budget, ready.max_samples, self._pace.gap_work())
 
     def _commit(self, plan: Plan, sampled: Sampled) -> None:
+        self.num_steps += 1
+        self.num_rows += len(plan.rows)
         for sequence, token_id, score in self._scheduler.commit(plan, sampled):
             if token_id < 0:
                 self._ledger.fail_sequence(sequence, GenerationFailed("the model's logits were not finite numbers"))

@@ -4,15 +4,16 @@ import logging
 from typing import Any
 
 import msgspec
-from flask import Flask, Response
+from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
 from headrace.bridge.errors import Unavailable
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport
-from headrace.gateway.blueprint import build_blueprint
+from headrace.gateway.blueprint import build_blueprint, finish_response
 from headrace.gateway.extension import DEFAULT_NAME, Headrace
 from headrace.gateway.lineup import ModelSource, load_lineup
+from headrace.gateway.request_log import show_logs
 from headrace.gateway.responses import error_body, json_response
 
 logger = logging.getLogger("headrace")
@@ -27,6 +28,7 @@ def create_app(*models: ModelSource, transport: Transport | None = None, **setti
 
 
 def build_app(lineup: list[Settings], transport: Transport | None = None) -> Flask:
+    show_logs(lineup[0].log_format)
     app = Flask(__name__, static_folder=None)
     names = [DEFAULT_NAME, *(f"model{number}" for number in range(2, len(lineup) + 1))]
     llms = [
@@ -35,6 +37,11 @@ def build_app(lineup: list[Settings], transport: Transport | None = None) -> Fla
     ]
     app.register_blueprint(build_blueprint(DEFAULT_NAME, *(llm._backends for llm in llms)))
     app.register_error_handler(HTTPException, _http_error_as_json)
+
+    @app.after_request
+    def finish_unrouted(response: Response) -> Response:
+        return response if request.url_rule else finish_response(response, lineup[0])
+
     for llm in llms:
         try:
             llm.start(wait=False)

@@ -1,7 +1,9 @@
 """Which settings and transport serve the current app."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +14,7 @@ from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport, open_transport
 from headrace.gateway.lineup import served_name
 from headrace.gateway.server_checks import ServerChecks
+from headrace.gateway.trace import Trace, TracedTransport
 
 if TYPE_CHECKING:
     from headrace.bridge.redis.jobs import JobStore
@@ -20,11 +23,22 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Backend:
     settings: Settings
-    transport: Transport
+    untraced: Transport
+    trace: Trace | None = None
+
+    @property
+    def transport(self) -> Transport:
+        return TracedTransport(self.untraced, self.trace, self.model_name) if self.trace else self.untraced
 
     @property
     def model_name(self) -> str:
         return served_name(self.settings)
+
+    @property
+    def has_jobs(self) -> bool:
+        with contextlib.suppress(NeedsRedis):
+            return bool(self.job_store())
+        return False
 
     def job_store(self) -> "JobStore":
         if not self.settings.uses_redis:
@@ -32,9 +46,9 @@ class Backend:
         from headrace.bridge.redis.jobs import JobStore  # apps without Redis never import its client
         from headrace.bridge.redis.transport import RedisTransport
 
-        if not isinstance(self.transport, RedisTransport):
+        if not isinstance(self.untraced, RedisTransport):
             raise NeedsRedis("a scripted transport keeps no jobs")
-        return JobStore(self.transport)
+        return JobStore(self.untraced, partial(self.trace.stamp, self.model_name) if self.trace else None)
 
 
 def choose_model(served: list[Backend], name: str) -> Backend:
@@ -68,11 +82,12 @@ class Backends:
         """The current app's; outside its context the newest app's; with no app at all, one of its own."""
         backend = self._by_app.get(_current_app()) if has_app_context() else None
         backend = backend or self._newest or self._without_app.get(None) or self._open_without_app()
-        return backend if self.stand_in is None else Backend(backend.settings, self.stand_in)
+        transport = backend.untraced if self.stand_in is None else self.stand_in
+        return Backend(backend.settings, transport, Trace.if_in_request())
 
     def close(self) -> None:
         backends = [*self._by_app.values(), *self._without_app.values(), self._newest]
-        transports = [self._transport, *(backend.transport for backend in backends if backend)]
+        transports = [self._transport, *(backend.untraced for backend in backends if backend)]
         for transport in {id(transport): transport for transport in transports if transport is not None}.values():
             transport.close()
 
@@ -83,8 +98,8 @@ class Backends:
     def _open_without_app(self) -> Backend:
         mine = self._open({})
         winner = self._without_app.setdefault(None, mine)
-        if winner.transport is not mine.transport:
-            mine.transport.close()
+        if winner.untraced is not mine.untraced:
+            mine.untraced.close()
         return winner
 
 

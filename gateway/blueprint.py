@@ -6,29 +6,35 @@ from typing import Any
 import werkzeug
 from flask import Blueprint, Response, request
 
-from headrace.bridge.errors import HeadraceError
+from headrace.bridge.errors import ErrorRecord, HeadraceError
+from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport
 from headrace.gateway.auth import require_api_key, run_auth_hooks
 from headrace.gateway.backends import Backend, Backends, choose_model
 from headrace.gateway.batch_routes import add_batch_routes
 from headrace.gateway.body import read_json_object
 from headrace.gateway.completions import answer
+from headrace.gateway.cors import allow_origins
 from headrace.gateway.file_routes import add_file_routes
 from headrace.gateway.job_routes import add_job_routes
 from headrace.gateway.messages_api.routes import add_message_routes, error_response_for_route
+from headrace.gateway.metrics import metrics_response
 from headrace.gateway.native_routes import add_native_routes
 from headrace.gateway.openapi import EVENTS, JSON, build_document, described
+from headrace.gateway.request_log import log_at_end
 from headrace.gateway.responses import json_response
 from headrace.gateway.responses_api.routes import add_response_routes
 from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.status import cause_of, describe_engines
 from headrace.gateway.token_routes import add_token_routes
+from headrace.gateway.trace import Trace
 
 
 def build_blueprint(name: str, backends: Backends, *further: Backends) -> Blueprint:
     """Each of `further` adds a model. The keys, checks and limits are those of `backends`."""
     blueprint = Blueprint(name, __name__)
-    blueprint.register_error_handler(HeadraceError, error_response_for_route)
+    blueprint.register_error_handler(HeadraceError, _refuse)
+    blueprint.after_request(lambda response: finish_response(response, backends.current().settings))
     created = int(time.time())
 
     def served() -> list[Backend]:
@@ -44,6 +50,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
 
     @blueprint.before_request
     def guard() -> werkzeug.Response | None:
+        Trace.current().is_logged = True
         api_keys = backends.current().settings.api_keys
         if not api_keys and not backends.auth_hooks:
             backends.server_checks.check_exposure(request.environ)
@@ -89,7 +96,14 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     @blueprint.get("/status")
     @described("The state of each engine")
     def status() -> Response:
-        return json_response(describe_engines(engine for backend in served() for engine in backend.transport.status()))
+        engines = [engine for backend in served() for engine in backend.transport.status()]
+        jobs = [backend.job_store().counts() for backend in served() if backend.has_jobs]
+        return json_response(describe_engines(engines, jobs))
+
+    @blueprint.get("/metrics")
+    @described("Figures for Prometheus", replies=("text/plain",))
+    def metrics() -> Response:
+        return metrics_response(served())
 
     @blueprint.get("/openapi.json")
     @described("This description")
@@ -104,6 +118,17 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     add_file_routes(blueprint, served)
     add_batch_routes(blueprint, served)
     return blueprint
+
+
+def finish_response(response: Response, settings: Settings) -> Response:
+    allow_origins(response, settings.cors_origins)
+    log_at_end(response, settings)
+    return response
+
+
+def _refuse(error: HeadraceError) -> Response:
+    Trace.current().error = ErrorRecord.of(error)
+    return error_response_for_route(error)
 
 
 def _health_of(transport: Transport) -> tuple[str, str | None]:

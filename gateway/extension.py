@@ -24,6 +24,7 @@ from headrace.gateway.job_routes import open_job
 from headrace.gateway.mapping import map_in_order, parse_each
 from headrace.gateway.responses import error_response
 from headrace.gateway.sse import chunk_events, sse_response
+from headrace.gateway.trace import Trace
 
 if TYPE_CHECKING:
     from headrace.bridge.redis.jobs import Job
@@ -73,8 +74,14 @@ class Headrace:
 
     @property
     def blueprint(self) -> Blueprint:
-        """OpenAI's routes, /health and /status: `app.register_blueprint(llm.blueprint, url_prefix="/llm")`."""
+        """OpenAI's routes, /health, /metrics and more: `app.register_blueprint(llm.blueprint, url_prefix="/llm")`."""
         return self._blueprint
+
+    @property
+    def request_id(self) -> str | None:
+        """Inside a view: the id under which engines log its calls. It is the request's `X-Request-Id`, if plain."""
+        trace = Trace.if_in_request()
+        return trace.id if trace else None
 
     def authenticate(self, hook: Hook) -> Hook:
         """Decorates a check for every route of the blueprint but /health.

@@ -28,7 +28,7 @@ def test_the_public_names_are_exactly_these():
 
 
 def test_the_extensions_methods_are_exactly_these():
-    methods = "authenticate blueprint chat close enqueue generate init_app job map sse start stream submit"
+    methods = "authenticate blueprint chat close enqueue generate init_app job map request_id sse start stream submit"
     assert [name for name in dir(headrace.Headrace) if not name.startswith("_")] == methods.split()
 
 

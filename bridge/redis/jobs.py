@@ -6,12 +6,14 @@ import math
 import secrets
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from headrace.bridge.calling import checked_job_id, no_such_job
 from headrace.bridge.errors import Conflict, InvalidRequest, Overloaded, RequestTimeout, Unavailable
 from headrace.bridge.messages import Request
 from headrace.bridge.redis.records import READ_FIELDS, JobRecord, Part, encode_job_request
+from headrace.bridge.redis.roster import Roster
 from headrace.bridge.redis.server import Scripts, explained
 from headrace.bridge.redis.transport import RedisTransport
 from headrace.bridge.results import Chunk, Completion, JobStatus, join_chunks
@@ -21,10 +23,18 @@ FIRST_POLL_S, MAX_POLL_S, STREAM_POLL_S = 0.01, 0.25, 0.05
 MAX_LISTED = 1000
 
 
+@dataclass(frozen=True)
+class JobCounts:
+    by_state: dict[str, int]
+    finished: dict[str, int]  # ever, by status
+
+
 class JobStore:
     """Each method raises `EngineUnreachable` if Redis is down, and those that add data also if it is full."""
 
-    def __init__(self, transport: RedisTransport) -> None:
+    def __init__(self, transport: RedisTransport, stamp: Callable[[Request], Request] | None = None) -> None:
+        """`stamp` gives each new job its `trace_id`."""
+        self._stamp = stamp
         self.settings = transport.settings
         self._transport = transport
 
@@ -41,7 +51,9 @@ class JobStore:
         else:
             raise InvalidRequest("idempotency_key: expected a text that is not empty", param="idempotency_key")
         ttl_ms, limit = math.ceil(1000 * self.settings.job_ttl), self.settings.max_jobs
-        verdict = self._run("job_enqueue", job_id, encode_job_request(request, is_seeded), ttl_ms, limit)
+        request = self._stamp(request) if self._stamp else request
+        encoded = encode_job_request(request, is_seeded)
+        verdict = self._run("job_enqueue", job_id, encoded, ttl_ms, limit, request.trace_id)
         if verdict == b"conflict":
             raise Conflict("idempotency_key: it was used for a different request", param="idempotency_key")
         if verdict == b"full":
@@ -81,6 +93,16 @@ class JobStore:
         scripts = self._transport.scripts
         with explained():
             return [found.decode() for found in scripts.client.zrevrange(f"{scripts.prefix}dead", 0, MAX_LISTED - 1)]
+
+    def counts(self) -> JobCounts:
+        """A batch's lines count as jobs."""
+        queued, running, dead, completed, cancelled, died = (int(count or 0) for count in self._run("job_counts"))
+        by_state = {"queued": queued, "running": running, "dead": dead}
+        return JobCounts(by_state, {"completed": completed, "cancelled": cancelled, "dead": died})
+
+    def roster(self) -> Roster:
+        with explained():
+            return Roster.read(self.scripts)
 
     def _run(self, script: str, *arguments: bytes | str | int) -> Any:
         with explained():

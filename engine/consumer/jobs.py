@@ -77,7 +77,7 @@ class JobWork:
             return
         found = await self._scripts.run("job_claim", self._name, room, self._ttl_ms, secrets.token_hex(8))
         self.may_find_work, claimed = found
-        for name, delivery, stored, seed, tokens in claimed:
+        for name, delivery, stored, seed, tokens, trace_id in claimed:
             job_id = name.decode()
             self.drop(job_id)
             claim = self.claims[job_id] = Claim(delivery)
@@ -88,7 +88,10 @@ class JobWork:
                 continue
             # With `generated` set, the limits for live requests do not refuse it.
             generated = [int(token) for token in (tokens or b"").split()]
-            request = msgspec.structs.replace(request, id=job_id, generated=generated, is_background=True)
+            trace_id = (trace_id or b"").decode(errors="replace")
+            request = msgspec.structs.replace(
+                request, id=job_id, generated=generated, is_background=True, trace_id=trace_id
+            )
             claim.ticket = Ticket(request, self._deliver)
             await self._engine.inbox.put_when_free(claim.ticket)
         if self.may_find_work:
@@ -111,6 +114,12 @@ class JobWork:
         self._changed.pop(job_id, None)
         if (claim := self.claims.pop(job_id, None)) and claim.ticket:
             self._engine.cancel(claim.ticket)
+
+    def hand_back(self) -> None:
+        for job_id, claim in list(self.claims.items()):
+            if claim.ticket:
+                claim.ticket.is_handed_back = True
+            self.drop(job_id)
 
     def _deliver(self, event: Event) -> None:
         claim = self.claims[event.request_id]

@@ -55,8 +55,9 @@ class LiveWork:
                 self._deliver(Failed(attempt, ErrorRecord.of(InvalidRequest(f"the engine cannot read it: {error}"))))
                 continue
             # The caller's clock may differ, and must not buy it a better place.
-            request = msgspec.structs.replace(request, created=time.time())
+            submitted, request = request.created, msgspec.structs.replace(request, created=time.time())
             ticket = self.tickets[attempt] = Ticket(request, self._deliver, is_limited=False, only_check=not may_start)
+            ticket.submitted = submitted
             (self._unstarted if may_start else self._checking).add(attempt)
             await self._engine.inbox.put_when_free(ticket)
 
@@ -80,6 +81,11 @@ class LiveWork:
             self._checking.discard(attempt)
             self._unstarted.discard(attempt)
             self.note_work()
+
+    def hand_back(self) -> None:
+        for attempt, ticket in list(self.tickets.items()):
+            ticket.is_handed_back = True
+            self.drop(attempt)
 
     def note_work(self) -> None:
         self.may_find_work = True
@@ -110,4 +116,5 @@ class LiveWork:
             return None
         limit, num_ahead = refusal
         error = too_many_waiting(limits[0]) if limit == b"requests" else too_many_tokens(num_ahead, limits[1])
+        self._engine.note_refusal(ticket, error)
         return Failed(attempt, ErrorRecord.of(error))

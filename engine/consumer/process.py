@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import logging
 import signal
 
@@ -10,13 +11,14 @@ import redis.asyncio
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from headrace.bridge.logs import stderr_handler
 from headrace.bridge.redis.server import Scripts, durability_warnings, explain, open_pool
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.home import runtime_root
+from headrace.bridge.shared.locks import FileLock
 from headrace.engine.claims import Claim
 from headrace.engine.consumer.shift import EngineFailed, Shift
 from headrace.engine.core import Engine
-from headrace.engine.log_relay import LOG_FORMAT
 
 logger = logging.getLogger("headrace")
 
@@ -29,7 +31,10 @@ class Consumer:
         self._settings = settings
         engine_settings = settings.for_engine()
         claim = Claim(runtime_root(settings), engine_settings, shares_cpu=True)
-        self._engine = Engine(engine_settings, lambda line: logger.info("%s", line), claim.wait)
+        slot, self._slot_lock = _take_slot(settings)
+        self._engine = Engine(
+            engine_settings, lambda line: logger.info("%s", line), claim.wait, slot=slot, logs_requests=True
+        )
         client = redis.asyncio.Redis.from_pool(
             open_pool(redis.asyncio.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
         )
@@ -79,8 +84,17 @@ class Consumer:
         return ()
 
 
+def _take_slot(settings: Settings) -> tuple[int, FileLock]:
+    """The lowest number that no consumer of the queue has on this host, so a successor keeps its metrics' labels."""
+    root, queue = runtime_root(settings), hashlib.sha256(settings.queue_name.encode()).hexdigest()[:16]
+    slot = 0
+    while not (lock := FileLock.try_exclusive(root / f"slot-{queue}-{slot}.lock")):
+        slot += 1
+    return slot, lock
+
+
 def run_consumer(settings: Settings) -> int:
-    logging.basicConfig(format=LOG_FORMAT)
+    logging.basicConfig(handlers=[stderr_handler(settings.log_format)])
     logger.setLevel(logging.INFO)
     consumer = Consumer(settings)
     logger.info("consuming the queue %r", settings.queue_name)

@@ -60,10 +60,8 @@ class Shift:
         finally:
             self._is_over = True  # Python 3.11's wait_for, which the client uses, can swallow a cancellation
             listener.cancel()
-            for attempt in list(self._live.tickets):
-                self._live.drop(attempt)
-            for job_id in list(self._jobs.claims):
-                self._jobs.drop(job_id)
+            self._live.hand_back()
+            self._jobs.hand_back()
             await asyncio.gather(listener, return_exceptions=True)
             with contextlib.suppress(redis.RedisError):
                 await self._scripts.run("consumer_leave", self._name)

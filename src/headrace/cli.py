@@ -14,7 +14,6 @@ from headrace import __version__
 from headrace.bridge.children import module_command
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.settings import EngineSettings, Settings
-from headrace.bridge.transport import open_transport
 from headrace.gateway.lineup import load_lineup
 from headrace.gateway.status import cause_of, describe_engines
 
@@ -108,7 +107,7 @@ def serve(
 @main.command()
 @click.argument("model_argument", metavar="[MODEL]", required=False)
 @click.option("--redis", "bridge", metavar="URL", help="Take requests and jobs from this Redis.")
-@_setting_flags([*EngineSettings.__struct_fields__, "runtime_dir", "queue", "job_ttl", "engine_timeout"])
+@_setting_flags([*EngineSettings.__struct_fields__, "runtime_dir", "queue", "job_ttl", "engine_timeout", "log_format"])
 def engine(model_argument: str | None, **flags: Any) -> None:
     """Run an engine for MODEL in the foreground.
 
@@ -148,7 +147,9 @@ def doctor(model_argument: str | None, **flags: Any) -> None:
 @click.option("-o", "--output", metavar="OUT.jsonl", required=True, help="Results go here. A run resumes from it.")
 @click.option("--redis", metavar="URL", help="Use the engines behind this Redis.")
 @click.option("--max-in-flight", type=click.IntRange(1), default=256, show_default=True, help="Lines open at a time.")
-@_setting_flags(set(Settings.__struct_fields__) - {"api_keys", "job_ttl", "max_jobs"})
+@_setting_flags(
+    set(Settings.__struct_fields__) - {"api_keys", "cors_origins", "log_format", "log_prompts", "job_ttl", "max_jobs"}
+)
 def batch(
     source: BinaryIO, model_argument: str | None, output: str, redis: str | None, max_in_flight: int, **flags: Any
 ) -> None:
@@ -191,13 +192,17 @@ def status(as_json: bool, **flags: Any) -> None:
     """Show your shared engines on this host, or the consumers of a Redis queue."""
     settings = Settings.load(flags)
     if settings.uses_redis:
-        engines = open_transport(settings).status()
+        from headrace.bridge.redis.jobs import JobStore
+        from headrace.bridge.redis.transport import RedisTransport
+
+        transport = RedisTransport(settings)
+        engines, jobs = transport.status(), [JobStore(transport).counts()]
     else:
         from headrace.bridge.shared.control import list_engines
 
-        engines = list_engines(settings)
+        engines, jobs = list_engines(settings), []
     if as_json:
-        click.echo(json.dumps(describe_engines(engines), indent=2))
+        click.echo(json.dumps(describe_engines(engines, jobs), indent=2))
         return
     if not engines:
         click.echo("No engine is running.")

@@ -1,6 +1,6 @@
 -- Put before every script. KEYS[1] is the prefix of one queue's keys.
 local prefix = KEYS[1]
-local jobs, dead = prefix .. 'jobs', prefix .. 'dead'
+local jobs, dead, finished = prefix .. 'jobs', prefix .. 'dead', prefix .. 'finished'
 local live, line, lined = prefix .. 'live', prefix .. 'line', prefix .. 'lined'
 local consumers, statuses = prefix .. 'consumers', prefix .. 'statuses'
 local GROUP, VERSION = 'engines', '1'
@@ -71,6 +71,7 @@ local function end_job(id, status, ...)
   local entry, ttl_ms = unpack(redis.call('HMGET', key, 'entry', 'ttl_ms'))
   drop_entry(entry)
   redis.call('HSET', key, 'status', status, 'ended_ms', now_ms, ...)
+  redis.call('HINCRBY', finished, status, 1)
   if redis.call('HEXISTS', key, 'batch') == 1 then return end_batch_line(id) end
   redis.call('PEXPIRE', key, ttl_ms)
   if status == 'dead' then

@@ -1,0 +1,89 @@
+"""One HTTP request's id, and what it asked of the model."""
+
+import re
+import secrets
+import time
+from dataclasses import dataclass
+
+import msgspec
+from flask import has_request_context, request
+
+from headrace.bridge.errors import ErrorRecord
+from headrace.bridge.messages import Accepted, EngineStatus, Event, Output, Request
+from headrace.bridge.transport import Cancel, Deliver, Transport
+
+ID_HEADER = "X-Request-Id"
+_PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+@dataclass(slots=True)
+class Progress:
+    """Of one answer. Only the thread that delivers its events writes here."""
+
+    num_prompt_tokens: int | None = None  # until it is accepted
+    num_tokens: int = 0
+    ending: str = "cancelled"
+    error: ErrorRecord | None = None
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Output):
+            self.num_tokens += len(event.token_ids)
+            self.ending = event.finish_reason or self.ending
+        elif isinstance(event, Accepted):
+            self.num_prompt_tokens = event.num_prompt_tokens
+        else:
+            self.error = event.error
+
+
+class Trace:
+    """The id only labels log lines. Callers may repeat one, so nothing is ever looked up by it."""
+
+    def __init__(self, offered_id: str) -> None:
+        self.id = offered_id if _PLAIN_ID.fullmatch(offered_id) else secrets.token_hex(16)
+        self.began = time.monotonic()
+        self.is_logged = False  # a host app's view is not, and may make any number of calls
+        self.model: str | None = None
+        self.first: Request | None = None
+        self.answers: list[Progress] = []
+        self.error: ErrorRecord | None = None  # that became the response
+
+    @staticmethod
+    def current() -> "Trace":
+        if "headrace.trace" not in request.environ:
+            request.environ["headrace.trace"] = Trace(request.headers.get(ID_HEADER, ""))
+        trace: Trace = request.environ["headrace.trace"]
+        return trace
+
+    @staticmethod
+    def if_in_request() -> "Trace | None":
+        return Trace.current() if has_request_context() else None
+
+    def stamp(self, model: str, asked: Request) -> Request:
+        if self.is_logged:
+            self.model, self.first = model, self.first or asked
+        return msgspec.structs.replace(asked, trace_id=self.id)
+
+
+@dataclass(frozen=True)
+class TracedTransport:
+    transport: Transport
+    trace: Trace
+    model: str
+
+    def submit(self, request: Request, deliver: Deliver) -> Cancel:
+        request = self.trace.stamp(self.model, request)
+        if not self.trace.is_logged or request.task != "generate":
+            return self.transport.submit(request, deliver)
+        self.trace.answers.append(progress := Progress())
+
+        def note(event: Event) -> None:
+            progress.add(event)
+            deliver(event)
+
+        return self.transport.submit(request, note)
+
+    def status(self) -> list[EngineStatus]:
+        return self.transport.status()
+
+    def close(self) -> None:
+        self.transport.close()
