@@ -12,9 +12,10 @@ from headrace.kernels.cpu import attention, int8, matmul, rowwise
 from headrace.kernels.cpu.cores import usable_cores
 from headrace.kernels.cpu.int4_packing import plan_int4_packing
 from headrace.kernels.cpu.kv_cache import KvCache, RotaryStore
+from headrace.kernels.cpu.linear_plan import LinearPlanner
 from headrace.kernels.cpu.packing import PackedMatrix, plan_packing
 from headrace.kernels.cpu.pages import Arena
-from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, Longs
+from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, check_width
 from headrace.kernels.cpu.pool import Pool
 from headrace.kernels.cpu.program import Op, Program
 from headrace.kernels.cpu.sampling import Sample
@@ -55,7 +56,7 @@ class CpuKernels:
         self.threads = threads or usable_cores()
         self._pool = Pool(self.threads)
         self._arena = Arena()
-        self._prepared = torch.empty(0, dtype=torch.float32)
+        self._linears = LinearPlanner()
         self._recording: Program | None = None
 
     def close(self) -> None:
@@ -80,10 +81,10 @@ class CpuKernels:
     def embed(self, rows: Count, token_ids: Tensor, table: PackedMatrix, scale: float, out: Tensor) -> None:
         if table.group_size or table.scales is not None:
             raise TypeError("an embedding table cannot be quantised")
-        _check_width(table.inputs, out=out)
+        check_width(table.inputs, out=out)
         with self._program() as program:
             op = rowwise.Embed(
-                rows=_live(program, rows, token_ids, out),
+                rows=program.live(rows, token_ids, out),
                 token_ids=Ints(token_ids),
                 out=Floats(out),
                 table=Bytes(table.weights),
@@ -113,12 +114,12 @@ class CpuKernels:
 
     def linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
         with self._program() as program:
-            self._add_linear(program, rows, x, matrix, matmul.UNGATED, out)
+            self._linears.add(program, rows, x, matrix, matmul.UNGATED, out)
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, activation: Activation, out: Tensor) -> None:
         gate = {"silu": matmul.SILU, "gelu_tanh": matmul.GELU_TANH}[activation]
         with self._program() as program:
-            self._add_linear(program, rows, x, matrix, gate, out)
+            self._linears.add(program, rows, x, matrix, gate, out)
 
     def screened_logits(
         self, sampling: SamplingBatch, x: Tensor, matrix: PackedMatrix, screen: Screen, out: Tensor
@@ -126,21 +127,21 @@ class CpuKernels:
         estimated, wanted = Count(), torch.ones(matrix.panels + 1, dtype=torch.uint8)
         lens = sampling.history_lens, sampling.bias_lens, sampling.num_top
         with self._program() as program:
-            rows = _live(program, sampling.rows, x, out, sampling.temperature, *lens, sampling.masks, sampling.has_mask)
-            live, flags = _live(program, estimated, x), Bytes(wanted)
+            rows = program.live(sampling.rows, x, out, sampling.temperature, *lens, sampling.masks, sampling.has_mask)
+            live, flags = program.live(estimated, x), Bytes(wanted)
             history_lens, bias_lens, num_top = map(Ints, lens)
             temperature = Floats(sampling.temperature)
             program.add(Triage(rows, temperature, history_lens, bias_lens, num_top, live, flags, matrix.panels))
-            self._add_linear(program, estimated, x, screen.estimate, matmul.UNGATED, out)
+            self._linears.add(program, estimated, x, screen.estimate, matmul.UNGATED, out)
             buffers = Floats(x), Floats(out), Floats(screen.errors), Ints(sampling.masks), Ints(sampling.has_mask)
             program.add(Shortlist(live, *buffers, flags, matrix.inputs, matrix.outputs, sampling.masks.shape[1]))
-            self._add_linear(program, sampling.rows, x, matrix, matmul.UNGATED, out, wanted)
+            self._linears.add(program, sampling.rows, x, matrix, matmul.UNGATED, out, wanted)
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache) -> None:
         _check_attention(layer, qkv, cache)
         with self._program() as program:
             op = RotaryStore(
-                rows=_live(program, batch.tokens, batch.positions, batch.slots, qkv),
+                rows=program.live(batch.tokens, batch.positions, batch.slots, qkv),
                 positions=Ints(batch.positions),
                 slots=Ints(batch.slots),
                 qkv=Floats(qkv),
@@ -160,13 +161,11 @@ class CpuKernels:
 
     def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache, out: Tensor) -> None:
         _check_attention(layer, qkv, cache)
-        _check_width(layer.num_heads * layer.head_dim, out=out)
+        check_width(layer.num_heads * layer.head_dim, out=out)
         with self._program() as program:
             program.limit(batch.tokens, min(len(qkv), len(out)))
             op = attention.Attend(
-                sequences=_live(
-                    program, batch.sequences, batch.query_starts[1:], batch.context_lens, batch.block_tables
-                ),
+                sequences=program.live(batch.sequences, batch.query_starts[1:], batch.context_lens, batch.block_tables),
                 query_starts=Ints(batch.query_starts),
                 context_lens=Ints(batch.context_lens),
                 block_tables=Ints(batch.block_tables),
@@ -184,18 +183,18 @@ class CpuKernels:
             program.add(op, attention.scratch_bytes(op.group, op.head_dim))
 
     def gather(self, rows: Count, indices: Tensor, x: Tensor, out: Tensor) -> None:
-        _check_width(x.shape[-1], out=out)
+        check_width(x.shape[-1], out=out)
         with self._program() as program:
-            live = _live(program, rows, indices, out)
+            live = program.live(rows, indices, out)
             program.add(rowwise.Gather(live, Ints(indices), Floats(x), Floats(out), x.shape[-1]))
 
     def sample(self, sampling: SamplingBatch, logits: Tensor, out: Tensor, kept: Tensor | None = None) -> None:
-        _check_width(logits.shape[1], kept=kept)
-        _check_width(sampling.bias_ids.shape[1], biases=sampling.biases)
+        check_width(logits.shape[1], kept=kept)
+        check_width(sampling.bias_ids.shape[1], biases=sampling.biases)
         settings = [value for value in vars(sampling).values() if isinstance(value, Tensor)]
         with self._program() as program:
             op = Sample(
-                rows=_live(program, sampling.rows, logits, out, kept, *settings),
+                rows=program.live(sampling.rows, logits, out, kept, *settings),
                 temperature=Floats(sampling.temperature),
                 top_k=Ints(sampling.top_k),
                 top_p=Floats(sampling.top_p),
@@ -224,11 +223,11 @@ class CpuKernels:
             program.add(op, sampling_scratch_bytes(op.vocabulary))
 
     def score(self, sampling: SamplingBatch, logits: Tensor, tokens: Tensor, out: Scores) -> None:
-        _check_width(MAX_TOP, top_ids=out.top_ids, top_logprobs=out.top_logprobs)
+        check_width(MAX_TOP, top_ids=out.top_ids, top_logprobs=out.top_logprobs)
         buffers = sampling.num_top, sampling.targets, logits, tokens, *vars(out).values()
         with self._program() as program:
             op = Score(
-                rows=_live(program, sampling.rows, *buffers),
+                rows=program.live(sampling.rows, *buffers),
                 num_top=Ints(sampling.num_top),
                 targets=Ints(sampling.targets),
                 logits=Floats(logits),
@@ -285,86 +284,15 @@ class CpuKernels:
         out: Tensor,
     ) -> None:
         width = len(weight)
-        _check_width(width, delta=delta, residual=residual, out=out, bias=None if bias is None else bias[None])
+        check_width(width, delta=delta, residual=residual, out=out, bias=None if bias is None else bias[None])
         with self._program() as program:
-            live = _live(program, rows, delta, residual, out)
+            live = program.live(rows, delta, residual, out)
             buffers = Floats(delta), Floats(residual), Floats(weight), Floats(bias), Floats(out)
             program.add(rowwise.Norm(live, *buffers, width, eps))
 
     def _curve(self, rows: Count, x: Tensor, cap: float) -> None:
         with self._program() as program:
-            program.add(rowwise.Curve(_live(program, rows, x), Floats(x), x.shape[1], cap))
-
-    def _add_linear(
-        self,
-        program: Program,
-        rows: Count,
-        x: Tensor,
-        matrix: PackedMatrix,
-        gate: int,
-        out: Tensor,
-        wanted: Tensor | None = None,
-    ) -> None:
-        if matrix.gated != (gate != matmul.UNGATED):
-            raise ValueError("`linear` takes a matrix from `pack`, and `gated_linear` one from `pack_gated`")
-        _check_width(matrix.outputs, out=out)
-        units = None
-        if matrix.order is not None:
-            x = self._pick_columns(program, rows, x, matrix.order)
-        elif matrix.scales is not None:
-            x, units = self._round(program, rows, x)
-        _check_width(matrix.inputs, x=x)
-        op = matmul.Linear(
-            rows=_live(program, rows, x, out),
-            x=Floats(x),
-            out=Floats(out),
-            weights=Bytes(matrix.weights),
-            bias=Floats(matrix.bias),
-            scales=Floats(matrix.scales),
-            units=Floats(units),
-            wanted=Bytes(wanted),
-            format=matrix.format,
-            step_bytes=matrix.step_bytes,
-            group_size=matrix.group_size,
-            panel_bytes=len(matrix.weights) // matrix.panels,
-            panels=matrix.panels,
-            inputs=matrix.inputs,
-            outputs=matrix.outputs,
-            gate=gate,
-        )
-        program.add(op, matmul.SCRATCH_BYTES)
-
-    def _pick_columns(self, program: Program, rows: Count, x: Tensor, order: Tensor) -> Tensor:
-        if x.dim() != 2 or x.shape[1] <= int(order.max()):
-            raise ValueError(f"x is {list(x.shape)}, but the layer reads its column {int(order.max())}")
-        picked = self._room_to_prepare(len(x) * len(order)).view(len(x), len(order))
-        live = _live(program, rows, x)
-        program.add(rowwise.PickColumns(live, Ints(order), Floats(x), Floats(picked), x.shape[1], len(order)))
-        return picked
-
-    def _round(self, program: Program, rows: Count, x: Tensor) -> tuple[Tensor, Tensor]:
-        num_pairs = int8.count_pairs(x.shape[1])
-        pairs, units = self._room_to_prepare(len(x) * (num_pairs + 1)).split([len(x) * num_pairs, len(x)])
-        program.add(int8.Round(_live(program, rows, x), Floats(x), Floats(pairs), Floats(units), x.shape[1], num_pairs))
-        return pairs.view(len(x), num_pairs), units
-
-    def _room_to_prepare(self, size: int) -> Tensor:
-        """For a layer's input. One buffer serves all layers, since the next op is the only one to read it."""
-        if len(self._prepared) < size:
-            self._prepared = torch.empty(size, dtype=torch.float32)
-        return self._prepared[:size]
-
-
-def _live(program: Program, count: Count, *buffers: Tensor | None) -> Longs:
-    """The address of a count, which `program` will hold within the rows of these buffers."""
-    program.limit(count, min(len(buffer) for buffer in buffers if buffer is not None))
-    return Longs(torch.from_numpy(count.cell))
-
-
-def _check_width(width: int, **buffers: Tensor | None) -> None:
-    for name, buffer in buffers.items():
-        if buffer is not None and buffer.shape[1:] != (width,):
-            raise ValueError(f"{name} must be [rows, {width}], not {list(buffer.shape)}")
+            program.add(rowwise.Curve(program.live(rows, x), Floats(x), x.shape[1], cap))
 
 
 def _check_attention(layer: Attention, qkv: Tensor, cache: KvCache) -> None:
@@ -375,4 +303,4 @@ def _check_attention(layer: Attention, qkv: Tensor, cache: KvCache) -> None:
         )
     if layer.num_heads % layer.num_kv_heads:
         raise ValueError(f"{layer.num_heads} query heads cannot share {layer.num_kv_heads} KV heads evenly")
-    _check_width((layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim, qkv=qkv)
+    check_width((layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim, qkv=qkv)

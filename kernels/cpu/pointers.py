@@ -60,6 +60,12 @@ class Doubles(Pointer):
     dtype = torch.float64
 
 
+def check_width(width: int, **buffers: Tensor | None) -> None:
+    for name, buffer in buffers.items():
+        if buffer is not None and buffer.shape[1:] != (width,):
+            raise ValueError(f"{name} must be [rows, {width}], not {list(buffer.shape)}")
+
+
 # A subclass, so that pointer arithmetic is not switched on for other users of Numba.
 PointerType: Type = type("PointerType", (CPointer,), {})
 register_model(PointerType)(models.PointerModel)

@@ -3,6 +3,8 @@
 from typing import TypeAlias, get_args
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from headrace.kernels.cpu.attention import Attend, count_attend, run_attend
 from headrace.kernels.cpu.int4_packing import PackInt4, count_pack_int4, run_pack_int4
@@ -58,6 +60,11 @@ class Program:
     def limit(self, count: Count, capacity: int) -> None:
         """Note that `count` counts the rows of a buffer that has only so many."""
         self._capacities[count] = min(capacity, self._capacities.get(count, capacity))
+
+    def live(self, count: Count, *buffers: Tensor | None) -> Longs:
+        """The address of a count, which the program will hold within the rows of these buffers."""
+        self.limit(count, min(len(buffer) for buffer in buffers if buffer is not None))
+        return Longs(torch.from_numpy(count.cell))
 
     def check_counts(self) -> None:
         for count, capacity in self._capacities.items():

@@ -50,7 +50,7 @@ def define_tile(
                                 starts = [emit.opaque(builder, start) for start in starts]
                             tile = _Tile(builder, widen, starts, k_stride, weights, ahead, prefetches_near)
                             with tile.holding(*sums):
-                                tile.multiply(*extent) if len(extent) == 1 else tile.multiply_pages(*extent)
+                                (tile.multiply if len(extent) == 1 else tile.multiply_pages)(*extent)
 
         return types.void(shape, x, weights, ahead, sums), body
 
