@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import llvmlite
@@ -31,7 +32,7 @@ Definition: TypeAlias = tuple[Any, Callable[[Context, Builder, Any, list[Value]]
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-class _LinkOnly(Compiler):
+class _LinkOnly(Compiler):  # type: ignore[misc]
     """For a function that only native code calls.
 
     Numba would optimise it and make its machine code, and then do so again inside each function on the way to the
@@ -87,7 +88,7 @@ def compile_entry(entry: Callable[[int, int], None]) -> Callable[[int, int], Non
 
 
 def _cache_folder() -> Path:
-    """Numba notices edits to the entry's own file only, so the name covers everything else that shapes the code."""
+    """The name covers everything that shapes the code."""
     package = Path(__file__).parent
     versions = (sys.version, numba.__version__, llvmlite.__version__)
     digest = hashlib.sha256(repr((versions, target.CPU_NAME, target.CPU_FEATURES, target.LANES)).encode())
@@ -98,7 +99,11 @@ def _cache_folder() -> Path:
 
 
 def _compile_cached(entry: Callable[[int, int], None], folder: Path) -> Callable[[int, int], None]:
-    dispatcher = _dispatcher(entry)
+    # Numba files its cache by the entry's source path. With a stand-in for that, every installation shares it.
+    if not (source := folder / "entry.py").exists():
+        source.touch()
+    code = entry.__code__.replace(co_filename=str(source))
+    dispatcher = _dispatcher(FunctionType(code, entry.__globals__))
     usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
         dispatcher.enable_caching()

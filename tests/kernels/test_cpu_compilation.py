@@ -45,6 +45,8 @@ def test_the_cache_is_used_until_a_source_or_the_cpu_changes(cache_home, tmp_pat
     monkeypatch.setattr(jit, "__file__", str(package / "jit.py"))
     assert not was_cached(cache_files())
     assert was_cached(cache_files())
+    monkeypatch.setattr(add, "__code__", add.__code__.replace(co_filename=str(package / "crew.py")))  # another install
+    assert was_cached(cache_files())
     (package / "tile.py").write_text("# edited\n")
     assert not was_cached(cache_files())
     monkeypatch.setattr(target, "CPU_NAME", "another")
