@@ -3,8 +3,8 @@
 
 usage: structured.py [--model NAME] [--rounds N]
 
-The schema cannot be completed within the workload's tokens, so both sides generate the same number. Every request
-compiles its own grammar. The sides take turns, and the figure is the median of the rounds' ratios.
+The schema cannot be completed within the workload's tokens, so both sides generate the same number. Speculation is
+off, as for every figure on random words. The sides take turns, and the figure is the median of the rounds' ratios.
 """
 
 import argparse
@@ -54,10 +54,10 @@ def tokens_per_s(port: int, model: str, side: str, seed: int, num_requests: int 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     ratios = []
-    with servers.headrace(args.model) as server:
+    with servers.headrace(args.model, servers.NO_SPECULATION) as server:
         tokens_per_s(server.port, args.model, "schema", seed=-1, num_requests=1)
         for seed in range(args.rounds):
             order = sorted(SIDES, reverse=seed % 2 == 1)
