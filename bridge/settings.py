@@ -150,6 +150,10 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
         tuple[Annotated[str, Meta(min_length=1)], ...],
         Meta(description="Keys that every route but /health asks for, comma-separated."),
     ] = ()
+    page: Annotated[
+        bool | None,
+        Meta(description="Serve the chat and charts page. Default: on, but off for a blueprint in your own app."),
+    ] = None
     max_body_bytes: Annotated[Positive, Meta(description="Largest request body; a larger one gets a 413.")] = 8 << 20
     cors_origins: Annotated[
         tuple[Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$")], ...],

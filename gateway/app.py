@@ -30,6 +30,7 @@ def create_app(*models: ModelSource, transport: Transport | None = None, **setti
 def build_app(lineup: list[Settings], transport: Transport | None = None) -> Flask:
     show_logs(lineup[0].log_format)
     app = Flask(__name__, static_folder=None)
+    lineup = [msgspec.structs.replace(settings, page=settings.page is not False) for settings in lineup]
     names = [DEFAULT_NAME, *(f"model{number}" for number in range(2, len(lineup) + 1))]
     llms = [
         Headrace(app, name=name, transport=transport, **msgspec.structs.asdict(settings))

@@ -78,6 +78,11 @@ class Backends:
     def add(self, app: Flask) -> None:
         self._newest = self._by_app[app] = self._open(app.config)
 
+    def settings_of(self, app: Flask) -> Settings:
+        """Also before `add`: an app may register the blueprint first."""
+        backend = self._by_app.get(app)
+        return backend.settings if backend else Settings.load(self._keywords, app.config, self._prefix)
+
     def current(self) -> Backend:
         """The current app's; outside its context the newest app's; with no app at all, one of its own."""
         backend = self._by_app.get(_current_app()) if has_app_context() else None

@@ -21,6 +21,7 @@ from headrace.gateway.messages_api.routes import add_message_routes, error_respo
 from headrace.gateway.metrics import metrics_response
 from headrace.gateway.native_routes import add_native_routes
 from headrace.gateway.openapi import EVENTS, JSON, build_document, described
+from headrace.gateway.page_routes import add_page_routes, is_page_request
 from headrace.gateway.request_log import log_at_end
 from headrace.gateway.responses import json_response
 from headrace.gateway.responses_api.routes import add_response_routes
@@ -55,7 +56,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
         if not api_keys and not backends.auth_hooks:
             backends.server_checks.check_exposure(request.environ)
         # A browser's preflight carries no credentials, and Flask answers it without running the view.
-        if request.method == "OPTIONS" or request.endpoint == f"{request.blueprint}.health":
+        if request.method == "OPTIONS" or request.endpoint == f"{request.blueprint}.health" or is_page_request():
             return None
         if api_keys:
             require_api_key(api_keys)
@@ -117,6 +118,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     add_job_routes(blueprint, served)
     add_file_routes(blueprint, served)
     add_batch_routes(blueprint, served)
+    add_page_routes(blueprint, backends)
     return blueprint
 
 

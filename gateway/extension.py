@@ -84,7 +84,7 @@ class Headrace:
         return trace.id if trace else None
 
     def authenticate(self, hook: Hook) -> Hook:
-        """Decorates a check for every route of the blueprint but /health.
+        """Decorates a check for every route of the blueprint but /health and the page's files.
 
         Only `True` lets the request in. A `Response` is sent as it is, and anything else is a 401.
         """

@@ -51,7 +51,7 @@ def _flag_for(field: msgspec.inspect.Field) -> Callable[[Command], Command]:
     name = field.name.replace("_", "-")
     if field.name == "served_model_name":  # It may also be given once for each model.
         return click.option(f"--{name}", multiple=True, callback=_join_by_commas, help=description)
-    if isinstance(kind, msgspec.inspect.BoolType):
+    if isinstance(kind, msgspec.inspect.BoolType) or field.name == "page":
         return click.option(f"--{name}/--no-{name}", default=None, help=description)
     if isinstance(kind, msgspec.inspect.LiteralType):
         return click.option(f"--{name}", type=click.Choice([str(value) for value in kind.values]), help=description)

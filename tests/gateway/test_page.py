@@ -1,0 +1,338 @@
+"""The page: where it is served, and how it behaves in Chromium."""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+import subprocess
+import threading
+
+import pytest
+from flask import Flask, redirect, request
+from msgspec.structs import replace
+from playwright.sync_api import expect, sync_playwright
+from werkzeug.serving import make_server
+
+from headrace import Headrace, create_app
+from headrace.bridge.errors import ErrorRecord, HeadraceError, Overloaded, Unavailable
+from headrace.bridge.messages import EngineStatus, Output, WorkerStatus
+from headrace.testing import ScriptedTransport
+from support.servers import headrace_serve, wait_until
+
+PLAIN_HOST = "page.test"  # Loopback by another name, so not a secure context.
+BROWSER_FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    f"--host-resolver-rules=MAP {PLAIN_HOST} 127.0.0.1",
+]
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=2</script><b>bold</b> &amp; **so**'
+READY = EngineStatus(model="m", state="ready", pid=1)
+
+
+class Thinking(ScriptedTransport):
+    """The first piece of each answer is its reasoning."""
+
+    def submit(self, request, deliver):
+        def deliver_thought(event):
+            is_first = isinstance(event, Output) and event.token_ids == [0]
+            deliver(replace(event, text="", reasoning=event.text) if is_first else event)
+
+        return super().submit(request, deliver_thought)
+
+
+def host_app(transport, hook=None, **settings):
+    app = Flask(__name__)
+    llm = Headrace(app, transport=transport, page=True, **settings)
+    if hook:
+        llm.authenticate(hook)
+    app.register_blueprint(llm.blueprint, url_prefix="/llm")
+    return app
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert path, "these tests need Chromium on PATH: apt-get install chromium"
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails its test on a script error, a breach of the policy, or a request to another origin."""
+    faults, origins = [], set()
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+        page.on("request", lambda sent: origins.add(sent.url.split("/")[2]))
+        yield page
+    assert (faults, len(origins)) == ([], 1)
+
+
+@pytest.fixture
+def visit(page):
+    """Serves a WSGI app and opens its page."""
+    with contextlib.ExitStack() as stack:
+
+        def visit(app, path="/llm/", host="127.0.0.1"):
+            server = make_server("127.0.0.1", 0, app, threaded=True)
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            stack.callback(server.shutdown)
+            page.goto(f"http://{host}:{server.port}{path}")
+            expect(page.locator("#state")).not_to_have_text("connecting")
+
+        yield visit
+
+
+def ask(page, text):
+    page.get_by_role("textbox", name="Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def chart(page, name, part=".value"):
+    return page.locator("figure", has_text=name).locator(part)
+
+
+def set_hidden(page, is_hidden):
+    """A headless tab is always in view. Coming back into view also polls at once."""
+    page.evaluate(
+        """value => {
+            Object.defineProperty(document, "hidden", { value, configurable: true });
+            document.dispatchEvent(new Event("visibilitychange"));
+        }""",
+        is_hidden,
+    )
+
+
+def test_a_host_app_keeps_its_own_root():
+    app = Flask(__name__)
+    app.register_blueprint(Headrace(app, transport=ScriptedTransport()).blueprint)
+    app.add_url_rule("/", "home", lambda: "mine")
+    app.add_url_rule("/page/<name>", "pages", lambda name: name)
+    assert [app.test_client().get(path).text for path in ("/", "/page/main.js")] == ["mine", "main.js"]
+
+
+def test_each_app_of_one_extension_decides_even_before_init_app():
+    llm, codes = Headrace(transport=ScriptedTransport()), []
+    for wanted in ("true", None):
+        app = Flask(__name__)
+        app.config["HEADRACE_PAGE"] = wanted
+        app.register_blueprint(llm.blueprint, url_prefix="/llm")
+        llm.init_app(app)
+        codes.append(app.test_client().head("/llm/").status_code)
+    assert codes == [200, 404]
+
+
+@pytest.mark.parametrize(("settings", "status_code"), [({}, 200), ({"page": False}, 404)])
+def test_create_app_has_it_unless_told_otherwise(settings, status_code):
+    assert create_app(transport=ScriptedTransport(), **settings).test_client().head("/").status_code == status_code
+
+
+def test_only_the_pages_own_files_are_open_and_they_hold_no_data():
+    client = host_app(ScriptedTransport(), lambda: False, api_keys="k", served_model_name="secret").test_client()
+    with client.get("/llm/") as index:
+        assert index.status_code == 200 and "secret" not in index.text
+        assert index.headers["Content-Security-Policy"].startswith("default-src 'none'")
+    paths = ("page/main.js", "page/none.js", "page/..%2Fauth.py", "status", "v1/models")
+    assert [client.head(f"/llm/{path}").status_code for path in paths] == [200, 404, 404, 401, 401]
+
+
+def test_every_string_from_the_server_stays_text(page, visit):
+    transport = Thinking([MARKUP, MARKUP[:9], MARKUP[9:]], Overloaded(MARKUP))
+    error, workers = ErrorRecord.of(HeadraceError(MARKUP)), (WorkerStatus(0, MARKUP, 2, MARKUP),)
+    engine = replace(READY, model=MARKUP, consumer=MARKUP, error=error, warnings=(MARKUP,), workers=workers)
+    transport.status = lambda: [engine]
+    visit(host_app(transport, served_model_name=MARKUP))
+    ask(page, MARKUP)
+    expect(page.locator(".turn footer")).to_contain_text("3 tokens")
+    expect(page.locator(".turn .text")).to_have_text([MARKUP, MARKUP])
+    expect(page.locator(".turn details p")).to_have_text(MARKUP)
+    expect(page.locator("#spoken")).to_contain_text(MARKUP)
+    ask(page, "again")
+    expect(page.locator(".turn .error")).to_have_text(MARKUP)
+    press(page, "Send 32 at once")
+    expect(page.locator("#burst-summary")).to_have_text(MARKUP)
+    expect(page.locator("#served")).to_have_text(MARKUP)
+    assert page.locator("#engines").text_content().count(MARKUP) == 6
+    assert (page.locator("main :is(img, script, b)").count(), page.title()) == (0, "headrace")
+
+
+def test_settings_and_history_are_sent_and_a_failed_turn_is_not(page, visit):
+    transport = ScriptedTransport("one", ["half", Unavailable("it broke")], "two")
+    visit(create_app("a/first", "a/second", transport=transport), "/")
+    press(page, "Settings")
+    page.get_by_role("combobox", name="Model").select_option("a/second")
+    for label, value in {"System": "Be brief.", "Temperature": "0", "Top p": "5", "Max": "7", "Seed": "0"}.items():
+        page.get_by_label(label).fill(value)
+    press(page, "Settings")
+    ask(page, "first")
+    expect(page.get_by_label("Top p")).to_be_focused()
+    page.get_by_label("Top p").fill("0.5")
+    with page.expect_request("**/chat/completions") as sent:
+        press(page, "Send")
+    assert sent.value.post_data_json["model"] == "a/second"
+    expect(page.locator(".turn footer")).to_have_count(1)
+    ask(page, "second")
+    expect(page.locator(".turn .error")).to_have_text("it broke")
+    expect(page.locator("#message")).to_have_value("second")
+    press(page, "Send")
+    expect(page.locator(".turn footer")).to_have_count(3)
+    last = transport.requests[-1]
+    assert [message["content"] for message in last.messages] == ["Be brief.", "first", "one", "second"]
+    sampling = last.sampling
+    assert (sampling.temperature, sampling.top_p, sampling.max_tokens, sampling.seed) == (0, 0.5, 7, 0)
+
+
+def test_the_keyboard_alone_sends_and_stops_and_a_stop_reaches_the_server(page, visit):
+    transport = ScriptedTransport(["so far", ...])
+    visit(host_app(transport))
+
+    def tab_to(name):
+        for _ in range(12):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.id") == name:
+                return
+        pytest.fail(f"Tab does not reach {name}")
+
+    tab_to("message")
+    for key in ("a", "Shift+Enter", "b", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".assistant .text")).to_have_text("so far")
+    tab_to("send")
+    expect(page.get_by_role("button", name="Stop")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator(".turn footer")).to_have_text("Stopped")
+    assert wait_until(lambda: transport.cancelled)[0].messages == [{"role": "user", "content": "a\nb"}]
+    tab_to("burst")
+    page.keyboard.press("Space")
+    expect(page.locator("#lanes .running")).to_have_count(32)
+    page.keyboard.press("Space")
+    wait_until(lambda: len(transport.cancelled) == 33)
+
+
+def test_a_key_is_asked_for_kept_for_the_tab_and_left_out_of_curl(page, visit):
+    transport, key = ScriptedTransport("in"), "sécret€"
+    visit(host_app(transport, api_keys=key), host=PLAIN_HOST)
+    expect(page.get_by_label("API key")).to_be_focused()
+    for attempt, shown in (("wrong", "the API key is not valid"), (key, "ready")):
+        page.get_by_label("API key").fill(attempt)
+        page.keyboard.press("Enter")
+        expect(page.get_by_text(shown).filter(visible=True).first).to_be_visible()
+    page.reload()
+    expect(page.locator("#state")).to_have_text("ready")
+    assert page.evaluate("[localStorage.length, document.cookie, isSecureContext]") == [0, "", False]
+
+    question = 'it\'s "$HOME" `id` $(id) \\n !! é\nnext'
+    page.fill("#message", question)
+    press(page, "Copy as curl")
+    expect(page.get_by_role("dialog")).to_contain_text("Copied")
+    page.keyboard.press("Escape")
+    page.fill("#message", "")
+    page.keyboard.press("ControlOrMeta+v")
+    command = page.input_value("#message")
+    assert key not in command and page.url in command
+    env = {"PATH": os.environ["PATH"], "HEADRACE_API_KEY": key}
+    run = subprocess.run(["sh", "-c", command.replace(PLAIN_HOST, "127.0.0.1")], env=env, capture_output=True)
+    assert b"[DONE]" in run.stdout, run
+    assert transport.requests[0].messages == [{"role": "user", "content": question}]
+
+    press(page, "Forget key")
+    expect(page.locator("#state")).to_have_text("locked")
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+def test_the_hosts_own_check_sees_its_cookie_behind_a_proxys_prefix(page, visit):
+    app = host_app(ScriptedTransport("in"), lambda: "user" in request.cookies or redirect("/login"))
+
+    def proxy(environ, start_response):
+        """Strips its prefix and tells the app nothing."""
+        before, _, environ["PATH_INFO"] = environ["PATH_INFO"].partition("/outer")
+        return app(environ, start_response) if not before else Flask(__name__)(environ, start_response)
+
+    visit(proxy, "/outer/llm")
+    assert page.url.endswith("/outer/llm/")
+    expect(page.locator("#trouble")).to_contain_text("Sign in")
+    page.context.add_cookies([{"name": "user", "value": "ada", "url": page.url}])
+    page.reload()
+    ask(page, "hello")
+    expect(page.locator(".assistant .text")).to_have_text("in")
+
+
+def test_the_charts_follow_an_engine_through_loading_loss_and_replacement(page, visit):
+    transport = ScriptedTransport()
+    transport.status = lambda: [replace(READY, state="starting", detail="loading weights")]
+    visit(host_app(transport))
+    expect(page.locator("#engines")).to_contain_text("loading weights")
+    expect(chart(page, "KV use")).to_have_text("–")
+
+    def show(status):
+        transport.status = status
+        set_hidden(page, False)
+
+    def lost():
+        raise Unavailable("the engine is gone")
+
+    tokens = itertools.count(10**9, 10)
+    busy = replace(READY, pid=2, running=5, waiting=3, kv_blocks_used=25, kv_blocks_total=100, restarts=7)
+    show(lambda: [replace(busy, generated_tokens=next(tokens)), replace(busy, replica=1)])
+    for name, value in {"Batch size": "10", "Queue": "6", "KV use": "25%", "Tokens/s": re.compile("^[1-9]")}.items():
+        expect(chart(page, name)).to_have_text(value)
+    expect(page.locator("#engines li").last).to_contain_text(re.compile("replica 1.*Restarts7"))
+    show(lost)
+    expect(page.locator("#trouble")).to_have_text("the engine is gone")
+    expect(chart(page, "Batch size")).to_have_text("–")
+    show(lambda: [replace(busy, generated_tokens=4)])
+    expect(chart(page, "Tokens/s")).to_have_text("0")
+    expect(chart(page, "Tokens/s", ".scale")).to_have_text(re.compile(r"^peak [\d,]{1,6}$"))
+    expect(page.locator("#trouble")).to_be_hidden()
+    assert chart(page, "Batch size", ".line").get_attribute("d").count("M") == 2
+
+    page.route(
+        "**/status", lambda route: route.fulfill(json={"engines": [], "jobs": dict(queued=4, running=2, dead=1)})
+    )
+    expect(page.locator("#jobs")).to_have_text("Jobs: 4 queued · 2 running · 1 dead")
+
+
+def test_a_hidden_tab_does_not_poll(page, visit):
+    page.clock.install()
+    visit(host_app(ScriptedTransport()))
+    set_hidden(page, True)
+    page.evaluate("window.calls = 0; window.fetch = () => new Promise(() => calls++); null")
+    page.clock.run_for(10_000)
+    assert page.evaluate("calls") == 0
+    set_hidden(page, False)
+    assert page.evaluate("calls") == 1
+
+
+def test_it_fits_a_small_phone_in_the_dark(page, visit):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.emulate_media(color_scheme="dark")
+    visit(host_app(ScriptedTransport("w" * 300), served_model_name="m" * 200))
+    press(page, "Settings")
+    ask(page, "q" * 300)
+    press(page, "Send 32 at once")
+    expect(page.locator("#burst-summary")).to_contain_text("32 answers")
+    overflows = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth).map(node => node.className)"
+    assert page.locator("html, #turns, #settings, .card > header").evaluate_all(overflows) == []
+    background = page.evaluate("getComputedStyle(document.body).backgroundColor")
+    assert max(map(int, re.findall(r"\d+", background))) < 64
+
+
+def test_32_requests_run_on_a_real_engine(page, tiny_model):
+    with headrace_serve(tiny_model, "--kernels", "reference") as server:
+        page.goto(server.url)
+        server.wait_until_ready()
+        press(page, "Send 32 at once")
+        summary = page.locator("#burst-summary")
+        expect(summary).to_contain_text("32 answers", timeout=120_000)
+        assert page.locator("#lanes progress").evaluate_all("bars => bars.map(bar => bar.position)") == [1] * 32
+        shown = int(re.search(r"([\d,]+) tokens in", summary.text_content())[1].replace(",", ""))
+        server.wait_for_engine(generated_tokens=shown, running=0)
+        expect(chart(page, "Tokens/s", ".scale")).to_contain_text("peak")
