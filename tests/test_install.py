@@ -1,5 +1,6 @@
 """Installed copies run the main job outside the checkout. They borrow this environment's dependencies."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -80,6 +81,8 @@ def test_an_installed_copy_runs_the_main_job(package, kernels, source, tmp_path,
             assert run(*locate, env=process.environ()).strip() == str(site_packages / "headrace" / "__init__.py")
         assert "ready" in run(prefix / "bin" / "headrace", "status", env=environment(server.runtime_dir))
     assert (site_packages / "headrace" / "py.typed").exists()
+    page = Path("gateway", "page")
+    assert sorted(os.listdir(site_packages / "headrace" / page)) == sorted(os.listdir(REPOSITORY / page))
 
 
 @pytest.mark.full

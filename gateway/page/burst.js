@@ -5,11 +5,10 @@ import { byId, count, element, figure } from "./dom.js";
 import { chosenModel } from "./settings.js";
 
 const MAX_TOKENS = 96;
-const SHOWN_CHARACTERS = 80;
-const PROMPTS = `rivers mills bridges canals clocks maps bread tea glass paper bees owls whales oaks moss tides
-  comets glaciers volcanoes deserts violins chess kites bicycles trains ships harbours libraries gardens wool salt rain`
+const PROMPTS = `Rivers Mills Bridges Canals Clocks Maps Ovens Lamps Mirrors Books Bees Owls Whales Oaks Ferns Tides
+  Comets Glaciers Caves Deserts Violins Drums Kites Bicycles Trains Ships Ports Libraries Gardens Lakes Clouds Stars`
   .split(/\s+/)
-  .map((topic) => `The story of ${topic}`);
+  .map((topic) => `${topic} are`);
 
 const button = byId("burst");
 const summary = byId("burst-summary");
@@ -17,9 +16,9 @@ const summary = byId("burst-summary");
 let running = null; // the open call's AbortController
 
 class Lane {
-  #text = element("span", "");
+  #text = element("p", "");
   #bar = Object.assign(element("progress", ""), { max: MAX_TOKENS, value: 0 });
-  node = element("li", "", element("p", "", this.#text), this.#bar);
+  node = element("li", "", this.#text, this.#bar);
 
   constructor(prompt) {
     this.#text.textContent = this.#bar.ariaLabel = prompt;
@@ -27,9 +26,9 @@ class Lane {
 
   /** An event may hold several tokens, so a bar can lag until its answer ends. */
   add({ text, finish_reason }) {
-    this.#text.textContent = [...(this.#text.textContent + text)].slice(-SHOWN_CHARACTERS).join("");
+    this.#text.textContent = this.#text.title = this.#text.textContent + text;
     this.#bar.value = finish_reason ? MAX_TOKENS : this.#bar.value + 1;
-    this.node.className = finish_reason ? "started" : "started running";
+    this.node.classList.toggle("running", !finish_reason);
   }
 }
 

@@ -4,6 +4,7 @@ import { byId, figure } from "./dom.js";
 import { MAX_GAP_MS } from "./meter.js";
 
 const SPAN_MS = 60_000;
+const FIRST_SPAN_MS = 15_000; // so that a fresh page's line is more than a speck
 
 export class Chart {
   #node = byId("chart").content.firstElementChild.cloneNode(true);
@@ -19,10 +20,11 @@ export class Chart {
 
   /** `value` is null when it is not known. */
   add(time, value) {
-    this.#points = [...this.#points.filter((point) => time - point.time <= SPAN_MS + MAX_GAP_MS), { time, value }];
+    this.#points = [...this.#points.filter((point) => time - point.time <= SPAN_MS), { time, value }];
     const peak = Math.max(0, ...this.#points.map((point) => point.value));
-    const x = (point) => (100 - (100 * (time - point.time)) / SPAN_MS).toFixed(2);
-    const y = (point) => (97 - (92 * point.value) / Math.max(peak, 4)).toFixed(2);
+    const span = Math.max(time - this.#points[0].time, FIRST_SPAN_MS);
+    const x = (point) => (100 - (100 * (time - point.time)) / span).toFixed(2);
+    const y = (point) => (100 - (95 * point.value) / Math.max(peak, 4)).toFixed(2);
     const line = (run) => `M${run.map((point) => `${x(point)},${y(point)}`).join("L")}h0`;
     const runs = this.#runs();
     this.#part(".line").setAttribute("d", runs.map(line).join(""));

@@ -43,5 +43,5 @@ function row(engine, hasReplicas) {
 }
 
 function describeWorker({ device, host, pid }) {
-  return `${device}${host === "127.0.0.1" ? "" : ` on ${host}`} (pid ${pid})`;
+  return `${device || "worker"}${host === "127.0.0.1" ? "" : ` on ${host}`} (pid ${pid})`;
 }

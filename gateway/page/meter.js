@@ -9,10 +9,10 @@ const identity = (engine) => JSON.stringify([engine.model, engine.consumer, engi
 export class Meter {
   #readings = [];
 
-  read(engines, time) {
+  read({ engines, jobs }, time) {
     if (time - this.#readings.at(-1)?.time > MAX_GAP_MS) this.#readings = [];
     const before = this.#readings.at(-1)?.counters;
-    const counters = new Map(engines.map((engine) => [identity(engine), engine.generated_tokens ?? 0]));
+    const counters = new Map(engines.map((engine) => [identity(engine), engine.generated_tokens]));
     // An engine that is new, or whose counter fell, counts from here on.
     const gain = sum([...counters], ([name, value]) => Math.max(0, value - (before?.get(name) ?? value)));
     this.#readings = [...this.#readings, { time, counters, gain }].slice(-RATE_READINGS);
@@ -21,7 +21,7 @@ export class Meter {
     return {
       rate: since.length ? (1000 * sum(since, (reading) => reading.gain)) / (time - oldest.time) : null,
       batch: sum(engines, (engine) => engine.running),
-      queue: sum(engines, (engine) => engine.waiting),
+      queue: sum(engines, (engine) => engine.waiting) + (jobs?.queued ?? 0),
       kv: capacity ? (100 * sum(engines, (engine) => engine.kv_blocks_used)) / capacity : null,
     };
   }

@@ -43,12 +43,13 @@ export async function poll() {
   }
   if (mine !== round) return;
   if (!(failure instanceof Denied)) timer = setTimeout(poll, INTERVAL_MS);
-  show(status ?? { engines: [] }, failure);
+  show(status, failure);
 }
 
-function show({ engines, jobs }, failure) {
+function show(status, failure) {
+  const { engines = [], jobs } = status ?? {};
   const time = performance.now();
-  const figures = engines.length ? meter.read(engines, time) : {};
+  const figures = status ? meter.read(status, time) : {};
   for (const [name, chart] of Object.entries(charts)) chart.add(time, figures[name] ?? null);
   showEngines(engines, jobs);
 

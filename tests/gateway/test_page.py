@@ -295,9 +295,10 @@ def test_the_charts_follow_an_engine_through_loading_loss_and_replacement(page, 
     assert chart(page, "Batch size", ".line").get_attribute("d").count("M") == 2
 
     page.route(
-        "**/status", lambda route: route.fulfill(json={"engines": [], "jobs": dict(queued=4, running=2, dead=1)})
+        "**/status", lambda route: route.fulfill(json={"engines": [], "jobs": {"queued": 4, "running": 2, "dead": 1}})
     )
     expect(page.locator("#jobs")).to_have_text("Jobs: 4 queued · 2 running · 1 dead")
+    expect(chart(page, "Queue")).to_have_text("4")
 
 
 def test_a_hidden_tab_does_not_poll(page, visit):
