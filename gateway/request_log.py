@@ -14,7 +14,7 @@ logger = logging.getLogger("headrace.requests")
 
 MAX_PATH_CHARS = 200
 MAX_PROMPT_CHARS = 4096
-_PROBES = ("health", "metrics", "status")
+_ROUTINE = ("health", "metrics", "status", "page_file")
 
 
 def show_logs(log_format: str) -> None:
@@ -29,7 +29,7 @@ def show_logs(log_format: str) -> None:
 def log_at_end(response: Response, settings: Settings) -> None:
     trace = Trace.current()
     response.headers[ID_HEADER] = trace.id
-    is_routine = request.method == "OPTIONS" or (request.endpoint or "").rpartition(".")[2] in _PROBES
+    is_routine = request.method == "OPTIONS" or (request.endpoint or "").rpartition(".")[2] in _ROUTINE
     level = logging.DEBUG if is_routine else logging.INFO
     if not logger.isEnabledFor(level):
         return

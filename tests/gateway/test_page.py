@@ -327,7 +327,7 @@ def test_it_fits_a_small_phone_in_the_dark(page, visit):
 
 
 def test_32_requests_run_on_a_real_engine(page, tiny_model):
-    with headrace_serve(tiny_model, "--kernels", "reference") as server:
+    with headrace_serve(tiny_model) as server:
         page.goto(server.url)
         server.wait_until_ready()
         press(page, "Send 32 at once")
