@@ -84,6 +84,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Set when an engine had accepted the request: what the caller has received, with the text of those tokens.
     generated: list[int] | None = None
     awaits_admission: bool = False  # `generated` is only an HTTP caller's word, so it buys no exemption from limits
+    fills_context: bool = False  # without `max_tokens`, the model's default limit does not apply either
     task: Task = "generate"
     trace_id: str = ""  # of the HTTP request behind it; for logs only, since a caller may choose it
 

@@ -149,8 +149,8 @@ class Intake:
             if wanted and wanted > room:
                 reason = f"{num_prompt_tokens} prompt tokens and {wanted} more do not fit {where}; at most {room} do"
                 raise PromptTooLong(f"{param}: {reason}", param=param)
-        by_default = max(min(self._defaults.max_tokens or room, room), sampling.min_tokens)
-        return num_prompt_tokens + (sampling.max_tokens or by_default)
+        by_default = room if request.fills_context else min(self._defaults.max_tokens or room, room)
+        return num_prompt_tokens + (sampling.max_tokens or max(by_default, sampling.min_tokens))
 
     def _choice(self, given: Sampling, num_prompt_tokens: int) -> Choice:
         defaults = self._defaults

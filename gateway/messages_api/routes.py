@@ -39,7 +39,7 @@ def add_message_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]
             except PromptTooLong:
                 # Clients must send a limit, and send one meant for far longer contexts. The context is the limit then.
                 unlimited = replace(chat.sampling, max_tokens=None)
-                return _answer(backend, body, replace(chat, id=f"{chat.id}0", sampling=unlimited))
+                return _answer(backend, body, replace(chat, id=f"{chat.id}0", sampling=unlimited, fills_context=True))
 
     @blueprint.post("/v1/messages/count_tokens")
     @described("Count the tokens of a message's prompt", CountBody)

@@ -164,6 +164,12 @@ def test_refusals_name_the_field(make_app, fields, param):
     assert error.message.startswith(f"{param}: ")
 
 
+def test_a_limit_beyond_the_context_becomes_the_context(make_app):
+    client, _, transport = make_app(headrace.PromptTooLong("max_tokens: too many", param="max_tokens"), "Hi")
+    assert client.post(ROUTE, json=BODY).status_code == 200
+    assert [(each.sampling.max_tokens, each.fills_context) for each in transport.requests] == [(2, False), (None, True)]
+
+
 @pytest.mark.parametrize("route", [ROUTE, f"{ROUTE}/count_tokens"])
 def test_errors_have_anthropics_shape(make_app, route):
     faults = headrace.Overloaded("full"), headrace.Unavailable("down")

@@ -54,7 +54,7 @@ WRITTEN = {
 
 
 class Model:
-    def __init__(self, base, template):
+    def __init__(self, base, template, **defaults):
         self.tokenizer = tokenizer = Tokenizer.from_str(base.to_str())
         tokenizer.add_special_tokens(MARKERS)
         tokenizer.add_tokens(STRADDLERS)
@@ -66,7 +66,7 @@ class Model:
             decoder=DecoderSpec(**dict.fromkeys(sizes, 1), **rest, vocab_size=self.vocab_size),
             tokenizer=TokenizerSpec(definition=tokenizer.to_str(), chat_template=template, special_tokens={}),
             eos_token_ids=ENDS,
-            defaults=Sampling(),
+            defaults=Sampling(**defaults),
         )
         self.intake = Intake(spec, 8192)
         vocabulary = self.start().vocabulary
@@ -129,6 +129,12 @@ class Answer:
 @pytest.fixture(scope="module")
 def models(byte_fallback):
     return cache(lambda name: Model(byte_fallback, TEMPLATES[name]))
+
+
+def test_the_models_default_limit_does_not_hold_for_a_request_that_fills_the_context(byte_fallback):
+    intake, request = Model(byte_fallback, PLAIN, max_tokens=7).intake, Request.build(prompt=[5, 6])
+    assert intake.prepare(request, 100).sequence.max_len == 9
+    assert intake.prepare(replace(request, fills_context=True), 100).sequence.max_len == 100
 
 
 @pytest.mark.parametrize("style", WRITTEN)
