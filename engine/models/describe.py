@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from headrace.bridge.children import module_command
 from headrace.bridge.errors import ErrorRecord, ModelError
 from headrace.engine.models import spec_cache
 from headrace.engine.models.folder import NO_OVERRIDES
@@ -50,7 +50,7 @@ async def describe_model(
 async def _start_child(model: str, overrides: Mapping[str, Any]) -> asyncio.subprocess.Process:
     try:
         return await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", "headrace.engine.models.describe_child", model),
+            *module_command("headrace.engine.models.describe_child", model),
             msgspec.json.encode(dict(overrides)).decode(),
             stdin=asyncio.subprocess.PIPE,  # never written: the child exits when it closes
             stdout=asyncio.subprocess.PIPE,

@@ -72,6 +72,12 @@ def test_a_download_takes_only_what_is_needed_and_a_second_call_starts_no_child(
     assert describe(NAME) == spec
 
 
+def test_the_child_is_python_also_where_the_executable_is_a_web_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "uwsgi"))
+    with pytest.raises(ModelError, match="there is no folder"):
+        describe(tmp_path / "absent")
+
+
 def test_an_interrupted_download_is_completed_and_then_needs_no_network(hub, repository):
     last_shard = "model-00002-of-00002.safetensors"
     hub.refusals[last_shard] = (403, "")
