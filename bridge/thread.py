@@ -7,11 +7,12 @@ import os
 import sys
 import threading
 import weakref
+from functools import partial
 
 from headrace.bridge.errors import InvalidSettings
 from headrace.bridge.inbox import Ticket, engine_stopped
 from headrace.bridge.messages import EngineStatus, Request
-from headrace.bridge.per_process import start_once
+from headrace.bridge.per_process import PerProcess
 from headrace.bridge.settings import EngineSettings, Settings
 from headrace.bridge.transport import Cancel, Deliver
 
@@ -36,13 +37,16 @@ class EngineThread:
             self.engine.fail_all(engine_stopped())
             raise
 
+    def submit(self, ticket: Ticket) -> None:
+        self.engine.inbox.put(ticket)
+
     def cancel(self, ticket: Ticket) -> None:
         ticket.cancelled = True
         if loop := self._loop:
             with contextlib.suppress(RuntimeError):  # the loop has ended
                 loop.call_soon_threadsafe(self.engine.cancel, ticket)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._stopping = True
         if loop := self._loop:
             with contextlib.suppress(RuntimeError):
@@ -65,34 +69,18 @@ class ThreadTransport:
 
     def __init__(self, settings: Settings) -> None:
         _refuse_gevent()
-        self._settings = settings.for_engine()
-        self._threads: dict[int, EngineThread] = {}  # by pid: a thread does not survive a fork
-        self._finalizer = weakref.finalize(self, _stop, self._threads)
+        self._threads = PerProcess(partial(EngineThread, settings.for_engine()))
+        self._finalizer = weakref.finalize(self, self._threads.close)
 
     def submit(self, request: Request, deliver: Deliver) -> Cancel:
-        ticket = Ticket(request, deliver)
-        if not self._finalizer.alive:
-            ticket.fail(engine_stopped())
-            return lambda: None
-        thread = self._thread()
-        thread.engine.inbox.put(ticket)
-        return lambda: thread.cancel(ticket)
+        return self._threads.submit(request, deliver)
 
     def status(self) -> list[EngineStatus]:
-        if not self._finalizer.alive:
-            raise engine_stopped()
-        return self._thread().engine.status()
+        self._threads.check_open()
+        return self._threads.current().engine.status()
 
     def close(self) -> None:
         self._finalizer()
-
-    def _thread(self) -> EngineThread:
-        return start_once(self._threads, lambda: EngineThread(self._settings))
-
-
-def _stop(threads: dict[int, EngineThread]) -> None:
-    if thread := threads.get(os.getpid()):
-        thread.stop()
 
 
 def _show_progress(line: str) -> None:

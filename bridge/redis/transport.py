@@ -3,9 +3,8 @@
 import os
 import weakref
 
-from headrace.bridge.inbox import Ticket, engine_stopped
 from headrace.bridge.messages import EngineStatus, Request
-from headrace.bridge.per_process import start_once
+from headrace.bridge.per_process import PerProcess
 from headrace.bridge.redis.link import RedisLink
 from headrace.bridge.redis.roster import Roster
 from headrace.bridge.redis.server import Scripts, connect, explained
@@ -18,8 +17,9 @@ class RedisTransport:
         connect(settings)  # checks the URL
         self.settings = settings
         self._scripts: dict[int, Scripts] = {}  # by pid, like the links
-        self._links: dict[int, RedisLink] = {}
-        self._finalizer = weakref.finalize(self, _release, self._links)
+        # Connections of its own, so that no number of threads polling jobs can hold up live tokens.
+        self._links = PerProcess(lambda: RedisLink(settings, connect(settings)))
+        self._finalizer = weakref.finalize(self, self._links.close)
         self._finalizer.atexit = False
 
     @property
@@ -28,14 +28,7 @@ class RedisTransport:
         return self._scripts.get(pid) or self._scripts.setdefault(pid, connect(self.settings))
 
     def submit(self, request: Request, deliver: Deliver) -> Cancel:
-        ticket = Ticket(request, deliver)
-        if not self._finalizer.alive:
-            ticket.fail(engine_stopped())
-            return lambda: None
-        # Connections of its own, so that no number of threads polling jobs can hold up live tokens.
-        link = start_once(self._links, lambda: RedisLink(self.settings, connect(self.settings)))
-        link.submit(ticket)
-        return lambda: link.cancel(ticket)
+        return self._links.submit(request, deliver)
 
     def status(self) -> list[EngineStatus]:
         with explained():
@@ -46,8 +39,3 @@ class RedisTransport:
 
     def close(self) -> None:
         self._finalizer()
-
-
-def _release(links: dict[int, RedisLink]) -> None:
-    if link := links.get(os.getpid()):
-        link.close()

@@ -1,12 +1,11 @@
 """The caller's end of the `shared` transport."""
 
-import os
 import time
 import weakref
+from functools import partial
 
-from headrace.bridge.inbox import Ticket, engine_stopped
 from headrace.bridge.messages import EngineStatus, Request
-from headrace.bridge.per_process import start_once
+from headrace.bridge.per_process import PerProcess
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.control import query_status
 from headrace.bridge.shared.launcher import RETRY_S, Launcher
@@ -19,22 +18,15 @@ STATUS_ATTEMPTS = 4
 class SharedTransport:
     def __init__(self, settings: Settings) -> None:
         self._launcher = Launcher(settings)
-        self._links: dict[int, Link] = {}  # by pid: nothing opened before a fork is used after it
+        self._links = PerProcess(partial(Link, self._launcher))
         self._finalizer = weakref.finalize(self, _release, self._launcher, self._links)
         self._finalizer.atexit = False
 
     def submit(self, request: Request, deliver: Deliver) -> Cancel:
-        ticket = Ticket(request, deliver)
-        if not self._finalizer.alive:
-            ticket.fail(engine_stopped())
-            return lambda: None
-        link = self._link()
-        link.submit(ticket)
-        return lambda: link.cancel(ticket)
+        return self._links.submit(request, deliver)
 
     def status(self) -> list[EngineStatus]:
-        if not self._finalizer.alive:
-            raise engine_stopped()
+        self._links.check_open()
         launcher = self._launcher
         for attempt in range(STATUS_ATTEMPTS):
             try:
@@ -52,11 +44,7 @@ class SharedTransport:
     def close(self) -> None:
         self._finalizer()
 
-    def _link(self) -> Link:
-        return start_once(self._links, lambda: Link(self._launcher))
 
-
-def _release(launcher: Launcher, links: dict[int, Link]) -> None:
-    if link := links.get(os.getpid()):
-        link.close()
+def _release(launcher: Launcher, links: PerProcess[Link]) -> None:
+    links.close()
     launcher.close()

@@ -11,7 +11,7 @@ import pytest
 from headrace.bridge import errors
 from headrace.bridge.inbox import Inbox, Ticket
 from headrace.bridge.messages import EngineStatus, Event, Output, Request
-from headrace.bridge.per_process import start_once
+from headrace.bridge.per_process import PerProcess
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.home import Home
 from headrace.bridge.transport import wait_until_serving
@@ -65,10 +65,11 @@ def test_a_start_that_never_gets_anywhere_is_given_up_on():
 
 
 def test_a_thread_that_cannot_start_is_tried_again():
-    by_pid, broken, sound = {}, mock.Mock(**{"start.side_effect": RuntimeError}), mock.Mock()
+    broken, sound = mock.Mock(**{"start.side_effect": RuntimeError}), mock.Mock()
+    threads = PerProcess(iter([broken, sound]).__next__)
     with pytest.raises(RuntimeError):
-        start_once(by_pid, lambda: broken)
-    assert start_once(by_pid, lambda: sound) is sound is start_once(by_pid, mock.Mock)
+        threads.current()
+    assert threads.current() is sound is threads.current()
 
 
 def test_keywords_beat_config_and_config_beats_the_environment(monkeypatch):
