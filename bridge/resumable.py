@@ -1,10 +1,13 @@
 """What a caller keeps of a request, so that any engine can go on with it."""
 
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import msgspec
 
-from headrace.bridge.inbox import Ticket
+from headrace.bridge.errors import HeadraceError
+from headrace.bridge.inbox import Ticket, timed_out
 from headrace.bridge.messages import Accepted, Event, Output, Request
 
 HOPELESS_LOSSES = 5
@@ -44,3 +47,16 @@ class Resumable:
 
     def is_hopeless(self, now: float, limit_s: float) -> bool:
         return self.num_losses >= HOPELESS_LOSSES and now - self.first_loss > limit_s
+
+
+def fail_each(calls: Iterable[Resumable], forget: Callable[[Resumable], None], error: HeadraceError) -> None:
+    for call in list(calls):
+        forget(call)
+        call.ticket.fail(error)
+
+
+def fail_overdue(calls: Iterable[Resumable], forget: Callable[[Resumable], None]) -> None:
+    for call in list(calls):
+        request = call.ticket.request
+        if request.deadline and time.time() > request.deadline:
+            fail_each([call], forget, timed_out(request))

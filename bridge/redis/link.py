@@ -19,11 +19,11 @@ import msgspec
 import redis
 
 from headrace.bridge.errors import EngineUnreachable, HeadraceError
-from headrace.bridge.inbox import Ticket, engine_stopped, timed_out, too_many_waiting
+from headrace.bridge.inbox import Ticket, engine_stopped, too_many_waiting
 from headrace.bridge.messages import Event, is_last
 from headrace.bridge.redis.roster import Roster
 from headrace.bridge.redis.server import BLOCK_MS, Scripts, explain
-from headrace.bridge.resumable import Resumable
+from headrace.bridge.resumable import Resumable, fail_each, fail_overdue
 from headrace.bridge.settings import Settings
 
 logger = logging.getLogger("headrace")
@@ -145,10 +145,7 @@ class RedisLink:
 
     def _check_limits(self, now: float) -> None:
         """Time is kept here, as the clocks of other hosts may differ."""
-        for ticket, call in list(self._calls.items()):
-            if (deadline := ticket.request.deadline) and time.time() > deadline:
-                self._forget(call)
-                ticket.fail(timed_out(ticket.request))
+        fail_overdue(self._calls.values(), self._forget)
         limit_s = self._settings.recovery_timeout
         error = self._refusal or EngineUnreachable("its engines keep being lost")
         self._fail(error, lambda call: now - self._unsent.get(call, now) > limit_s or call.is_hopeless(now, limit_s))
@@ -230,6 +227,4 @@ class RedisLink:
         del self._calls[call.ticket]
 
     def _fail(self, error: HeadraceError, chosen: Callable[[Resumable], bool]) -> None:
-        for call in list(filter(chosen, self._calls.values())):
-            self._forget(call)
-            call.ticket.fail(error)
+        fail_each(filter(chosen, self._calls.values()), self._forget, error)

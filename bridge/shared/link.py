@@ -17,9 +17,9 @@ from collections import deque
 from collections.abc import Callable
 
 from headrace.bridge.errors import HeadraceError
-from headrace.bridge.inbox import Ticket, engine_stopped, timed_out
+from headrace.bridge.inbox import Ticket, engine_stopped
 from headrace.bridge.messages import Event, is_last
-from headrace.bridge.resumable import HOPELESS_LOSSES, Resumable
+from headrace.bridge.resumable import HOPELESS_LOSSES, Resumable, fail_each, fail_overdue
 from headrace.bridge.shared.launcher import RETRY_S, Launcher
 from headrace.bridge.shared.protocol import Submit, Withdraw
 from headrace.bridge.wire import Unframer, frame
@@ -129,17 +129,18 @@ class Link:
                 call = self._calls[ticket.request.id] = Resumable(ticket)
                 if self._connection:
                     self._send(call)
-            elif ticket.request.id in self._calls:
-                self._withdraw(ticket)
+            elif known := self._calls.get(ticket.request.id):
+                self._withdraw(known)
 
     def _send(self, call: Resumable) -> None:
         call.was_sent = True
         self._outgoing += frame(Submit(call.request()))
 
-    def _withdraw(self, ticket: Ticket) -> None:
-        del self._calls[ticket.request.id]
+    def _withdraw(self, call: Resumable) -> None:
+        request_id = call.ticket.request.id
+        del self._calls[request_id]
         if self._connection:
-            self._outgoing += frame(Withdraw(ticket.request.id))
+            self._outgoing += frame(Withdraw(request_id))
         if not self._calls:
             self._outage_began = None
 
@@ -188,10 +189,7 @@ class Link:
         is_away = not self._connection or not 0 <= self._launcher.home.silence_s() < 4 * TICK_S
         if not is_away:
             return
-        for call in list(self._calls.values()):
-            if (deadline := call.ticket.request.deadline) and time.time() > deadline:
-                self._withdraw(call.ticket)
-                call.ticket.fail(timed_out(call.ticket.request))
+        fail_overdue(self._calls.values(), self._withdraw)
         if self._launcher.end_if_frozen() and self._connection:
             self._lose_engine()
         limit_s = self._launcher.settings.recovery_timeout
@@ -203,9 +201,7 @@ class Link:
             self._fail(self._launcher.unreachable(reason), chosen)
 
     def _fail(self, error: HeadraceError, chosen: Callable[[Resumable], bool] = lambda call: True) -> None:
-        for call in list(filter(chosen, self._calls.values())):
-            self._withdraw(call.ticket)
-            call.ticket.fail(error)
+        fail_each(filter(chosen, self._calls.values()), self._withdraw, error)
 
     def _refuse_late_tickets(self) -> None:
         with contextlib.suppress(IndexError):
