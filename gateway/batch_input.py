@@ -11,7 +11,7 @@ import msgspec
 
 from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.redis.records import encode_job_request
-from headrace.gateway.body import parse_json_object
+from headrace.gateway.body import convert_fields, parse_json_object
 from headrace.gateway.schemas import ChatBody, CompletionBody
 from headrace.gateway.text_lines import read_lines
 
@@ -76,10 +76,7 @@ def read_batch(
 def _parse(number: int, text: bytes) -> Line:
     if not text.startswith(b"{"):
         raise InvalidRequest("the line must be a JSON object: a batch file has one whole request a line")
-    try:
-        fields = msgspec.convert(parse_json_object(text, "the line"), _Fields)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest.from_validation(error) from None
+    fields = convert_fields(parse_json_object(text, "the line"), _Fields)
     body = (ChatBody if fields.url == CHAT_ENDPOINT else CompletionBody).parse(fields.body)
     if body.stream:
         raise InvalidRequest("stream: a batch's answers are not streamed", param="stream")

@@ -3,7 +3,7 @@
 import msgspec
 
 from headrace.bridge.errors import ErrorRecord
-from headrace.gateway.completions import Json
+from headrace.gateway.openapi import Json
 
 ID_PREFIX = "batch_req_"
 LINE_OPENING = b'{"id":"%b' % ID_PREFIX.encode()

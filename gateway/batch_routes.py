@@ -12,11 +12,10 @@ from msgspec import Meta
 from headrace.bridge.errors import InvalidRequest, UnknownModel
 from headrace.gateway.backends import Backend, choose_model
 from headrace.gateway.batch_input import BadLine, Endpoint, Line, read_batch
-from headrace.gateway.body import read_json_object
-from headrace.gateway.completions import Json
+from headrace.gateway.body import convert_fields, read_json_object
 from headrace.gateway.file_routes import ExpiresAfter, file_stores
 from headrace.gateway.listing import holder_of, list_page
-from headrace.gateway.openapi import described
+from headrace.gateway.openapi import Json, described
 from headrace.gateway.responses import json_response
 
 if TYPE_CHECKING:
@@ -49,10 +48,7 @@ def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) 
     def create_batch() -> Response:
         backends = served()
         files, max_bytes = file_stores(backends), backends[0].settings.max_body_bytes
-        try:
-            order = msgspec.convert(read_json_object(max_bytes), _Order)
-        except msgspec.ValidationError as error:
-            raise InvalidRequest.from_validation(error) from None
+        order = convert_fields(read_json_object(max_bytes), _Order)
         holder = holder_of(files, order.input_file_id)
         if (file := holder.read(order.input_file_id)).purpose != "batch":
             raise InvalidRequest("input_file_id: that file holds results, not requests", param="input_file_id")

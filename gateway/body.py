@@ -44,10 +44,13 @@ def parse_json_object(data: bytes, what: str) -> dict[str, Any]:
 
 def convert_body(fields: Mapping[str, Any], schema: type[Body]) -> Body:
     """Null is the same as leaving a field out."""
+    return convert_fields({name: value for name, value in fields.items() if value is not None}, schema)
+
+
+def convert_fields(fields: Mapping[str, Any], schema: type[Body], *, strict: bool = True) -> Body:
+    """Without `strict`, numbers may come as text, as in a form."""
     try:
-        return msgspec.convert(
-            {name: value for name, value in fields.items() if value is not None}, schema, str_keys=True
-        )
+        return msgspec.convert(fields, schema, strict=strict, str_keys=True)
     except msgspec.ValidationError as error:
         raise InvalidRequest.from_validation(error) from None
 

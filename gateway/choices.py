@@ -3,11 +3,9 @@
 import codecs
 import itertools
 import operator
-from typing import Any
 
 from headrace.bridge.results import Chunk, Completion, FinishReason, Logprob, ToolCallDelta, merge_deltas
-
-Json = dict[str, Any]
+from headrace.gateway.openapi import Json
 
 
 class TextChoice:

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import msgspec
 from flask import Response
@@ -17,11 +16,10 @@ from headrace.gateway.backends import Backend
 from headrace.gateway.calls import Call, CallGroup, Stream
 from headrace.gateway.choices import ChatChoice, TextChoice
 from headrace.gateway.disconnects import ClientWatch
+from headrace.gateway.openapi import Json
 from headrace.gateway.responses import json_response, rename_field
 from headrace.gateway.schemas import MAX_ANSWERS, ChatBody, CompletionBody
 from headrace.gateway.sse import TextEvent, event, is_plain, sse_response
-
-Json = dict[str, Any]
 
 
 def answer(backend: Backend, body: CompletionBody | ChatBody) -> Response:

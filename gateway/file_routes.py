@@ -10,9 +10,10 @@ from headrace.bridge.errors import ErrorRecord, InvalidRequest
 from headrace.gateway.backends import Backend
 from headrace.gateway.batch_input import CHAT_ENDPOINT
 from headrace.gateway.batch_output import answer_line, error_line
-from headrace.gateway.completions import Json, whole_answer
+from headrace.gateway.body import convert_fields
+from headrace.gateway.completions import whole_answer
 from headrace.gateway.listing import holder_of, list_page
-from headrace.gateway.openapi import described
+from headrace.gateway.openapi import Json, described
 from headrace.gateway.responses import json_response
 from headrace.gateway.upload import Upload
 
@@ -96,10 +97,7 @@ def _name_and_ttl(upload: Upload, default_ttl_s: float) -> tuple[str, float]:
         raise InvalidRequest("purpose: only batch is supported", param="purpose")
     given = {name: upload.fields.get(f"expires_after[{name}]") for name in ExpiresAfter.__struct_fields__}
     expiry = {name: value.decode(errors="replace") for name, value in given.items() if value is not None}
-    try:
-        form = msgspec.convert({"expires_after": expiry or None}, _Form, strict=False)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest.from_validation(error) from None
+    form = convert_fields({"expires_after": expiry or None}, _Form, strict=False)
     return upload.filename, form.expires_after.seconds if form.expires_after else default_ttl_s
 
 

@@ -9,6 +9,7 @@ from msgspec import Meta
 from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.messages import Int32, Request, Sampling
 from headrace.bridge.results import Chunk
+from headrace.gateway.body import convert_fields
 from headrace.gateway.sse import event
 
 
@@ -19,10 +20,7 @@ class NativeBody(Sampling, frozen=True, kw_only=True):
 
     @classmethod
     def parse(cls, body: Mapping[str, Any]) -> Self:
-        try:
-            parsed = msgspec.convert(body, cls, str_keys=True)
-        except msgspec.ValidationError as error:
-            raise InvalidRequest.from_validation(error) from None
+        parsed = convert_fields(body, cls)
         if parsed.prompt and parsed.messages is not None:
             raise InvalidRequest("prompt: it cannot be combined with messages", param="prompt")
         return parsed
