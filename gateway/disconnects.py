@@ -7,7 +7,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 from weakref import WeakSet
@@ -15,6 +15,7 @@ from weakref import WeakSet
 from flask import has_request_context, request
 
 from headrace.bridge.errors import ClientDisconnected
+from headrace.gateway.server_checks import client_socket
 
 CHECK_INTERVAL_S = 0.4
 
@@ -58,10 +59,6 @@ class ClientWatch:
                 raise _HungUp
             self._next_check = now + CHECK_INTERVAL_S
         return CHECK_INTERVAL_S
-
-
-def client_socket(environ: Mapping[str, Any]) -> socket.socket | None:
-    return environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
 
 
 def wait_for(

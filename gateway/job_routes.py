@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from flask import Blueprint, Response, request
 from msgspec import Meta
 
-from headrace.bridge.errors import InvalidRequest, NotFound, RequestTimeout
+from headrace.bridge.errors import InvalidRequest, RequestTimeout
 from headrace.gateway.backends import Backend, choose_model
 from headrace.gateway.body import read_json_object
 from headrace.gateway.disconnects import ClientWatch
+from headrace.gateway.listing import holder_of
 from headrace.gateway.native import EnqueueBody, native_events
 from headrace.gateway.openapi import EVENTS, described
 from headrace.gateway.responses import describe_error, json_response
@@ -35,12 +36,7 @@ def open_job(store: "JobStore", job_id: str, response_format: object = None) -> 
 
 def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
     def store_of(job_id: str) -> "JobStore":
-        *others, last = (backend.job_store() for backend in served())
-        for store in others:
-            with contextlib.suppress(NotFound):
-                store.read(job_id)
-                return store
-        return last
+        return holder_of([backend.job_store() for backend in served()], job_id)
 
     def job(job_id: str) -> "Job":
         return open_job(store := store_of(job_id), store.read(job_id).id)

@@ -11,16 +11,19 @@ from headrace.bridge.errors import InvalidRequest, NotFound
 from headrace.gateway.responses import json_response
 
 
-class _Store(Protocol):
+class _Holder(Protocol):
     def read(self, record_id: str, /) -> object: ...
 
+
+class _Store(_Holder, Protocol):
     def ids(self) -> list[str]: ...
 
 
+Holder = TypeVar("Holder", bound=_Holder)
 Store = TypeVar("Store", bound=_Store)
 
 
-def holder_of(stores: Sequence[Store], record_id: str) -> Store:
+def holder_of(stores: Sequence[Holder], record_id: str) -> Holder:
     """If none holds it, the last, whose `read` then says so."""
     for store in stores[:-1]:
         with contextlib.suppress(NotFound):

@@ -15,6 +15,10 @@ SYNC_WORKER_WARNING = (
 )
 
 
+def client_socket(environ: Mapping[str, Any]) -> socket.socket | None:
+    return environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+
+
 def exposure_warning(address: str) -> str | None:
     """For a server without authentication that listens on this IP address."""
     try:
@@ -41,7 +45,7 @@ class ServerChecks:
 
     def check_exposure(self, environ: Mapping[str, Any]) -> None:
         # These two servers put the listening address in SERVER_NAME; others may copy the Host header.
-        connection = environ.get("gunicorn.socket") or environ.get("werkzeug.socket")
+        connection = client_socket(environ)
         if connection is None or connection.family == socket.AF_UNIX:
             return
         address = environ["SERVER_NAME"]
