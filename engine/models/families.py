@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 from headrace.bridge.errors import ModelError
 from headrace.engine.models.architectures import ARCHITECTURES
 from headrace.engine.models.configs import Unsupported, spec_from_config
-from headrace.engine.models.folder import CONFIG
+from headrace.engine.models.folder import CONFIG, NO_OVERRIDES
 from headrace.engine.models.overrides import overridden
 from headrace.engine.models.quantization import parse_quantization
 from headrace.engine.models.rope import ROPE_KEYS, ROPE_TYPES, rotary_tables
@@ -21,7 +20,7 @@ from headrace.engine.models.stored_dtype import stored_dtype
 FAMILIES = tuple(ARCHITECTURES)
 
 
-def decoder_spec(folder: Path, overrides: Mapping[str, Any] = MappingProxyType({})) -> DecoderSpec:
+def decoder_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> DecoderSpec:
     """Raises ModelError for a checkpoint that the decoder would run wrongly or not at all."""
     path = folder / CONFIG
     stored, source = _read_config(path), f"{path} with config_overrides" if overrides else str(path)

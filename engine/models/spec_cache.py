@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from headrace.engine.cache_folder import cache_folder
 from headrace.engine.models.folder import NO_OVERRIDES
 from headrace.engine.models.spec import ModelSpec
 
@@ -64,9 +65,8 @@ def _stamp(path: Path) -> tuple[int, int, int]:
 
 
 def _record_path(model: str, overrides: Mapping[str, Any]) -> Path:
-    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     hub_cache = [] if os.path.isabs(model) else [os.environ.get(name) for name in HUB_CACHE_VARIABLES]
-    return cache_home / "headrace" / "models" / f"{_digest([model, dict(overrides), hub_cache])}.msgpack"
+    return cache_folder() / "models" / f"{_digest([model, dict(overrides), hub_cache])}.msgpack"
 
 
 def _digest(value: object) -> str:

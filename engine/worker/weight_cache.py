@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from headrace.engine.cache_folder import cache_folder
 from headrace.engine.worker import packed_file
 from headrace.engine.worker.packed_file import Contents
 
@@ -85,10 +86,6 @@ class Entry:
             draft.replace(self.path)
         finally:
             draft.unlink(missing_ok=True)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "headrace"
 
 
 def remove_unused() -> None:
