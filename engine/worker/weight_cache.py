@@ -22,6 +22,7 @@ logger = logging.getLogger("headrace")
 UNUSED_S = 30 * 86400
 LEAST_FREE_BYTES = 2 << 30  # left on the disk
 SUFFIX = ".weights"
+DRAFT = "draft"  # the entry that is being written
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Entry:
         return False
 
     def _replace(self, contents: Contents, limit_bytes: int) -> None:
-        folder, draft = self.path.parent, self.path.with_name("draft")
+        folder, draft = self.path.parent, self.path.with_name(DRAFT)
         for stale in (draft, self.path):
             stale.unlink(missing_ok=True)
         _evict(folder, limit_bytes - contents.num_bytes)
@@ -89,13 +90,13 @@ class Entry:
 
 
 def remove_unused() -> None:
-    """Weights and compiled kernels. Each start that uses a folder of kernels rewrites its lock."""
+    """Weights, a killed writer's draft, and kernels. Each start that uses a folder of kernels rewrites its lock."""
     oldest = time.time() - UNUSED_S
     with suppress(OSError):
         for lock in list(cache_folder().glob("cpu-*/lock")):
             if lock.stat().st_mtime < oldest:
                 shutil.rmtree(lock.parent, ignore_errors=True)
-        for path in list(cache_folder().glob(f"weights/*{SUFFIX}")):
+        for path in [*cache_folder().glob(f"weights/*{SUFFIX}"), *cache_folder().glob(f"weights/{DRAFT}")]:
             if path.stat().st_mtime < oldest:
                 path.unlink()
 

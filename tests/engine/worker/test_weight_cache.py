@@ -193,6 +193,14 @@ def test_nothing_is_written_when_off_too_large_or_tiny(load, cache, monkeypatch)
     assert not cache.exists()
 
 
+def test_a_killed_writers_draft_goes_though_nothing_is_written_again(load, cache):
+    cache.mkdir(parents=True)
+    (cache / "draft").write_text("half")
+    os.utime(cache / "draft", (time.time() - 31 * 86400,) * 2)
+    load(weight_cache_bytes=0)
+    assert not list(cache.iterdir())
+
+
 def test_only_long_unused_kernels_and_weights_are_removed(load, cache):
     ages = {"cpu-old/lock": 31, "cpu-new/lock": 29, "weights/old.weights": 31, "weights/new.weights": 29, "x/lock": 31}
     for name, days in ages.items():
