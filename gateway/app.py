@@ -37,6 +37,8 @@ def build_app(lineup: list[Settings], transport: Transport | None = None) -> Fla
         for name, settings in zip(names, lineup, strict=True)
     ]
     app.register_blueprint(build_blueprint(DEFAULT_NAME, *(llm._backends for llm in llms)))
+    # For a supervisor, which must not restart or unroute a gateway over its engine's health.
+    app.add_url_rule("/live", "live", lambda: json_response({"state": "live"}))
     app.register_error_handler(HTTPException, _http_error_as_json)
 
     @app.after_request

@@ -74,21 +74,28 @@ def serve(lineup: list[Settings], web: WebOptions) -> None:
 def _gunicorn_config(settings: Settings, web: WebOptions, num_models: int) -> dict[str, Any]:
     # After USR2 the new master inherits the old one's socket, and gunicorn ignores the address.
     bind = "127.0.0.1:0" if "GUNICORN_FD" in os.environ else f"fd://{_listen(settings, web).detach()}"
-    # More than the engines admit, so that overload is a 429 and /health still finds room.
-    wanted_connections = max(4096, 2 * num_models * (settings.max_running + settings.max_waiting))
-    return {
+    return gunicorn_defaults(settings, num_models) | {
         "bind": bind,
-        "backlog": BACKLOG,
         "workers": web.workers,
         "worker_class": web.worker_class,
         "threads": web.threads if web.worker_class == "gthread" else 1,
+    }
+
+
+def gunicorn_defaults(settings: Settings, num_models: int = 1) -> dict[str, Any]:
+    """What `serve` and deploy/gunicorn.conf.py have in common. Raises the limit on open files to match."""
+    # More than the engines admit, so that overload is a 429 and /health still finds room.
+    wanted_connections = max(4096, 2 * num_models * (settings.max_running + settings.max_waiting))
+    return {
+        "backlog": BACKLOG,
+        "worker_class": "gevent",
         "worker_connections": min(wanted_connections, _raise_open_files_limit() - SPARE_OPEN_FILES),
         "keepalive": KEEP_ALIVE_S,
         "graceful_timeout": math.ceil(settings.drain_timeout),
         "timeout": 0 if settings.bridge == "thread" else 30,  # That worker is silent while it loads the model.
         "proc_name": "headrace",
         "post_fork": _accept_stop_signals,
-        "post_worker_init": _leave_interrupts_to_the_master,
+        "post_worker_init": _prepare_worker,
         "worker_exit": _fail_open_requests,
         "control_socket_disable": True,  # It has one path for all of a user's servers.
     }
@@ -122,14 +129,20 @@ def _accept_stop_signals(master: Arbiter, worker: Worker) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _leave_interrupts_to_the_master(worker: Worker) -> None:
-    """Ctrl-C reaches the whole process group, and a gevent worker told twice to quit prints a traceback."""
+def _prepare_worker(worker: Worker) -> None:
+    if worker.cfg.worker_class_str == "gevent" and hasattr(worker.wsgi, "wsgi_app"):
+        from headrace.gateway.turnstile import Turnstile
+
+        worker.wsgi.wsgi_app = Turnstile(worker.wsgi.wsgi_app)
+    gc.freeze()  # A full collection pauses every stream, and need not visit the imported modules.
+    # Ctrl-C reaches the whole process group, and a gevent worker told twice to quit prints a traceback.
     signal.signal(signal.SIGINT, lambda signum, frame: None)  # SIG_IGN would pass on to child processes.
 
 
 def _fail_open_requests(master: Arbiter, worker: Worker) -> None:
     """Python joins a gthread worker's threads at exit, so Ctrl-C would otherwise wait for every answer."""
-    if app := getattr(worker, "wsgi", None):
+    app: Any = getattr(worker, "wsgi", None)
+    if hasattr(app, "extensions"):  # It may be unloaded, or middleware.
         from headrace.gateway.app import extensions_of
 
         for llm in extensions_of(app):
@@ -158,11 +171,6 @@ class _Application(BaseApplication):  # type: ignore[misc]
         except HeadraceError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(Arbiter.APP_LOAD_ERROR)
-        if self._config["worker_class"] == "gevent":
-            from headrace.gateway.turnstile import Turnstile
-
-            app.wsgi_app = Turnstile(app.wsgi_app)  # type: ignore[method-assign]
-        gc.freeze()  # A full collection pauses every stream, and need not visit the imported modules.
         return app
 
 

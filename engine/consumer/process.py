@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import logging
 import signal
+import socket
 
 import redis
 import redis.asyncio
@@ -17,6 +18,7 @@ from headrace.bridge.settings import Settings
 from headrace.bridge.shared.home import runtime_root
 from headrace.bridge.shared.locks import FileLock
 from headrace.engine.claims import Claim
+from headrace.engine.consumer.probes import listen_for_probes, serve_probes
 from headrace.engine.consumer.shift import EngineFailed, Shift
 from headrace.engine.core import Engine
 
@@ -40,11 +42,13 @@ class Consumer:
         )
         self._scripts = Scripts(client, settings)
         self._leaving = asyncio.Event()
+        self._shift: Shift | None = None
         self._exit_code = 0
 
-    async def run(self) -> int:
+    async def run(self, probes: socket.socket | None) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._engine.stop_on_signal, number)
+        server = await serve_probes(probes, self._is_ready) if probes else None
         async with asyncio.TaskGroup() as group:
             group.create_task(self._work_shifts())
             start = group.create_task(self._stop_if_it_cannot_start())
@@ -52,7 +56,13 @@ class Consumer:
             start.cancel()
             self._leaving.set()
         await self._scripts.client.aclose()
+        if server:
+            server.close()
         return self._exit_code
+
+    def _is_ready(self) -> bool:
+        has_joined = self._shift is not None and self._shift.has_joined
+        return has_joined and any(status.is_serving for status in self._engine.status())
 
     async def _stop_if_it_cannot_start(self) -> None:
         while not self._engine.num_slots:
@@ -70,7 +80,8 @@ class Consumer:
                 told, warnings = warnings, await self._warnings()
                 for warning in sorted({*warnings} - {*told}):
                     logger.warning("%s", warning)
-                await Shift(self._settings, self._engine, self._scripts, warnings).run(self._leaving)
+                self._shift = Shift(self._settings, self._engine, self._scripts, warnings)
+                await self._shift.run(self._leaving)
             except EngineFailed:
                 logger.warning("handing back all work, as the engine has failed")
             except redis.RedisError as error:
@@ -93,9 +104,10 @@ def _take_slot(settings: Settings) -> tuple[int, FileLock]:
     return slot, lock
 
 
-def run_consumer(settings: Settings) -> int:
+def run_consumer(settings: Settings, probe_address: str | None = None) -> int:
+    probes = listen_for_probes(probe_address) if probe_address else None
     logging.basicConfig(handlers=[stderr_handler(settings.log_format)])
     logger.setLevel(logging.INFO)
     consumer = Consumer(settings)
     logger.info("consuming the queue %r", settings.queue_name)
-    return asyncio.run(consumer.run())
+    return asyncio.run(consumer.run(probes))

@@ -37,7 +37,7 @@ class Shift:
         self._wake = asyncio.Event()
         self._live = LiveWork(self._name, settings, engine, scripts, self._wake)
         self._jobs = JobWork(self._name, settings, engine, scripts, self._wake)
-        self._has_joined = self._is_over = False
+        self.has_joined = self._is_over = False
 
     async def run(self, leaving: asyncio.Event) -> None:
         """Until `leaving` is set, or a `RedisError` or `EngineFailed`."""
@@ -58,6 +58,7 @@ class Shift:
             await self._live.flush()
             await self._jobs.flush(at_once=True)
         finally:
+            self.has_joined = False
             self._is_over = True  # Python 3.11's wait_for, which the client uses, can swallow a cancellation
             listener.cancel()
             self._live.hand_back()
@@ -90,12 +91,12 @@ class Shift:
             self._name,
             round(1000 * self._settings.engine_timeout),
             msgspec.json.encode(statuses),
-            int(not self._has_joined),
+            int(not self.has_joined),
             len(live.tickets),
             *live.tickets,
             *(part for job_id, claim in jobs.claims.items() for part in (job_id, claim.delivery)),
         )
-        self._has_joined = live.may_find_work = jobs.may_find_work = True
+        self.has_joined = live.may_find_work = jobs.may_find_work = True
         for attempt in unwanted:
             live.drop(attempt.decode())
         for job_id in lost:

@@ -107,8 +107,9 @@ def serve(
 @main.command()
 @click.argument("model_argument", metavar="[MODEL]", required=False)
 @click.option("--redis", "bridge", metavar="URL", help="Take requests and jobs from this Redis.")
+@click.option("--probes", metavar="HOST:PORT", help="With Redis, answer GET /live and GET /ready there.")
 @_setting_flags([*EngineSettings.__struct_fields__, "runtime_dir", "queue", "job_ttl", "engine_timeout", "log_format"])
-def engine(model_argument: str | None, **flags: Any) -> None:
+def engine(model_argument: str | None, probes: str | None, **flags: Any) -> None:
     """Run an engine for MODEL in the foreground.
 
     Without Redis it is the shared engine, and apps with the same engine settings attach to it.
@@ -117,9 +118,11 @@ def engine(model_argument: str | None, **flags: Any) -> None:
     if settings.uses_redis:
         from headrace.engine.consumer.process import run_consumer
 
-        sys.exit(run_consumer(settings))
+        sys.exit(run_consumer(settings, probes))
     if flags["bridge"]:
         raise click.BadParameter("expected a URL such as redis://HOST", param_hint="--redis")
+    if probes:
+        raise click.BadParameter("it needs --redis; `headrace status` shows a shared engine", param_hint="--probes")
     from headrace.engine.process import run_foreground
 
     sys.exit(run_foreground(settings))
