@@ -8,7 +8,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install redis-server serve test test-full test-ray lint bench breakdown overheads chart chaos soak streams gpu-check gpu-check-wheels
+.PHONY: install redis-server test-tools has-test-tools serve test test-full test-ray lint bench breakdown overheads chart chaos soak streams gpu-check gpu-check-wheels
 
 install: .venv/installed
 
@@ -25,10 +25,16 @@ serve: install
 redis-server: install
 	tests/support/get-redis.sh .venv
 
-test: redis-server
+test-tools:
+	tests/support/get-tools.sh .venv
+
+has-test-tools:
+	@tests/support/get-tools.sh .venv --check
+
+test: has-test-tools redis-server
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: redis-server
+test-full: has-test-tools redis-server
 	$(PYTEST) $(ARGS)
 
 # Needs root and iproute2: it builds a cluster in two network namespaces.

@@ -33,6 +33,16 @@ def is_first_time():
     return True
 
 
+def is_held():
+    """After `hold_after` steps, until the faults are set again."""
+    if (limit := read_faults().get("hold_after")) is None:
+        return False
+    try:
+        return len(Path(os.environ["TEST_FAULTS"]).with_suffix(".steps").read_text().split()) > limit
+    except FileNotFoundError:
+        return False
+
+
 def patch_runner(runner_class):
     import msgspec
 
@@ -65,6 +75,8 @@ def patch_runner(runner_class):
         if len(tokens) > faults.get("memory_for_tokens", len(tokens)):
             raise MemoryError("injected shortage")
         time.sleep(faults.get("step_s", 0))
+        while is_held():
+            time.sleep(0.01)
         if any(row.choice.seed == faults.get("slow_seed") for row in step.rows):
             for _ in range(round(faults["slow_s"] * 10)):
                 extra_progress[0] += faults["shows_progress"]

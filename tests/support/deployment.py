@@ -1,0 +1,67 @@
+"""The files of deploy/, and the programs that run or check them."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support.servers import REPOSITORY
+
+DEPLOY = REPOSITORY / "deploy"
+BIN = Path(sys.executable).parent
+
+
+def program(name):
+    found = shutil.which(name, path=os.pathsep.join([str(BIN), os.environ["PATH"], "/usr/sbin"]))
+    return found or pytest.fail(f"{name} is missing; `make test-tools` gets it", pytrace=False)
+
+
+def run(*command, **options):
+    """Both outputs are in `stdout`."""
+    words = [str(word) for word in command]
+    return subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=120, **options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def shipped(name, changes={}):  # noqa: B006
+    text = (DEPLOY / name).read_text()
+    for old, new in changes.items():
+        assert old in text, f"{name} has no {old!r}"
+        text = text.replace(old, str(new))
+    return text
+
+
+def unit(name):
+    """As if this checkout and its environment were in /opt/headrace."""
+    text = shipped(f"systemd/headrace-{name}.service", {"/opt/headrace/.venv/bin": BIN})
+    return text.replace("/opt/headrace", str(REPOSITORY))
+
+
+def assignments(text):
+    return dict(line.split("=", 1) for line in text.splitlines() if "=" in line and not line.startswith("#"))
+
+
+def pod(name):
+    return next(yaml.safe_load_all(shipped(f"kubernetes/{name}.yaml")))["spec"]["template"]["spec"]
+
+
+def nginx_command(folder, port, gateway):
+    """The shipped site inside the least that nginx needs around it. `gateway` defines where it leads."""
+    (folder / "site.conf").write_text(shipped("nginx/headrace.conf", {"listen 8080": f"listen 127.0.0.1:{port}"}))
+    (folder / "gateway.conf").write_text(gateway)
+    temporary = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    user = "user root;" if os.geteuid() == 0 else ""  # Nobody else may enter the folder.
+    (folder / "nginx.conf").write_text(
+        f"{user} daemon off; pid nginx.pid; error_log stderr; events {{}}\n"
+        f"http {{ access_log off; {temporary} include gateway.conf; include site.conf; }}\n"
+    )
+    return [program("nginx"), "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
