@@ -13,6 +13,7 @@ import httpx
 import psutil
 import pytest
 
+from headrace.bridge.settings import Settings
 from support.deployment import assignments, free_port, nginx_command, shipped, unit
 from support.faults import Faults, is_gone, wait_until_gone
 from support.servers import Server, environment, runtime_folder, wait_until
@@ -146,11 +147,11 @@ def test_a_reload_under_load_loses_nothing(host, server):
     assert "Traceback" not in host.gateway.log
 
 
-@pytest.mark.parametrize(("mebibytes", "status"), [(2, 200), (9, 413)])
-def test_the_gateway_decides_which_bodies_are_too_large(host, mebibytes, status):
-    body = json.dumps(BODY) + " " * (mebibytes << 20)
-    response = host.http.post("/v1/completions", content=body, headers={"Content-Type": "application/json"})
-    assert (response.status_code, response.headers["Content-Type"]) == (status, "application/json")
+def test_nginx_admits_the_same_bodies_as_the_gateway(host):
+    body, headers = json.dumps(BODY).ljust(Settings().max_body_bytes), {"Content-Type": "application/json"}
+    assert host.http.post("/v1/completions", content=body, headers=headers).status_code == 200
+    refusal = host.http.post("/v1/completions", content=body + " ", headers=headers)
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (413, "request_too_large")
 
 
 def test_metrics_stay_behind_nginx(host):

@@ -80,6 +80,7 @@ def test_every_metric_and_label_of_the_dashboard_and_alerts_exists(pods):
                 assert set(values.split("|")) <= {"$model", *(each[label] for each in labels)}, query
 
 
+@pytest.mark.full
 def test_no_probe_fails_while_a_worker_is_replaced(pods):
     def engine():
         return pods.gateway.http.get("/status", headers=KEY).json()["engines"][0]
