@@ -56,10 +56,12 @@ def serve(lineup: list[Settings], web: WebOptions) -> None:
         return
 
     from headrace.bridge.shared.control import stop_if_unused
+    from headrace.bridge.shared.home import Home
 
     master_pid = os.getpid()
     # Their leases keep the engines while workers come and go.
     transports = {served_name(each): open_transport(each) for each in lineup}
+    homes = [(Home.of(each), each) for each in lineup]  # Now, as an upgrade in place would change their names.
     loading = {name: StartWatch(transport) for name, transport in transports.items() if settings.autostart}
     try:
         _Master(application, loading).run()
@@ -67,8 +69,8 @@ def serve(lineup: list[Settings], web: WebOptions) -> None:
         if os.getpid() == master_pid:  # Forked workers leave through here too.
             for transport in transports.values():
                 transport.close()
-            for each in lineup:
-                stop_if_unused(each)
+            for home, each in homes:
+                stop_if_unused(home, each)
 
 
 def _gunicorn_config(settings: Settings, web: WebOptions, num_models: int) -> dict[str, Any]:

@@ -53,8 +53,7 @@ def stop_engines(settings: Settings, model: str | None = None) -> list[int]:
     return _stop({home: record for home, record in records.items() if wanted in (None, record.model)}, settings)
 
 
-def stop_if_unused(settings: Settings) -> None:
-    home = Home.of(settings)
+def stop_if_unused(home: Home, settings: Settings) -> None:
     if settings.autostart and (record := home.record()) and not is_held(home.path):
         _stop({home: record}, settings)
 

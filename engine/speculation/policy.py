@@ -61,6 +61,8 @@ class Speculator:
 
     def note_model_draft(self, sequence: Sequence, draft: list[int], samples: list[int]) -> None:
         sequence.num_seen_by_draft_model = len(sequence.token_ids) + len(draft)
+        if not draft:  # it is beyond the draft model's context, and should leave the steps to the lookup
+            sequence.draft_model_tally.note(is_hit=False)
         for guess, token_id in zip(draft, samples, strict=False):
             for tally in (sequence.draft_model_tally, self._model_tally):
                 tally.note(is_hit=guess == token_id)

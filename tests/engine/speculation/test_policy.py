@@ -31,6 +31,8 @@ def serve(cases, speculator, *, steps_in_flight=1, model_is_right=True, num_bloc
             in_flight.append(plan)
         plans.append(plan := in_flight.pop(0))
         samples = [texts[row.choice.seed][row.end : row.end + row.num_samples] for row in plan.rows]
+        if model_is_right is None and plan.uses_draft_model:  # it drafts nothing
+            samples = [tokens[:1] for tokens in samples]
         drafts = [[token + (not model_is_right) for token in tokens[:-1]] for tokens in samples]
         sampled = Sampled([token for tokens in samples for token in tokens], drafts=drafts)
         for sequence, *_ in scheduler.commit(plan, sampled):
@@ -87,3 +89,9 @@ def test_a_draft_model_is_used_only_while_it_pays():
     assert 0 < share(answer=list(range(2, 2000)), model_is_right=False) < 0.02
     assert share(cost=1.0) == 0
     assert share(prompt=range(1000, 5000), answer=TEXT[:30]) == 0  # it would have to read all that first
+
+
+def test_a_draft_model_past_its_context_is_seldom_asked():
+    speculator = Speculator(15, CPU_STEP_ROWS, model_cost=0.1)
+    _, plans, _ = serve([([1, 2], TEXT)], speculator, model_is_right=None)
+    assert 0 < sum(plan.uses_draft_model for plan in plans) < len(plans) / 4
