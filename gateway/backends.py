@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from flask import Flask, current_app, has_app_context
+from flask.sansio.app import App
 
 from headrace.bridge.errors import NeedsRedis, UnknownModel
 from headrace.bridge.settings import Settings
@@ -70,7 +71,7 @@ class Backends:
         self._prefix = prefix
         self._keywords = keywords
         self._transport = transport
-        self._by_app: WeakKeyDictionary[Flask, Backend] = WeakKeyDictionary()
+        self._by_app: WeakKeyDictionary[App, Backend] = WeakKeyDictionary()
         self._newest: Backend | None = None
         # At most one entry: `setdefault` settles a race for it without a lock, which gevent could not patch later.
         self._without_app: dict[None, Backend] = {}
@@ -78,7 +79,7 @@ class Backends:
     def add(self, app: Flask) -> None:
         self._newest = self._by_app[app] = self._open(app.config)
 
-    def settings_of(self, app: Flask) -> Settings:
+    def settings_of(self, app: App) -> Settings:
         """Also before `add`: an app may register the blueprint first."""
         backend = self._by_app.get(app)
         return backend.settings if backend else Settings.load(self._keywords, app.config, self._prefix)
