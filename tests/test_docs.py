@@ -100,6 +100,7 @@ def test_the_files_exist(page):
     texts = [*page.code_spans, *(command for block in page.blocks for command in block.commands)]
     folders = "|".join((*CODE_FOLDERS, "bench", "deploy", "docs", "examples", "tests"))
     paths = [path for text in texts for path in re.findall(rf"(?<![\w/.-])(?:{folders})/[\w/.*-]*", text)]
+    paths = [path for path in paths if "/." not in path]  # The reader makes those.
     assert [path for path in paths if not any(REPOSITORY.glob(path.rstrip("/")))] == []
 
 
