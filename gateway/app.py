@@ -13,6 +13,7 @@ from headrace.bridge.transport import Transport
 from headrace.gateway.blueprint import build_blueprint, finish_response
 from headrace.gateway.extension import DEFAULT_NAME, Headrace
 from headrace.gateway.lineup import ModelSource, load_lineup
+from headrace.gateway.precedence import give_way
 from headrace.gateway.request_log import show_logs
 from headrace.gateway.responses import error_body, json_response
 
@@ -38,7 +39,8 @@ def build_app(lineup: list[Settings], transport: Transport | None = None) -> Fla
     ]
     app.register_blueprint(build_blueprint(DEFAULT_NAME, *(llm._backends for llm in llms)))
     # For a supervisor, which must not restart or unroute a gateway over its engine's health.
-    app.add_url_rule("/live", "live", lambda: json_response({"state": "live"}))
+    app.add_url_rule("/live", "headrace_live", lambda: json_response({"state": "live"}))
+    give_way(next(app.url_map.iter_rules("headrace_live")))
     app.register_error_handler(HTTPException, _http_error_as_json)
 
     @app.after_request

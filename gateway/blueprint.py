@@ -22,6 +22,7 @@ from headrace.gateway.metrics import metrics_response
 from headrace.gateway.native_routes import add_native_routes
 from headrace.gateway.openapi import EVENTS, JSON, build_document, described
 from headrace.gateway.page_routes import add_page_routes, is_page_request
+from headrace.gateway.precedence import give_way_to_the_app
 from headrace.gateway.request_log import log_at_end
 from headrace.gateway.responses import json_response
 from headrace.gateway.responses_api.routes import add_response_routes
@@ -119,6 +120,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     add_file_routes(blueprint, served)
     add_batch_routes(blueprint, served)
     add_page_routes(blueprint, backends)
+    blueprint.record(give_way_to_the_app)
     return blueprint
 
 
