@@ -8,7 +8,7 @@ GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: install redis-server test-tools has-test-tools serve test test-full test-ray lint bench breakdown overheads chart chaos soak streams gpu-check gpu-check-wheels
+.PHONY: install redis-server test-tools serve test test-full test-ray lint bench breakdown overheads chart chaos soak streams gpu-check gpu-check-wheels
 
 install: .venv/installed
 
@@ -28,13 +28,10 @@ redis-server: install
 test-tools:
 	tests/support/get-tools.sh .venv
 
-has-test-tools:
-	@tests/support/get-tools.sh .venv --check
-
-test: has-test-tools redis-server
+test: test-tools redis-server
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: has-test-tools redis-server
+test-full: test-tools redis-server
 	$(PYTEST) $(ARGS)
 
 # Needs root and iproute2: it builds a cluster in two network namespaces.

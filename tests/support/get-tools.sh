@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
 # Gets the programs that the tests of deploy/ and of the page run, unless the PATH or the environment given has them.
-# With --check it only says which are missing.
 set -euo pipefail
 venv=$(realpath -m "$1")
 tools=$venv/tools
@@ -46,15 +45,13 @@ get_from_debian() {
   fi
 }
 
-if [[ ${2:-} != --check ]]; then
-  mkdir -p "$venv/bin"
-  if lacks docker-compose && command -v micromamba >/dev/null; then
-    micromamba create -qy -p "$tools/compose" -c conda-forge docker-compose
-    ln -sf "$tools/compose/bin/docker-compose" "$venv/bin/"
-  fi
-  if command -v apt-get >/dev/null && { lacks nginx || lacks promtool || lacks chromium || lacks systemd-analyze; }; then
-    get_from_debian
-  fi
+mkdir -p "$venv/bin"
+if lacks docker-compose && command -v micromamba >/dev/null; then
+  micromamba create -qy -p "$tools/compose" -c conda-forge docker-compose
+  ln -sf "$tools/compose/bin/docker-compose" "$venv/bin/"
+fi
+if command -v apt-get >/dev/null && { lacks nginx || lacks promtool || lacks chromium || lacks systemd-analyze; }; then
+  get_from_debian
 fi
 
 missing=()
@@ -62,7 +59,7 @@ for program in nginx promtool systemd-analyze chromium docker-compose; do
   if lacks "$program"; then missing+=("$program"); fi
 done
 if ((${#missing[@]})); then
-  echo "The tests need: ${missing[*]}. On Debian, \`make test-tools\` gets them (Compose only if micromamba is there;" \
+  echo "The tests need: ${missing[*]}. On Debian they are fetched (Compose only if micromamba is there;" \
     "Docker's own plug-in will do). Elsewhere, put them on the PATH." >&2
   exit 1
 fi
