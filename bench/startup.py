@@ -12,7 +12,7 @@ from typing import Any
 from headrace import Headrace
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import open_transport
-from headrace.engine.worker.weight_cache import cache_folder
+from headrace.engine.cache_folder import cache_folder
 
 PROMPT = "The river ran through the old mill, and"
 NUM_TOKENS = 24

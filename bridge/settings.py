@@ -148,7 +148,7 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
     max_jobs: Annotated[Positive, Meta(description="Most open jobs; more get a 429.")] = 1_000_000
     api_keys: Annotated[
         tuple[Annotated[str, Meta(min_length=1)], ...],
-        Meta(description="Keys that every route but /health and the page asks for, comma-separated."),
+        Meta(description="Keys that every route but /health, /live and the page asks for, comma-separated."),
     ] = ()
     page: Annotated[
         bool | None,

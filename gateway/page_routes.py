@@ -22,7 +22,8 @@ def add_page_routes(blueprint: Blueprint, backends: Backends) -> None:
         """Decided for each app, because even a route that answered 404 would shadow the app's own `/`."""
         if backends.settings_of(state.app).page:
             state.add_url_rule("/", "page", _index, strict_slashes=False)
-            state.add_url_rule("/page/<name>", "page_file", _file)
+            for file in _FOLDER.iterdir():  # by name, or these would take over an app's own /page/<slug>
+                state.add_url_rule(f"/page/{file.name}", "page_file", _file, defaults={"name": file.name})
 
 
 def is_page_request() -> bool:

@@ -30,7 +30,7 @@ def log_at_end(response: Response, settings: Settings) -> None:
     trace = Trace.current()
     response.headers[ID_HEADER] = trace.id
     is_routine = request.method == "OPTIONS" or (request.endpoint or "").rpartition(".")[2] in _ROUTINE
-    level = logging.DEBUG if is_routine else logging.INFO
+    level = logging.DEBUG if is_routine and response.status_code not in (401, 403, 500) else logging.INFO
     if not logger.isEnabledFor(level):
         return
     route = request.url_rule.rule if request.url_rule else request.path[:MAX_PATH_CHARS]

@@ -156,4 +156,5 @@ def test_nginx_admits_the_same_bodies_as_the_gateway(host):
 
 def test_metrics_stay_behind_nginx(host):
     assert host.http.get("/metrics").status_code == 404
+    assert "nginx" in host.http.get("/llm/metrics").text
     assert host.gateway.http.get("/metrics").status_code == 200

@@ -16,6 +16,12 @@ def test_a_route_added_to_create_app_wins(path):
     assert app.test_client().get(path).text == "mine"
 
 
+def test_the_pages_files_leave_an_apps_own_pages_alone():
+    app = create_app(transport=ScriptedTransport())
+    app.add_url_rule("/page/<slug>", "own", lambda slug: slug)
+    assert app.test_client().get("/page/about").text == "about"
+
+
 @pytest.mark.parametrize("prefix", ["", "/llm"])
 def test_a_host_apps_route_keeps_its_guards_and_only_its_methods(prefix):
     app, own = Flask(__name__), Blueprint("own", __name__)

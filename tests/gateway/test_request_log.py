@@ -88,7 +88,8 @@ def test_probes_are_quiet_and_a_wrong_key_is_not(make_app, lines):
         assert client.get(f"/llm/{route}", headers={"x-api-key": "k"}).status_code == 200
     assert client.get("/llm/metrics").status_code == client.get("/llm/v1/models").status_code == 401
     assert [(line.headrace["route"], line.headrace["error"]) for line in lines()] == [
-        ("/llm/v1/models", "invalid_api_key")
+        ("/llm/metrics", "invalid_api_key"),
+        ("/llm/v1/models", "invalid_api_key"),
     ]
 
 

@@ -18,7 +18,8 @@ BIN = Path(sys.executable).parent
 
 def program(name):
     found = shutil.which(name, path=os.pathsep.join([str(BIN), os.environ["PATH"], "/usr/sbin"]))
-    return found or pytest.fail(f"{name} is missing; `make test-tools` gets it", pytrace=False)
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    return found or give_up(f"{name} is missing; see what `make test-tools` says")
 
 
 def run(*command, **options):

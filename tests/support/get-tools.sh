@@ -61,5 +61,6 @@ done
 if ((${#missing[@]})); then
   echo "The tests need: ${missing[*]}. On Debian they are fetched (Compose only if micromamba is there;" \
     "Docker's own plug-in will do). Elsewhere, put them on the PATH." >&2
-  exit 1
+  [[ -z ${CI:-} ]] || exit 1
+  echo "The tests that need them are skipped." >&2
 fi
