@@ -6,7 +6,8 @@ TRITON ?= triton==3.6.0
 # The Python of the machine that will run gpu-check.
 GPU_PYTHON ?= 3.12
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# Three on two cores, since many tests spend their time waiting for a server.
+PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 
 .PHONY: install redis-server test-tools serve test test-full test-ray lint bench breakdown overheads chart chaos soak streams gpu-check gpu-check-wheels
 

@@ -28,8 +28,8 @@ METHOD = """\
 Times are in ms a step. A decode step has one token a row; a prefill step holds part of a prompt, and often decodes too.
 - The workload runs on an engine in this process, which gives its steps, and the time in `plan` and `commit`: scheduler.
 - Some steps of each kind, evenly spaced, are replayed on a worker's code in this process, and medians are shown. Matmul
-  (with the output layer), attention, sampling and other kernels each run as a program of their own, after the whole
-  step. Worker's Python is the step without its kernels. Whole is the worker's unsplit step, to check their sum against.
+  and attention, sampling and other kernels (a screened output layer among them) each run as a program of their own.
+  Worker's Python is the step without its kernels. Whole is the worker's unsplit step, to check their sum against.
 - The workload runs again over HTTP. Gateway is the web processes' CPU time. Transport is the engine process's CPU time
   less the scheduler's: its event loop, both sockets, and text in and out. These two may overlap the worker's step.
   Like scheduler, they are means over all steps of the workload, as is served, that run's wall time."""

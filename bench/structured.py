@@ -54,7 +54,7 @@ def tokens_per_s(port: int, model: str, side: str, seed: int, num_requests: int 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     ratios = []
     with servers.headrace(args.model, servers.NO_SPECULATION) as server:
