@@ -15,7 +15,7 @@ from gpu_check.sizes import Model, Sizes
 from gpu_check.steps import attention_layer, even_batch, slots_of
 from gpu_check.timing import DEVICE, Call
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import BLOCK_SIZE, Count, Int4Weight, SamplingBatch, Weight
+from headrace.kernels.interface import BLOCK_SIZE, Count, Int4Weight, SamplingBatch, Scores, Weight
 
 MOST_SAMPLES = 256
 SDPA_BACK_ENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
@@ -49,6 +49,7 @@ class Races:
                 yield self._linear("head", rows, model.vocabulary, model.hidden)
                 yield self._sample(rows, temperature=0)
                 yield self._sample(rows, temperature=1)
+                yield self._score(rows)
         for sequences, context in sizes.decode_steps:
             yield self._attend(sequences, context, new_tokens=1)
         yield self._attend(1, sizes.prefill_tokens, new_tokens=sizes.prefill_tokens)
@@ -195,13 +196,10 @@ class Races:
         yield Race(f"embed, {rows} rows", embeds, rivals, 2 * out.nbytes)
         yield Race(f"gather, {rows} rows", gathers, rivals, 2 * out.nbytes)
 
-    def _sample(self, rows: int, temperature: float) -> Race:
-        """Sampling may spoil its logits, so both sides first copy them."""
-        vocabulary, top_p = self._model.vocabulary, 0.9
-        fresh = 3 * torch.randn(rows, vocabulary, device=DEVICE)
-        logits, ones, uniform = fresh.clone(), torch.ones(rows, device=DEVICE), torch.rand(rows, device=DEVICE)
-        zeros, out = torch.zeros(2, rows * 16, dtype=torch.int32, device=DEVICE)
-        sampling = SamplingBatch(
+    def _sampling(self, uniform: Tensor, temperature: float, top_p: float, num_top: int = -1) -> SamplingBatch:
+        rows, vocabulary, ones = len(uniform), self._model.vocabulary, torch.ones_like(uniform)
+        zeros = torch.zeros(rows * 16, dtype=torch.int32, device=DEVICE)
+        return SamplingBatch(
             rows=Count(rows),
             temperature=temperature * ones,
             top_k=zeros,
@@ -219,9 +217,29 @@ class Races:
             bias_ids=zeros.view(rows, -1),
             biases=zeros.view(rows, -1).float(),
             bias_lens=zeros,
-            num_top=zeros - 1,
+            num_top=zeros + num_top,
             targets=zeros - 1,
         )
+
+    def _score(self, rows: int, num_top: int = 5) -> Race:
+        logits = 3 * torch.randn(rows, self._model.vocabulary, device=DEVICE)
+        sampling = self._sampling(torch.zeros(rows, device=DEVICE), 0, 1, num_top)
+        tokens = torch.zeros(rows, dtype=torch.int32, device=DEVICE)
+        scores = Scores.allocate(rows, partial(torch.empty, device=DEVICE))
+        return Race(
+            f"score, {rows} rows",
+            [partial(self._kernels.score, sampling, logits, tokens, scores)],
+            {"torch": [lambda: logits.log_softmax(1).topk(num_top)]},
+            logits.nbytes,
+        )
+
+    def _sample(self, rows: int, temperature: float) -> Race:
+        """Sampling may spoil its logits, so both sides first copy them."""
+        vocabulary, top_p = self._model.vocabulary, 0.9
+        fresh = 3 * torch.randn(rows, vocabulary, device=DEVICE)
+        logits, uniform = fresh.clone(), torch.rand(rows, device=DEVICE)
+        out = torch.zeros(rows, dtype=torch.int32, device=DEVICE)
+        sampling = self._sampling(uniform, temperature, top_p)
 
         def with_torch() -> Tensor:
             logits.copy_(fresh)
