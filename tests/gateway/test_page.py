@@ -316,11 +316,12 @@ def test_it_fits_a_small_phone_in_the_dark(page, visit):
     page.set_viewport_size({"width": 320, "height": 640})
     page.emulate_media(color_scheme="dark")
     visit(host_app(ScriptedTransport("w" * 300), served_model_name="m" * 200))
+    page.evaluate("document.body.style.fontFamily = 'monospace'")  # as wide as any that a phone may fall back on
     press(page, "Settings")
     ask(page, "q" * 300)
     press(page, "Send 32 at once")
     expect(page.locator("#burst-summary")).to_contain_text("32 answers")
-    overflows = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth).map(node => node.className)"
+    overflows = "nodes => nodes.filter(node => node.scrollWidth > node.clientWidth).map(node => node.outerHTML)"
     assert page.locator("html, #turns, #settings, .card > header").evaluate_all(overflows) == []
     background = page.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", background))) < 64
