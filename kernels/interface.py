@@ -7,7 +7,7 @@ The tuned back ends are batch-invariant: a row's result, bit for bit, depends on
 cached keys and values, never on the other rows, their number, the chunking or the threads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeVar, runtime_checkable
 
@@ -256,3 +256,11 @@ class Screening(Protocol):
 
     def screened_logits(self, sampling: SamplingBatch, x: Tensor, matrix: Any, screen: Any, out: Tensor) -> None:
         """`linear`, but for logits that can change neither what `sample` chooses nor what `score` gives."""
+
+
+@runtime_checkable
+class Paging(Protocol):
+    """A back end whose caches get their memory on first use."""
+
+    def touch_blocks(self, batch: Batch, caches: Sequence[Any]) -> None:
+        """Give memory to the blocks that the batch begins, and change nothing."""

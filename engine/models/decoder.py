@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.engine.models.exchange import Exchange, Ranks
 from headrace.engine.models.layers import Layer, Model, Norm, table_rows
-from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, SamplingBatch, Scores, Screening
+from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, Paging, SamplingBatch, Scores, Screening
 
 Call = Callable[[], None]
 
@@ -106,6 +106,8 @@ class Decoder(Generic[Matrix, Cache]):
         tokens, samples = inputs.batch.tokens, inputs.sampling.rows
         if exchange:
             yield _TorchCall(partial(exchange.localise, tokens, inputs.token_ids, self._table_ids))
+        if isinstance(kernels, Paging):
+            yield partial(kernels.touch_blocks, inputs.batch, self._caches)
         # Rounded like an activation, as in the models' training: in bfloat16, Gemma-7B's 55.43 is 55.5.
         scale = torch.tensor(model.spec.embedding_scale, dtype=kernels.dtype).item()
         yield partial(kernels.embed, tokens, self._table_ids, model.embedding, scale, self._residual)

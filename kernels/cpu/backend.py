@@ -11,7 +11,7 @@ from torch import Tensor
 from headrace.kernels.cpu import attention, int8, matmul, rowwise
 from headrace.kernels.cpu.cores import usable_cores
 from headrace.kernels.cpu.int4_packing import plan_int4_packing
-from headrace.kernels.cpu.kv_cache import KvCache, RotaryStore
+from headrace.kernels.cpu.kv_cache import KvCache, RotaryStore, Touch
 from headrace.kernels.cpu.linear_plan import LinearPlanner
 from headrace.kernels.cpu.packing import PackedMatrix, plan_packing
 from headrace.kernels.cpu.pages import Arena
@@ -136,6 +136,13 @@ class CpuKernels:
             buffers = Floats(x), Floats(out), Floats(screen.errors), Ints(sampling.masks), Ints(sampling.has_mask)
             program.add(Shortlist(live, *buffers, flags, matrix.inputs, matrix.outputs, sampling.masks.shape[1]))
             self._linears.add(program, sampling.rows, x, matrix, matmul.UNGATED, out, wanted)
+
+    def touch_blocks(self, batch: Batch, caches: Sequence[KvCache]) -> None:
+        if len({cache.blocks.shape for cache in caches}) != 1:
+            raise ValueError("the caches must have one shape")
+        with self._program() as program:
+            live, addresses = program.live(batch.tokens, batch.slots), program.addresses([c.blocks for c in caches])
+            program.add(Touch(live, Ints(batch.slots), addresses, len(caches), caches[0].blocks[0].nbytes))
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache) -> None:
         _check_attention(layer, qkv, cache)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from headrace.kernels.cpu.jit import inline, native
 from headrace.kernels.cpu.pages import map_pages
-from headrace.kernels.cpu.pointers import Floats, Ints, Longs, is_set
+from headrace.kernels.cpu.pointers import Floats, Ints, Longs, as_longs, is_set
 from headrace.kernels.cpu.rowwise import rms_norm, task_rows
+from headrace.kernels.cpu.system import compare_and_swap
 from headrace.kernels.cpu.target import LANES, PANEL
 from headrace.kernels.cpu.vector import load_up_to, store_up_to
 from headrace.kernels.interface import BLOCK_SIZE
@@ -30,6 +31,28 @@ class KvCache:
         # Attention reads values in whole panels, so it may read, and then ignore, a little past the last.
         floats = map_pages(4 * (size + 2 * PANEL)).view(torch.float32)
         return cls(floats[:size].view(num_blocks, num_kv_heads, 2, BLOCK_SIZE * head_dim), num_kv_heads, head_dim)
+
+
+class Touch(NamedTuple):
+    """A task for each layer, so that the threads share out the page faults.
+
+    A host that backs its guests' memory lazily can take milliseconds over one, and within a layer all would wait.
+    """
+
+    rows: Longs
+    slots: Ints
+    caches: Longs  # their addresses
+    layers: int
+    block_bytes: int
+
+
+@native
+def run_touch(op: Touch, layer: int) -> None:
+    for row in range(op.rows[0]):
+        block, offset = divmod(op.slots[row], BLOCK_SIZE)
+        if offset == 0:
+            # A write that changes nothing, and that the compiler keeps.
+            compare_and_swap(as_longs(op.caches[layer] + (block + 1) * op.block_bytes - 8), 0, 0)
 
 
 class RotaryStore(NamedTuple):

@@ -10,7 +10,7 @@ from headrace.kernels.cpu.attention import Attend, count_attend, run_attend
 from headrace.kernels.cpu.int4_packing import PackInt4, count_pack_int4, run_pack_int4
 from headrace.kernels.cpu.int8 import Round, run_round
 from headrace.kernels.cpu.jit import inline
-from headrace.kernels.cpu.kv_cache import RotaryStore, run_rotary_store
+from headrace.kernels.cpu.kv_cache import RotaryStore, Touch, run_rotary_store, run_touch
 from headrace.kernels.cpu.matmul import Linear, count_linear, run_linear
 from headrace.kernels.cpu.packing import Pack, count_pack, run_pack
 from headrace.kernels.cpu.pointers import Floats, Longs, as_longs, decode_op, encode_op
@@ -33,11 +33,11 @@ from headrace.kernels.cpu.screen import Shortlist, Triage, run_shortlist, run_tr
 from headrace.kernels.interface import Count
 
 RowOp: TypeAlias = PickColumns | Embed | Norm | Curve | Gather | RotaryStore | Round  # these begin with `rows`
-Op: TypeAlias = Linear | Attend | Sample | Score | Triage | Shortlist | Pack | PackInt4 | RowOp
+Op: TypeAlias = Linear | Attend | Sample | Score | Triage | Shortlist | Touch | Pack | PackInt4 | RowOp
 
 _KINDS = get_args(Op)
-_LINEAR, _ATTEND, _SAMPLE, _SCORE, _TRIAGE, _SHORTLIST, _PACK, _PACK_INT4 = range(8)
-_PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE, _ROUND = range(8, len(_KINDS))
+_LINEAR, _ATTEND, _SAMPLE, _SCORE, _TRIAGE, _SHORTLIST, _TOUCH, _PACK, _PACK_INT4 = range(9)
+_PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE, _ROUND = range(9, len(_KINDS))
 _ROW_WORDS = 1 + max(len(kind._fields) for kind in _KINDS)
 ROW_BYTES = 8 * _ROW_WORDS
 
@@ -49,6 +49,7 @@ class Program:
         self.table = np.zeros((0, _ROW_WORDS), np.int64)
         self.scratch_bytes = 0  # for each thread
         self._ops: list[Op] = []
+        self._listed: list[Tensor] = []
         self._capacities: dict[Count, int] = {}
 
     def add(self, op: Op, scratch_bytes: int = 0) -> None:
@@ -65,6 +66,10 @@ class Program:
         """The address of a count, which the program will hold within the rows of these buffers."""
         self.limit(count, min(len(buffer) for buffer in buffers if buffer is not None))
         return Longs(torch.from_numpy(count.cell))
+
+    def addresses(self, tensors: list[Tensor]) -> Longs:
+        self._listed += tensors
+        return Longs(torch.tensor([tensor.data_ptr() for tensor in tensors], device="cpu"))
 
     def check_counts(self) -> None:
         for count, capacity in self._capacities.items():
@@ -89,6 +94,9 @@ def count_tasks(row: Longs) -> int:
     if kind == _SHORTLIST:
         rows: int = as_longs(fields[0])[0]
         return rows
+    if kind == _TOUCH:
+        layers: int = decode_op(Touch, fields).layers
+        return layers
     if kind == _PACK:
         return count_pack(decode_op(Pack, fields))
     if kind == _PACK_INT4:
@@ -111,6 +119,8 @@ def run_task(row: Longs, task: int, scratch: Floats) -> None:
         run_triage(decode_op(Triage, fields))
     elif kind == _SHORTLIST:
         run_shortlist(decode_op(Shortlist, fields), task)
+    elif kind == _TOUCH:
+        run_touch(decode_op(Touch, fields), task)
     elif kind == _ROUND:
         run_round(decode_op(Round, fields), task)
     elif kind == _PACK:

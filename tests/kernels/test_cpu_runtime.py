@@ -1,6 +1,7 @@
 """Recorded passes, the threads that run them, and the checks on what they are given."""
 
 import gc
+import mmap
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -158,3 +159,25 @@ def test_the_thread_count_follows_affinity_and_quota(tmp_path, monkeypatch, memb
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path, tmp_path / "membership") == cores
+
+
+def is_resident(tensor):
+    with open("/proc/self/pagemap", "rb") as pages:
+        pages.seek(tensor.data_ptr() // mmap.PAGESIZE * 8)
+        return bool(pages.read(8)[7] >> 7)
+
+
+def test_touching_gives_memory_to_the_blocks_that_a_batch_begins_in_every_layer(cpu):
+    caches = [cpu.allocate_cache(4000, 2, 64) for _ in range(3)]  # 1,000 blocks span several huge pages
+    batch = cases.make_batch(cpu, [[1000, 2000], [3000]], [range(5, 20), range(1)])
+    cpu.touch_blocks(batch, caches)
+    for cache in caches:
+        residents = [is_resident(cache.blocks[block, -1, -1, -1]) for block in (0, 1000, 2000, 3000)]
+        assert residents == [False, False, True, True]
+
+
+def test_touching_changes_nothing(cpu):
+    cache = cpu.allocate_cache(3, 2, 16)
+    before = cache.blocks.copy_(noise(*cache.blocks.shape)).clone()
+    cpu.touch_blocks(cases.make_batch(cpu, [[2, 0]], [range(20)]), [cache])
+    assert same_bits(cache.blocks, before)
