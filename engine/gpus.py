@@ -9,9 +9,10 @@ import importlib.util
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
-from headrace.bridge.children import module_command
+from headrace.bridge.children import detached, module_command
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 
@@ -22,14 +23,18 @@ def find_gpus(settings: EngineSettings) -> dict[int, str]:
     """The UUID of each GPU to be used, by index. Empty if they will use the CPU or a cluster, or cannot run."""
     if settings.device == "cpu" or settings.ray_address or not torch_has_cuda():
         return {}
-    command = module_command("headrace.engine.gpus", *settings.gpu_indices)
+    command = detached(module_command("headrace.engine.gpus", *settings.gpu_indices))
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=DRIVER_TIMEOUT_S, check=True)
+        with tempfile.TemporaryFile("w+") as output:  # a fork of this process could hold a pipe open
+            subprocess.run(
+                command, stdout=output, stderr=subprocess.DEVNULL, close_fds=False, timeout=DRIVER_TIMEOUT_S, check=True
+            )
+            output.seek(0)
+            uuids = output.read().split()
     except (OSError, subprocess.SubprocessError) as error:
         raise ModelError(
             f"Cannot ask the NVIDIA driver for its GPUs: {error}. Check it with nvidia-smi, or set device to cpu."
         ) from error
-    uuids = child.stdout.split()
     return dict(zip(settings.gpu_indices, uuids, strict=True)) if len(uuids) == settings.num_workers else {}
 
 

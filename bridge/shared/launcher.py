@@ -11,7 +11,7 @@ import time
 import msgspec
 import psutil
 
-from headrace.bridge.children import module_command
+from headrace.bridge.children import detached, module_command
 from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.home import EngineRecord, Home
@@ -102,11 +102,11 @@ class Launcher:
         try:
             with home.log.open("ab") as log:
                 subprocess.run(
-                    module_command("headrace.bridge.shared.election", home.path, settings),
+                    detached(module_command("headrace.bridge.shared.election", home.path, settings)),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
-                    start_new_session=True,
+                    close_fds=False,
                     timeout=ELECTION_TIMEOUT_S,
                     check=True,
                 )

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.bridge.children import module_command
+from headrace.bridge.children import detached, module_command
 from headrace.bridge.errors import ErrorRecord, ModelError
 from headrace.engine.models import spec_cache
 from headrace.engine.models.folder import NO_OVERRIDES
@@ -17,6 +17,7 @@ from headrace.engine.models.spec import ModelSpec, Report
 
 # The longest silent stretch of a healthy child is importing transformers from a slow disk.
 STALL_TIMEOUT_S = 120.0
+EXIT_TIMEOUT_S = 5
 MAX_LINE_BYTES = 1 << 30  # the spec arrives as one line, tokenizer included
 NUM_LOG_LINES_KEPT = 30
 
@@ -44,19 +45,20 @@ async def describe_model(
         if child.returncode is None:
             with suppress(ProcessLookupError):
                 child.kill()
-        await child.communicate(b"")  # closes both pipes and reaps it
+        with suppress(TimeoutError):  # a fork of this process may hold its output open
+            await asyncio.wait_for(child.communicate(b""), EXIT_TIMEOUT_S)  # closes both pipes and reaps it
 
 
 async def _start_child(model: str, overrides: Mapping[str, Any]) -> asyncio.subprocess.Process:
     try:
         return await asyncio.create_subprocess_exec(
-            *module_command("headrace.engine.models.describe_child", model),
+            *detached(module_command("headrace.engine.models.describe_child", model)),
             msgspec.json.encode(dict(overrides)).decode(),
             stdin=asyncio.subprocess.PIPE,  # never written: the child exits when it closes
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
             limit=MAX_LINE_BYTES,
-            start_new_session=True,  # Ctrl-C is for the parent to act on
+            close_fds=False,
         )
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot start a process to read the model {model!r}: {error}") from error

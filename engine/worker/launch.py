@@ -11,7 +11,7 @@ from typing import Protocol
 
 import psutil
 
-from headrace.bridge.children import module_command
+from headrace.bridge.children import detached, module_command
 from headrace.bridge.wire import READ_BYTES
 from headrace.engine.worker.system import activity_of
 
@@ -76,13 +76,13 @@ async def launch_locally(count: int, module: str = WORKER_MODULE) -> AsyncIterat
         try:
             for _ in range(count):
                 ours, theirs = map(sockets.enter_context, socket.socketpair())
+                theirs.set_inheritable(True)
                 process = await asyncio.create_subprocess_exec(
-                    *module_command(module, theirs.fileno()),
+                    *detached(module_command(module, theirs.fileno()), theirs.fileno()),
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=asyncio.subprocess.STDOUT,
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,  # Ctrl-C is for the engine, which drains
+                    close_fds=False,
                 )
                 theirs.close()
                 processes.append(LocalProcess(process, ours))

@@ -150,6 +150,32 @@ def test_a_child_forked_during_the_launch_does_not_block_recovery(tiny_model):
         assert app.stdout.readline() == "length\n"
 
 
+@pytest.mark.parametrize("bridge", ["thread", "shared"])
+def test_a_fork_that_holds_every_new_descriptor_blocks_neither_the_start_nor_a_recovery(tiny_model, tmp_path, bridge):
+    script = """if True:
+        import faulthandler, headrace, os, sys, threading
+        faulthandler.dump_traceback_later(120, exit=True)
+        forks = []
+
+        def fork_after_opening(frame, event, function):
+            if event == "c_return" and function.__name__ in ("pipe", "socketpair", "flock"):
+                forks.append(os.fork())
+                if forks[-1] == 0:
+                    os.closerange(1, 3)
+                    os._exit(len(os.read(0, 1)))
+
+        threading.setprofile(fork_after_opening)
+        llm = headrace.Headrace()
+        llm.generate("one", max_tokens=1)
+        (status,) = llm._transport().status()
+        os.kill(status.workers[0].pid if status.pid == os.getpid() else status.pid, 9)
+        print(llm.generate("one", max_tokens=1).finish_reason, len(forks) > 1, flush=True)
+    """
+    model = shutil.copytree(tiny_model, tmp_path / "model")  # not described yet, which takes a child of its own
+    with runtime_folder() as folder, python("-c", script, runtime_dir=folder, model=model, bridge=bridge) as app:
+        assert app.stdout.readline() == "length True\n", app.stderr.read()
+
+
 def test_a_changed_setting_waits_for_the_old_engine_which_yields_once_unused(tiny_model):
     with rig(tiny_model, linger=600) as old:
         old.llm.start()
