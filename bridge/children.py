@@ -3,6 +3,8 @@
 import os
 import sys
 
+EXIT_TIMEOUT_S = 5  # for a killed child to be reaped and its output to end
+
 
 def python() -> str:
     """Under uWSGI and mod_wsgi, `sys.executable` is the server."""

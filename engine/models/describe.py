@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from headrace.bridge.children import detached, module_command
+from headrace.bridge.children import EXIT_TIMEOUT_S, detached, module_command
 from headrace.bridge.errors import ErrorRecord, ModelError
 from headrace.engine.models import spec_cache
 from headrace.engine.models.folder import NO_OVERRIDES
@@ -17,7 +17,6 @@ from headrace.engine.models.spec import ModelSpec, Report
 
 # The longest silent stretch of a healthy child is importing transformers from a slow disk.
 STALL_TIMEOUT_S = 120.0
-EXIT_TIMEOUT_S = 5
 MAX_LINE_BYTES = 1 << 30  # the spec arrives as one line, tokenizer included
 NUM_LOG_LINES_KEPT = 30
 
@@ -51,9 +50,9 @@ async def describe_model(
 
 async def _start_child(model: str, overrides: Mapping[str, Any]) -> asyncio.subprocess.Process:
     try:
+        encoded = msgspec.json.encode(dict(overrides)).decode()
         return await asyncio.create_subprocess_exec(
-            *detached(module_command("headrace.engine.models.describe_child", model)),
-            msgspec.json.encode(dict(overrides)).decode(),
+            *detached(module_command("headrace.engine.models.describe_child", model, encoded)),
             stdin=asyncio.subprocess.PIPE,  # never written: the child exits when it closes
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,

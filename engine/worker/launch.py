@@ -11,13 +11,12 @@ from typing import Protocol
 
 import psutil
 
-from headrace.bridge.children import detached, module_command
+from headrace.bridge.children import EXIT_TIMEOUT_S, detached, module_command
 from headrace.bridge.wire import READ_BYTES
 from headrace.engine.worker.system import activity_of
 
 logger = logging.getLogger("headrace")
 
-EXIT_TIMEOUT_S = 5
 NUM_LINES_KEPT = 60
 WORKER_MODULE = "headrace.engine.worker.main"
 

@@ -10,11 +10,12 @@ import socket
 from collections import deque
 from collections.abc import AsyncIterator
 
+from headrace.bridge.children import EXIT_TIMEOUT_S
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.bridge.wire import READ_BYTES, Unframer, frame
 from headrace.engine.models.spec import Report
-from headrace.engine.worker.launch import EXIT_TIMEOUT_S, NUM_LINES_KEPT, RankProcess, describe_exit, launch_locally
+from headrace.engine.worker.launch import NUM_LINES_KEPT, RankProcess, describe_exit, launch_locally
 from headrace.engine.worker.ray_protocol import (
     TOKEN_BYTES,
     Kill,
