@@ -1,8 +1,12 @@
+from functools import cache
+
 import pytest
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers, processors
+from tokenizers.models import BPE
 
 from support.checkpoints import SMOLLM
+from support.scripted_model import TEMPLATES, Model
 
 WORDS = ["▁one", "▁two", "▁three", "▁four", "▁the", "ing", "▁▁", "▁é"]
 
@@ -30,7 +34,7 @@ def _sentencepiece_like():
                 pieces.append(word[:end])
                 merges.append((word[: end - 1], word[end - 1]))
     vocabulary = {piece: token_id for token_id, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer = Tokenizer(BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.add_special_tokens(pieces[:3])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     return tokenizer
@@ -58,3 +62,8 @@ def metaspace():
 @pytest.fixture(params=["byte_level", "byte_fallback", "metaspace"])
 def tokenizer(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def models(byte_fallback):
+    return cache(lambda name: Model(byte_fallback, TEMPLATES[name]))
