@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import load
 
+STEADY_PROBE_RATIO = 1.5  # Beyond it, a neighbour had part of the machine during one of the two.
+
 
 class Record(NamedTuple):
     """One contender's run of one workload: a line of the file."""
@@ -150,6 +152,13 @@ def _notes(records: Sequence[Record]) -> Iterator[str]:
     if limits := [each for record in records for each in record.limits]:
         flops, reads = (sorted(each[key] for each in limits) for key in ("gflop_per_s", "gb_per_s"))
         yield f"The machine gave {flops[0]} to {flops[-1]} GFLOP/s and {reads[0]} to {reads[-1]} GB/s."
+    for record in records:
+        ceilings = [each["ceiling"] for each in record.limits]
+        if ceilings and max(ceilings) > STEADY_PROBE_RATIO * min(ceilings):
+            yield (
+                f"The ceiling around a run of {record.workload} was unsteady: its {record.ceiling_share:.0%} "
+                f"is {record.tokens_per_s / max(ceilings):.0%} of the higher probe."
+            )
     if ours := [record for record in records if record.contender == "headrace"]:
         start_s, web_mb = statistics.median(run.start_s for run in ours), max(run.web_rss_mb for run in ours)
         yield f"Warm start: {start_s:.1f} s. Largest web worker: {web_mb:.0f} MB."

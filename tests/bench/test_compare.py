@@ -73,6 +73,9 @@ def test_ratios_are_of_medians_and_each_run_has_its_own_ceiling():
     assert "|pool8|headrace|3|100|90.0to300|0.250|20|900|" in text
     assert "|againstthefastestpeer|0.80x*(misses1.50x)||" in text
     assert "|oftheceiling|75%|50%(misses75%)|" in text
+    assert [note for note in comparison.notes if "unsteady" in note] == [
+        "The ceiling around a run of pool8 was unsteady: its 60% is 45% of the higher probe."
+    ]
     assert json.loads(results.as_json(comparison))["ratios"][0]["value"] == 2.5
 
 
