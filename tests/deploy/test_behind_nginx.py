@@ -72,11 +72,26 @@ def stream(host):
         raise AssertionError("the stream was cut")
 
     with host.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as response:
-        assert response.status_code == 200 and response.headers["Server"] == "nginx"
+        assert response.status_code == 200 and response.headers["Server"].startswith("nginx")
         yield pieces()
 
 
-def test_tokens_arrive_while_the_engine_is_held(host):
+@pytest.fixture
+def default_host(host, tmp_path):
+    """The same gateway behind an nginx with no setting of ours."""
+    port, site = (
+        free_port(),
+        f"server {{ listen 8080; location / {{ proxy_pass http://127.0.0.1:{host.gateway.port}; }} }}",
+    )
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False)
+    with started(nginx_command(tmp_path, port, "", site)) as nginx, client as http:
+        wait_until(lambda: is_listening(psutil.Process(nginx.pid)), what="nginx to listen")
+        yield SimpleNamespace(**vars(host) | {"http": http})
+
+
+@pytest.mark.parametrize("proxy", ["host", "default_host"])
+def test_tokens_arrive_while_the_engine_is_held(request, proxy):
+    host = request.getfixturevalue(proxy)
     # Too few bytes to fill any buffer, and no more come until the first have been read.
     host.faults.set(hold_after=6)
     with stream(host) as pieces:

@@ -9,8 +9,9 @@ import subprocess
 import threading
 
 import pytest
-from flask import Flask, redirect, request
+from flask import Flask, Response, redirect, request
 from msgspec.structs import replace
+from playwright.sync_api import Error as BrowserError
 from playwright.sync_api import expect, sync_playwright
 from werkzeug.serving import make_server
 
@@ -72,16 +73,23 @@ def page(browser):
     assert (faults, len(origins)) == ([], 1)
 
 
+@contextlib.contextmanager
+def port_of(app):
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield server.port
+    finally:
+        server.shutdown()
+
+
 @pytest.fixture
 def visit(page):
     """Serves a WSGI app and opens its page."""
     with contextlib.ExitStack() as stack:
 
         def visit(app, path="/llm/", host="127.0.0.1"):
-            server = make_server("127.0.0.1", 0, app, threaded=True)
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-            stack.callback(server.shutdown)
-            page.goto(f"http://{host}:{server.port}{path}")
+            page.goto(f"http://{host}:{stack.enter_context(port_of(app))}{path}")
             expect(page.locator("#state")).not_to_have_text("connecting")
 
         yield visit
@@ -338,3 +346,23 @@ def test_32_requests_run_on_a_real_engine(page, tiny_model):
         shown = int(re.search(r"([\d,]+) tokens in", summary.text_content())[1].replace(",", ""))
         server.wait_for_engine(generated_tokens=shown, running=0)
         expect(chart(page, "Tokens/s", ".scale")).to_contain_text("peak")
+
+
+def test_only_a_page_of_a_named_origin_can_call_the_api(browser):
+    call = """async ([url, key]) => {
+        const headers = { Authorization: `Bearer ${key}`, "Content-Type": "application/json", "X-Stainless-OS": "x" };
+        const reply = await fetch(url, { method: "POST", headers, body: '{"prompt": "Hi", "stream": true}' });
+        return [reply.status, reply.headers.has("X-Request-Id"), (await reply.text()).includes("pong")];
+    }"""
+    transport = ScriptedTransport("pong")
+    with port_of(Response("a site")) as site_port, browser.new_context() as context:
+        named = f"http://127.0.0.1:{site_port}"
+        with port_of(create_app(transport=transport, api_keys="k", cors_origins=named)) as api_port:
+            page, url = context.new_page(), f"http://127.0.0.1:{api_port}/v1/completions"
+            page.goto(named)
+            assert page.evaluate(call, [url, "k"]) == [200, True, True]
+            assert page.evaluate(call, [url, "wrong"]) == [401, True, False]
+            page.goto(f"http://localhost:{site_port}")
+            with pytest.raises(BrowserError, match="Failed to fetch"):
+                page.evaluate(call, [url, "k"])
+    assert len(transport.requests) == 1

@@ -55,9 +55,10 @@ def pod(name):
     return next(yaml.safe_load_all(shipped(f"kubernetes/{name}.yaml")))["spec"]["template"]["spec"]
 
 
-def nginx_command(folder, port, gateway):
-    """The shipped site inside the least that nginx needs around it. `gateway` defines where it leads."""
-    (folder / "site.conf").write_text(shipped("nginx/headrace.conf", {"listen 8080": f"listen 127.0.0.1:{port}"}))
+def nginx_command(folder, port, gateway, site=None):
+    """A site, the shipped one by default, inside the least that nginx needs. `gateway` defines where it leads."""
+    site = site or shipped("nginx/headrace.conf")
+    (folder / "site.conf").write_text(site.replace("listen 8080", f"listen 127.0.0.1:{port}"))
     (folder / "gateway.conf").write_text(gateway)
     temporary = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     user = "user root;" if os.geteuid() == 0 else ""  # Nobody else may enter the folder.

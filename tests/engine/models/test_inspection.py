@@ -11,6 +11,7 @@ from headrace.bridge.messages import Request, Sampling
 from headrace.engine.models.inspection import inspect_folder
 from headrace.engine.text.prompts import PromptEncoder
 from support.checkpoints import CHAT_TEMPLATE
+from support.faults import rig
 
 
 @pytest.fixture
@@ -46,6 +47,21 @@ def test_end_of_sequence_ids_come_from_all_three_files(folder):
     (folder / "generation_config.json").unlink()
     spec = inspect_folder(folder)
     assert (spec.eos_token_ids, spec.defaults) == ((2, 9), Sampling())
+
+
+@pytest.mark.parametrize("has_generation_config", [True, False])
+def test_any_listed_end_of_sequence_id_ends_an_answer_unseen(folder, has_generation_config):
+    # Ordinary tokens, which have text, unlike the one that the tokenizer names.
+    edit(folder / "config.json", eos_token_id=[300, 301])
+    edit(folder / "generation_config.json", eos_token_id=302)
+    if not has_generation_config:
+        (folder / "generation_config.json").unlink()
+    with rig(str(folder), bridge="thread") as engine:
+        for end_id in (2, 300, 301, 302)[: 3 + has_generation_config]:
+            options = {"temperature": 0, "min_tokens": 3, "logit_bias": {end_id: 100}}
+            before, ended = (engine.llm.generate("one", max_tokens=limit, **options) for limit in (3, 9))
+            assert (ended.text, ended.finish_reason) == (before.text, "stop")
+            assert ended.token_ids == [*before.token_ids, end_id]
 
 
 @pytest.mark.parametrize(
