@@ -9,8 +9,8 @@ if not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of a tiny random Llama."""
+    """The folder of a tiny random Llama, whose answers run to their limit."""
     # Imported here so that tests without a model do not pay for torch.
-    from support.checkpoints import write_tiny_llama
+    from support.checkpoints import write_endless_llama
 
-    return str(write_tiny_llama(tmp_path_factory.mktemp("tiny-llama")))
+    return str(write_endless_llama(tmp_path_factory.mktemp("tiny-llama")))

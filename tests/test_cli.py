@@ -14,7 +14,7 @@ import headrace
 from headrace.bridge.settings import Settings
 from headrace.cli import main
 from headrace.gateway import server as gateway_server
-from support.checkpoints import write_tiny_llama
+from support.checkpoints import write_endless_llama
 from support.servers import (
     Server,
     engines_in,
@@ -38,7 +38,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def long_model(tmp_path_factory):
-    return write_tiny_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 18)
+    return write_endless_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 18)
 
 
 def is_alive(process):

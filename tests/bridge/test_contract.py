@@ -69,6 +69,15 @@ def test_unseeded_requests_differ_and_a_tiny_temperature_is_greedy(engine):
     assert engine.llm.generate("one", max_tokens=20, temperature=1e-8).text == greedy.text
 
 
+def test_the_tiny_model_samples_no_end_unless_its_default_cut_is_lifted(engine):
+    def reasons(**options):
+        hot = {"max_tokens": 200, "temperature": 2}
+        return {engine.llm.generate("hi", seed=seed, **hot, **options).finish_reason for seed in range(8)}
+
+    assert reasons() == {"length"}
+    assert "stop" in reasons(top_k=0)
+
+
 def test_stop_ids_stop_strings_and_min_tokens(engine):
     greedy = {"max_tokens": 60, "temperature": 0}
     whole = engine.llm.generate("the river", **greedy)

@@ -14,7 +14,7 @@ import pytest
 
 from headrace import Headrace
 from headrace.gateway.disconnects import CHECK_INTERVAL_S
-from support.checkpoints import write_tiny_llama
+from support.checkpoints import write_endless_llama
 from support.servers import engines_in, flask_run, gunicorn, runtime_folder, wait_until
 
 HOST_APP = Path(__file__).with_name("host_app.py")
@@ -33,7 +33,7 @@ SERVERS = {
 @pytest.fixture(scope="module")
 def settings(tmp_path_factory):
     """One engine for all servers. It runs one request at a time, and four tokens a step."""
-    model = write_tiny_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 18)
+    model = write_endless_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=1 << 18)
     limits = soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2048), hard))
     with runtime_folder() as folder:

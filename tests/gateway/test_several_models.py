@@ -13,7 +13,7 @@ from headrace.gateway import backends, server
 from headrace.gateway.app import create_app
 from headrace.gateway.lineup import load_lineup
 from headrace.testing import ScriptedTransport
-from support.checkpoints import write_tiny_llama
+from support.checkpoints import write_endless_llama
 from support.servers import engines_in, headrace_serve, run_headrace, runtime_folder
 
 MODELS = ("owner/a", "/models/b")
@@ -93,7 +93,7 @@ def test_the_status_command_tells_replicas_apart(monkeypatch):
 
 def test_a_server_and_an_app_share_two_real_engines_which_stop_with_the_server(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    other_model = str(write_tiny_llama(tmp_path, seed=1))
+    other_model = str(write_endless_llama(tmp_path, seed=1))
     greedy = {"prompt": "Hello", "max_tokens": 12, "temperature": 0}
     with headrace_serve(tiny_model, other_model, "--served-model-name", "one,two") as served:
         served.wait_for_log("Ready: one, two at ")

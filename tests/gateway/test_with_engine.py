@@ -8,7 +8,7 @@ from flask import Flask
 
 import headrace
 from headrace import Headrace
-from support.checkpoints import VOCAB_SIZE, write_tiny_llama
+from support.checkpoints import VOCAB_SIZE, write_endless_llama
 from support.openai_wire import both_ways
 from support.servers import engines_in, runtime_folder, wait_until
 
@@ -28,7 +28,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def app(tmp_path_factory, folder):
-    model = write_tiny_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=65536)
+    model = write_endless_llama(tmp_path_factory.mktemp("long"), max_position_embeddings=65536)
     app = Flask(__name__)
     with Headrace(app, model=model, runtime_dir=folder, max_running=8, max_waiting=MAX_WAITING) as llm:
         app.register_blueprint(llm.blueprint)

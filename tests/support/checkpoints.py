@@ -14,6 +14,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 EOS_TOKEN_ID = 2
 VOCAB_SIZE = 320  # a few more than the tokenizer knows, as in many real models
+ENDLESS_TOP_K = 64  # special tokens rank near the middle of the vocabulary
 CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
@@ -31,6 +32,14 @@ def write_tiny_llama(folder, *, seed=0, dtype=torch.bfloat16, shards=1, tied=Fal
     if not (not tied if store_lm_head is None else store_lm_head):
         del tensors["lm_head.weight"]
     return _write_folder(folder, config, tensors, dtype, shards, config["vocab_size"])
+
+
+def write_endless_llama(folder, **options):
+    """A tiny Llama that never samples an end unless steered to, so that a test needs no seed to count on a length."""
+    folder = write_tiny_llama(folder, **options)
+    path = folder / "generation_config.json"
+    _write_json(path, json.loads(path.read_text()) | {"top_k": ENDLESS_TOP_K})
+    return folder
 
 
 def write_tiny_model(folder, family, *, seed=0, dtype=torch.bfloat16, shards=1, **overrides):

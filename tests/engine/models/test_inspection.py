@@ -77,7 +77,7 @@ def test_any_listed_end_of_sequence_id_ends_an_answer_unseen(folder, has_generat
     ],
 )
 def test_defaults_are_only_what_the_file_sets(folder, stored, defaults):
-    edit(folder / "generation_config.json", **stored)
+    (folder / "generation_config.json").write_text(json.dumps(stored))
     assert inspect_folder(folder).defaults == defaults
 
 
