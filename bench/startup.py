@@ -10,8 +10,8 @@ import time
 from typing import Any
 
 from headrace import Headrace
+from headrace.bridge.connect import open_transport
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import open_transport
 from headrace.engine.cache_folder import cache_folder
 
 PROMPT = "The river ran through the old mill, and"

@@ -6,7 +6,6 @@ from typing import Protocol
 
 from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.messages import EngineStatus, Event, Request
-from headrace.bridge.settings import Settings
 
 Deliver = Callable[[Event], None]
 Cancel = Callable[[], None]
@@ -30,20 +29,6 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """Fail this transport's open requests and let go of the engine."""
-
-
-def open_transport(settings: Settings) -> Transport:
-    if settings.bridge == "thread":
-        from headrace.bridge.thread import ThreadTransport
-
-        return ThreadTransport(settings)
-    if settings.uses_redis:
-        from headrace.bridge.redis.transport import RedisTransport
-
-        return RedisTransport(settings)
-    from headrace.bridge.shared.transport import SharedTransport
-
-    return SharedTransport(settings)
 
 
 class StartWatch:

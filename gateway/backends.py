@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary
 from flask import Flask, current_app, has_app_context
 from flask.sansio.app import App
 
+from headrace.bridge.connect import open_transport
 from headrace.bridge.errors import NeedsRedis, UnknownModel
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import Transport, open_transport
+from headrace.bridge.transport import Transport
 from headrace.gateway.lineup import served_name
 from headrace.gateway.server_checks import ServerChecks
 from headrace.gateway.trace import Trace, TracedTransport

@@ -19,9 +19,10 @@ from gunicorn.arbiter import Arbiter
 from gunicorn.errors import HaltServer
 from gunicorn.workers.base import Worker
 
+from headrace.bridge.connect import open_transport
 from headrace.bridge.errors import HeadraceError, InvalidSettings
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import StartWatch, open_transport
+from headrace.bridge.transport import StartWatch
 from headrace.gateway.lineup import served_name
 from headrace.gateway.server_checks import exposure_warning
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from gpu_check.context import CheckFailed
 from gpu_check.sizes import Sizes
+from headrace.bridge.connect import open_transport
 from headrace.bridge.messages import Event, Failed, Output, Request, is_last
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import Transport, open_transport, wait_until_serving
+from headrace.bridge.transport import Transport, wait_until_serving
 
 
 class Answer:

@@ -17,6 +17,7 @@ import click
 import msgspec
 
 from headrace.batch_ledger import Ledger
+from headrace.bridge.connect import open_transport
 from headrace.bridge.errors import (
     EngineUnreachable,
     ErrorRecord,
@@ -29,7 +30,7 @@ from headrace.bridge.messages import Event, is_last
 from headrace.bridge.redis.records import decode_job_request
 from headrace.bridge.results import Completion
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import Transport, open_transport, wait_until_serving
+from headrace.bridge.transport import Transport, wait_until_serving
 from headrace.gateway.batch_input import CHAT_ENDPOINT, BadLine, Line, read_batch
 from headrace.gateway.batch_output import answer_line, error_line
 from headrace.gateway.body import READ_BYTES

@@ -10,9 +10,9 @@ from unittest import mock
 import psutil
 
 from headrace import Headrace
+from headrace.bridge.connect import open_transport
 from headrace.bridge.redis.roster import Roster
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import open_transport
 from support.redis_server import RedisServer, consumer
 from support.servers import runtime_folder, wait_until
 
