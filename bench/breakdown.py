@@ -19,10 +19,10 @@ import servers
 import usage
 from results import table
 
-from headrace.engine.scheduler import Scheduler
-from headrace.engine.worker.protocol import Load, Step
-from headrace.engine.worker.runner import Runner
-from headrace.engine.worker.team import Team
+from headrace.engine.protocol import Load, Step
+from headrace.engine.replicas.worker_group import Team
+from headrace.engine.scheduler.scheduler import Scheduler
+from headrace.engine.worker.model_runner import Runner
 
 METHOD = """\
 Times are in ms a step. A decode step has one token a row; a prefill step holds part of a prompt, and often decodes too.

@@ -12,8 +12,8 @@ import load
 from headrace.bridge.messages import Event, Failed, Output, Request, is_last
 from headrace.bridge.settings import Settings
 from headrace.bridge.thread import ThreadTransport
-from headrace.engine.models.describe import describe_model
-from headrace.engine.models.spec import ModelSpec
+from headrace.engine.checkpoints.describe import describe_model
+from headrace.engine.checkpoints.spec import ModelSpec
 
 ANSWER_TIMEOUT_S = 900
 

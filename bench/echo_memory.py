@@ -13,8 +13,8 @@ from long_context import MIB
 from usage import forget_peaks, peak_bytes, role_of
 
 from headrace import Headrace
-from headrace.engine.models.download import fetch_snapshot
-from headrace.engine.models.families import decoder_spec
+from headrace.engine.checkpoints.download import fetch_snapshot
+from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.worker.memory import bytes_per_block
 from headrace.kernels.interface import BLOCK_SIZE
 

@@ -11,10 +11,10 @@ import sys
 import time
 from itertools import count, product
 
-from headrace.engine.scheduler import Scheduler
-from headrace.engine.sequence import Sequence
-from headrace.engine.speculation.policy import GPU_STEP_ROWS, Speculator
-from headrace.engine.worker.protocol import Choice, Sampled
+from headrace.engine.protocol import Choice, Sampled
+from headrace.engine.scheduler.scheduler import Scheduler
+from headrace.engine.scheduler.sequence import Sequence
+from headrace.engine.scheduler.speculation.policy import GPU_STEP_ROWS, Speculator
 
 SIZES = (100, 1000)
 PROMPT_TOKENS = 64

@@ -14,10 +14,10 @@ from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
 from headrace.bridge.inbox import Inbox, Ticket, too_many_tokens, too_many_waiting
 from headrace.bridge.messages import Accepted, EngineStatus, Event
 from headrace.bridge.settings import EngineSettings
-from headrace.engine.fleet import DeviceWait, Fleet
-from headrace.engine.ledger import Ledger, log_id
-from headrace.engine.meter import Meter, outcome_of
-from headrace.engine.models.spec import Report
+from headrace.engine.checkpoints.spec import Report
+from headrace.engine.replicas.replica_set import DeviceWait, Fleet
+from headrace.engine.requests.metrics import Meter, outcome_of
+from headrace.engine.requests.request_tracker import Ledger, log_id
 from headrace.engine.text.grammar import Shape
 
 logger = logging.getLogger("headrace")

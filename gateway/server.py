@@ -57,7 +57,7 @@ def serve(lineup: list[Settings], web: WebOptions) -> None:
         return
 
     from headrace.bridge.shared.control import stop_if_unused
-    from headrace.bridge.shared.home import Home
+    from headrace.bridge.shared.runtime_dir import Home
 
     master_pid = os.getpid()
     # Their leases keep the engines while workers come and go.

@@ -15,7 +15,7 @@ from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.doctor import examination, fit
 from headrace.engine.doctor.examination import Examination
-from headrace.engine.worker import room
+from headrace.engine.worker import preflight
 from headrace.engine.worker.devices import open_back_end
 from headrace.kernels.reference import ReferenceKernels
 from support.checkpoints import write_tiny_llama
@@ -94,7 +94,7 @@ def test_a_rank_holds_its_share_and_int4_is_counted_packed(tmp_path):
 
 
 def test_weights_larger_than_the_memory_are_refused(tiny_model, monkeypatch):
-    monkeypatch.setattr(room, "free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr(preflight, "free_memory_bytes", lambda: 1000)
     with pytest.raises(ModelError, match="The weights take"):
         fit.fit_on_cpu(make_load(tiny_model), ReferenceKernels())
 

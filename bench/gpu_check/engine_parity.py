@@ -18,8 +18,8 @@ from gpu_check.prompts import random_prompt
 from gpu_check.sizes import Sizes
 from gpu_check.spec import spec_of
 from headrace.bridge.settings import Settings
-from headrace.engine.worker.protocol import Choice, Load, Row, Step
-from headrace.engine.worker.runner import Runner
+from headrace.engine.protocol import Choice, Load, Row, Step
+from headrace.engine.worker.model_runner import Runner
 from headrace.kernels.interface import BLOCK_SIZE
 
 # In units of the type's precision, relative to the logits' deviation. Both sides round after every kernel.

@@ -10,7 +10,7 @@ from gpu_check.sizes import Model
 from gpu_check.spec import spec_of
 from gpu_check.steps import attention_layer, even_batch
 from gpu_check.timing import DEVICE
-from headrace.engine.models.shapes import shapes_of
+from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cuda import TritonKernels
 from headrace.kernels.interface import BLOCK_SIZE
 from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes, checked

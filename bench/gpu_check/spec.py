@@ -1,7 +1,7 @@
 """A model's sizes as the worker takes them."""
 
 from gpu_check.sizes import Model
-from headrace.engine.models.spec import DecoderSpec
+from headrace.engine.checkpoints.spec import DecoderSpec
 
 
 def spec_of(model: Model) -> DecoderSpec:

@@ -13,7 +13,7 @@ from headrace.bridge.calling import checked_job_id, no_such_job
 from headrace.bridge.errors import Conflict, InvalidRequest, Overloaded, RequestTimeout, Unavailable
 from headrace.bridge.messages import Request
 from headrace.bridge.redis.records import READ_FIELDS, JobRecord, Part, encode_job_request
-from headrace.bridge.redis.roster import Roster
+from headrace.bridge.redis.registry import Roster
 from headrace.bridge.redis.server import Scripts, explained
 from headrace.bridge.redis.transport import RedisTransport
 from headrace.bridge.results import Chunk, Completion, JobStatus, join_chunks

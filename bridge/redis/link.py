@@ -21,7 +21,7 @@ import redis
 from headrace.bridge.errors import EngineUnreachable, HeadraceError
 from headrace.bridge.inbox import Ticket, engine_stopped, too_many_waiting
 from headrace.bridge.messages import Event, is_last
-from headrace.bridge.redis.roster import Roster
+from headrace.bridge.redis.registry import Roster
 from headrace.bridge.redis.server import BLOCK_MS, Scripts, explain
 from headrace.bridge.resumable import Resumable, fail_each, fail_overdue
 from headrace.bridge.settings import Settings

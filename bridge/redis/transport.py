@@ -6,7 +6,7 @@ import weakref
 from headrace.bridge.messages import EngineStatus, Request
 from headrace.bridge.per_process import PerProcess
 from headrace.bridge.redis.link import RedisLink
-from headrace.bridge.redis.roster import Roster
+from headrace.bridge.redis.registry import Roster
 from headrace.bridge.redis.server import Scripts, connect, explained
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Cancel, Deliver

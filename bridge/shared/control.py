@@ -9,10 +9,10 @@ import psutil
 
 from headrace.bridge.messages import EngineStatus
 from headrace.bridge.settings import Settings
-from headrace.bridge.shared.home import EngineRecord, Home
 from headrace.bridge.shared.launcher import CONNECT_TIMEOUT_S
 from headrace.bridge.shared.locks import is_held
 from headrace.bridge.shared.protocol import StatusQuery
+from headrace.bridge.shared.runtime_dir import EngineRecord, Home
 from headrace.bridge.wire import Unframer, frame
 
 POLL_S = 0.05

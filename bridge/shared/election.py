@@ -12,8 +12,8 @@ import msgspec
 
 from headrace.bridge.children import module_command
 from headrace.bridge.settings import EngineSettings
-from headrace.bridge.shared.home import Home
 from headrace.bridge.shared.locks import FileLock
+from headrace.bridge.shared.runtime_dir import Home
 
 
 def start_engine(home: Home, settings: str) -> None:
@@ -23,7 +23,7 @@ def start_engine(home: Home, settings: str) -> None:
         inherited = (lock.descriptor, requests.fileno(), followers.fileno())
         for descriptor in inherited:
             os.set_inheritable(descriptor, True)
-        command = module_command("headrace.engine.process", home.path, settings, *inherited)
+        command = module_command("headrace.engine.daemon.process", home.path, settings, *inherited)
         pid = os.posix_spawn(command[0], command, os.environ)
         home.write_record(pid, msgspec.json.decode(settings, type=EngineSettings).model)
 

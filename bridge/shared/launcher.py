@@ -14,8 +14,8 @@ import psutil
 from headrace.bridge.children import detached, module_command
 from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.settings import Settings
-from headrace.bridge.shared.home import EngineRecord, Home
 from headrace.bridge.shared.locks import FileLock, is_held
+from headrace.bridge.shared.runtime_dir import EngineRecord, Home
 
 logger = logging.getLogger("headrace")
 

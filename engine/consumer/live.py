@@ -12,7 +12,7 @@ from headrace.bridge.messages import Accepted, Event, Failed, Output, Request, i
 from headrace.bridge.redis.server import Scripts
 from headrace.bridge.settings import Settings
 from headrace.engine.core import Engine
-from headrace.engine.sequence import order_of
+from headrace.engine.scheduler.sequence import order_of
 
 MAX_UNSTARTED = 16
 MAX_CHECKS = 64

@@ -15,12 +15,12 @@ from redis.backoff import NoBackoff
 from headrace.bridge.logs import stderr_handler
 from headrace.bridge.redis.server import Scripts, durability_warnings, explain, open_pool
 from headrace.bridge.settings import Settings
-from headrace.bridge.shared.home import runtime_root
 from headrace.bridge.shared.locks import FileLock
-from headrace.engine.claims import Claim
+from headrace.bridge.shared.runtime_dir import runtime_root
 from headrace.engine.consumer.probes import listen_for_probes, serve_probes
-from headrace.engine.consumer.shift import EngineFailed, Shift
+from headrace.engine.consumer.session import EngineFailed, Shift
 from headrace.engine.core import Engine
+from headrace.engine.daemon.device_lock import Claim
 
 logger = logging.getLogger("headrace")
 

@@ -7,11 +7,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from headrace.engine.models.layers import Model, load_model, shard_of, table_rows
-from headrace.engine.models.quantization import GROUP_UNIT
-from headrace.engine.models.weights import Checkpoint
-from headrace.engine.worker.protocol import Load
-from headrace.engine.worker.room import int8_weight_bytes
+from headrace.engine.checkpoints.quantization import GROUP_UNIT
+from headrace.engine.protocol import Load
+from headrace.engine.worker.model.layers import Model, load_model, shard_of, table_rows
+from headrace.engine.worker.preflight import int8_weight_bytes
+from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Weight
 
 

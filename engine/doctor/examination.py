@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from headrace import __version__
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
+from headrace.engine.checkpoints.quantization import check_quantizable
+from headrace.engine.checkpoints.sharding import check_parallel_size
+from headrace.engine.checkpoints.spec import DecoderSpec, context_length
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
-from headrace.engine.models.quantization import check_quantizable
-from headrace.engine.models.shapes import shapes_of
-from headrace.engine.models.sharding import check_parallel_size
-from headrace.engine.models.spec import DecoderSpec, context_length
-from headrace.engine.worker.cuda_memory import GpuMemory
+from headrace.engine.protocol import Load
+from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes, size_text
-from headrace.engine.worker.protocol import Load
+from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.interface import BLOCK_SIZE, Kernels
 from headrace.kernels.selftest import SelfTest, checked
 

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.engine.doctor.blanks import load_blank_model
-from headrace.engine.worker.cuda_executor import CudaExecutor
-from headrace.engine.worker.cuda_memory import GpuMemory
+from headrace.engine.protocol import Load
+from headrace.engine.worker.cuda.executor import CudaExecutor
+from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes, size_text
-from headrace.engine.worker.protocol import Load
+from headrace.engine.worker.preflight import check_host_room
 from headrace.engine.worker.ranks import Group
-from headrace.engine.worker.room import check_host_room
 from headrace.kernels.interface import Kernels
 from headrace.kernels.reference import ReferenceKernels
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.models.download import fetch_snapshot
-from headrace.engine.models.families import decoder_spec
-from headrace.engine.models.folder import NO_OVERRIDES, check_folder
-from headrace.engine.models.spec import DecoderSpec
-from headrace.engine.models.weights import Checkpoint
+from headrace.engine.checkpoints.download import fetch_snapshot
+from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.checkpoints.folder import NO_OVERRIDES, check_folder
+from headrace.engine.checkpoints.spec import DecoderSpec
+from headrace.engine.worker.weights.checkpoint import Checkpoint
 
 
 class _WeightsAreNext(ModelError):

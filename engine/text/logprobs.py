@@ -1,8 +1,8 @@
 """A worker's scores as the log-probabilities that callers get."""
 
 from headrace.bridge.results import Logprob
+from headrace.engine.protocol import Score
 from headrace.engine.text.vocabulary import Vocabulary
-from headrace.engine.worker.protocol import Score
 
 LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

@@ -10,12 +10,12 @@ from tokenizers import Tokenizer
 
 from headrace.bridge.errors import InvalidRequest, PromptTooLong
 from headrace.bridge.messages import Request, Sampling
-from headrace.engine.models.spec import TokenizerSpec
+from headrace.engine.checkpoints.chatglm import ChatGlmFormat, turns_of
+from headrace.engine.checkpoints.spec import TokenizerSpec
 from headrace.engine.text.chat import ChatTemplate
-from headrace.engine.text.chatglm import ChatGlmFormat, turns_of
 from headrace.engine.text.conversation import normalize_messages
-from headrace.engine.text.dialect import Dialect
 from headrace.engine.text.reasoning import CLOSING, OPENING, Thinking
+from headrace.engine.text.template_adapter import Dialect
 from headrace.engine.text.tool_prompts import Message
 
 SLICE_CHARS = 1 << 17

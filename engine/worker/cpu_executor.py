@@ -4,13 +4,13 @@ from array import array
 from typing import Any
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.models.decoder import Decoder
-from headrace.engine.models.layers import Model
-from headrace.engine.models.spec import Report
+from headrace.engine.checkpoints.spec import Report
+from headrace.engine.protocol import Choice, Load, Row, Step
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes
-from headrace.engine.worker.protocol import Choice, Load, Row, Step
+from headrace.engine.worker.model.decoder import Decoder
+from headrace.engine.worker.model.layers import Model
 from headrace.engine.worker.ranks import Group
 from headrace.engine.worker.scores import SampleReader, is_scored
 from headrace.kernels.interface import Kernels

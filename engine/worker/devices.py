@@ -7,8 +7,8 @@ import torch
 
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
-from headrace.engine.models.spec import DecoderSpec
-from headrace.engine.worker.protocol import Load
+from headrace.engine.checkpoints.spec import DecoderSpec
+from headrace.engine.protocol import Load
 from headrace.kernels.interface import Kernels
 from headrace.kernels.select import open_cuda_kernels, open_kernels
 
@@ -70,7 +70,7 @@ def choose_threads(load: Load) -> int | None:
     if load.settings.threads or load.host_workers == 1:
         return load.settings.threads
 
-    from headrace.kernels.cpu.cores import usable_cores  # its package imports Numba, which is slow
+    from headrace.kernels.cpu.runtime.cores import usable_cores  # its package imports Numba, which is slow
 
     return max(1, usable_cores() // load.host_workers)
 

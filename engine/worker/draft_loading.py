@@ -5,20 +5,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from headrace.engine.models.shapes import shapes_of
-from headrace.engine.models.spec import Report
-from headrace.engine.models.weights import Checkpoint
+from headrace.engine.checkpoints.spec import Report
+from headrace.engine.protocol import DraftModel, Load
 from headrace.engine.worker.cpu_executor import CpuExecutor
-from headrace.engine.worker.cuda_executor import CudaExecutor
-from headrace.engine.worker.cuda_memory import GpuMemory
+from headrace.engine.worker.cuda.executor import CudaExecutor
+from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.drafter import Drafter
 from headrace.engine.worker.executor import Executor
 from headrace.engine.worker.inputs import LEAST_SAMPLES, Limits
 from headrace.engine.worker.loading import load_weights
-from headrace.engine.worker.local_copy import find_local_copy
-from headrace.engine.worker.protocol import DraftModel, Load
+from headrace.engine.worker.model.shapes import shapes_of
+from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
 from headrace.engine.worker.ranks import Group
-from headrace.engine.worker.room import check_host_room, rank_weight_bytes
+from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.local_copy import find_local_copy
 from headrace.kernels.interface import Kernels
 from headrace.kernels.selftest import checked
 

@@ -12,9 +12,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from headrace.engine.protocol import Row, Step
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.inputs import PLAIN_ROW, Limits
-from headrace.engine.worker.protocol import Row, Step
 from headrace.kernels.interface import BLOCK_SIZE
 
 NUM_TIMINGS = 4

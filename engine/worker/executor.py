@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from headrace.engine.models.decoder import Decoder
-from headrace.engine.worker.protocol import Sampled, Step
+from headrace.engine.protocol import Sampled, Step
+from headrace.engine.worker.model.decoder import Decoder
 
 # Waits for a launched step. Call it once, from any thread, in the order of the launches.
 Pending = Callable[[], Sampled]

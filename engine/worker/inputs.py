@@ -12,9 +12,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from headrace.engine.models.decoder import Inputs
+from headrace.engine.protocol import Choice, Load, Row
+from headrace.engine.worker.model.decoder import Inputs
 from headrace.engine.worker.noise import uniform
-from headrace.engine.worker.protocol import Choice, Load, Row
 from headrace.kernels.interface import BLOCK_SIZE, MAX_BIASES, Batch, Count, SamplingBatch
 
 GREEDY_BELOW = 1e-5  # a temperature

@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from headrace.engine.models import layers
-from headrace.engine.models.layers import Model, attentions, load_model, shard_of
-from headrace.engine.models.spec import Report
-from headrace.engine.models.weights import Checkpoint
-from headrace.engine.worker.packed_file import Contents
-from headrace.engine.worker.protocol import Load
-from headrace.engine.worker.weight_cache import Entry, remove_unused
-from headrace.kernels import interface
+from headrace.engine.checkpoints.spec import Report
+from headrace.engine.protocol import Load
+from headrace.engine.worker.model.layers import Model, attentions, load_model, shard_of
+from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.packed_file import Contents
+from headrace.engine.worker.weights.weight_cache import Entry, remove_unused
 from headrace.kernels.interface import Int8Weight, Kernels
+from headrace.sources import source_digest
 
 LEAST_CACHED_BYTES = 64 << 20  # less is packed in a moment
 WRITER = "weight cache"  # the name of its thread
@@ -53,12 +52,11 @@ def _entry(load: Load, checkpoint: Checkpoint) -> Entry:
     """The name says what was asked for, and the key adds what can change under it: the files and our code."""
     from headrace.kernels.cpu import target
 
-    settings, here = load.settings, Path(__file__).resolve()
+    settings = load.settings
     asked = checkpoint.folder.resolve(), load.decoder, load.rank, settings.tensor_parallel, settings.quantization
-    name = _digest(asked, here, target.CPU_FEATURES, target.LANES)
-    sources = [here, here.with_name("packed_file.py"), Path(interface.__file__)]
-    sources += [path for module in (layers, target) for path in sorted(Path(str(module.__file__)).parent.glob("*.py"))]
-    return Entry(name, _digest(name, checkpoint.first_stamps, torch.__version__, [p.read_bytes() for p in sources]))
+    name = _digest(asked, Path(__file__).resolve(), target.CPU_FEATURES, target.LANES)
+    code = source_digest("engine/checkpoints", "engine/worker/model", "engine/worker/weights", "kernels")
+    return Entry(name, _digest(name, checkpoint.first_stamps, torch.__version__, code))
 
 
 def _stripped(model: Model[Any]) -> Model[Any]:

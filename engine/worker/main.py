@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, NoReturn
 from headrace.bridge.children import leave_deleted_directory
 from headrace.bridge.errors import ModelError
 from headrace.bridge.wire import Unframer, frame
-from headrace.engine.worker.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
-from headrace.engine.worker.system import die_with_parent
+from headrace.engine.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
+from headrace.engine.system import die_with_parent
 
 if TYPE_CHECKING:
-    from headrace.engine.worker.runner import Runner
+    from headrace.engine.worker.model_runner import Runner
 
 PULSE_S = 0.25
 HANG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)  # a closed TCP connection shows only as the second
@@ -97,7 +97,7 @@ class StepServer:
 
 
 def serve(channel: Channel) -> None:
-    from headrace.engine.worker.runner import Runner  # slow, so the pulse starts first
+    from headrace.engine.worker.model_runner import Runner  # slow, so the pulse starts first
 
     for command in channel.commands():
         if isinstance(command, Load):

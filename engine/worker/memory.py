@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.models.sharding import plan_shard
-from headrace.engine.models.spec import DecoderSpec
+from headrace.engine.checkpoints.sharding import plan_shard
+from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.kernels.interface import BLOCK_SIZE
 
 DEFAULT_POOL_BYTES = 4 << 30

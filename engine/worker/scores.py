@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from headrace.engine.worker.protocol import Row, Sampled, Score
+from headrace.engine.protocol import Row, Sampled, Score
 from headrace.kernels.interface import Scores
 
 

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu import attention, int8, matmul, rowwise
-from headrace.kernels.cpu.cores import usable_cores
-from headrace.kernels.cpu.int4_packing import plan_int4_packing
-from headrace.kernels.cpu.kv_cache import KvCache, RotaryStore, Touch
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, check_width
 from headrace.kernels.cpu.linear_plan import LinearPlanner
-from headrace.kernels.cpu.packing import PackedMatrix, plan_packing
+from headrace.kernels.cpu.ops import attention, int8, matmul, rowwise
+from headrace.kernels.cpu.ops.int4_packing import plan_int4_packing
+from headrace.kernels.cpu.ops.kv_cache import KvCache, RotaryStore, Touch
+from headrace.kernels.cpu.ops.packing import PackedMatrix, plan_packing
+from headrace.kernels.cpu.ops.sampling import Sample
+from headrace.kernels.cpu.ops.sampling import scratch_bytes as sampling_scratch_bytes
+from headrace.kernels.cpu.ops.scoring import Score
+from headrace.kernels.cpu.ops.screen import SAFE_NORM, Screen, Shortlist, Triage, error_bounds
 from headrace.kernels.cpu.pages import Arena
-from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, check_width
-from headrace.kernels.cpu.pool import Pool
-from headrace.kernels.cpu.program import Op, Program
-from headrace.kernels.cpu.sampling import Sample
-from headrace.kernels.cpu.sampling import scratch_bytes as sampling_scratch_bytes
-from headrace.kernels.cpu.scoring import Score
-from headrace.kernels.cpu.screen import SAFE_NORM, Screen, Shortlist, Triage, error_bounds
+from headrace.kernels.cpu.runtime.cores import usable_cores
+from headrace.kernels.cpu.runtime.pool import Pool
+from headrace.kernels.cpu.runtime.program import Op, Program
 from headrace.kernels.interface import (
     MAX_TOP,
     Activation,

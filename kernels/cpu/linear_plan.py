@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu import int8, matmul, rowwise
-from headrace.kernels.cpu.packing import PackedMatrix
-from headrace.kernels.cpu.pointers import Bytes, Floats, Ints, check_width
-from headrace.kernels.cpu.program import Program
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, check_width
+from headrace.kernels.cpu.ops import int8, matmul, rowwise
+from headrace.kernels.cpu.ops.packing import PackedMatrix
+from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.interface import Count
 
 

@@ -123,7 +123,7 @@ def engine(model_argument: str | None, probes: str | None, **flags: Any) -> None
         raise click.BadParameter("expected a URL such as redis://HOST", param_hint="--redis")
     if probes:
         raise click.BadParameter("it needs --redis; `headrace status` shows a shared engine", param_hint="--probes")
-    from headrace.engine.process import run_foreground
+    from headrace.engine.daemon.process import run_foreground
 
     sys.exit(run_foreground(settings))
 

@@ -2,7 +2,7 @@ import pytest
 
 from headrace.bridge.errors import InvalidSettings
 from headrace.bridge.settings import Settings
-from headrace.bridge.shared.home import Home
+from headrace.bridge.shared.runtime_dir import Home
 
 
 def test_overrides_tell_engines_apart_by_their_values_alone(tmp_path, monkeypatch):

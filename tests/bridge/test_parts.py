@@ -13,9 +13,10 @@ from headrace.bridge.inbox import Inbox, Ticket
 from headrace.bridge.messages import EngineStatus, Event, Output, Request
 from headrace.bridge.per_process import PerProcess
 from headrace.bridge.settings import Settings
-from headrace.bridge.shared.home import Home
+from headrace.bridge.shared.runtime_dir import Home
 from headrace.bridge.transport import wait_until_serving
 from headrace.bridge.wire import Unframer, frame
+from support.sources import copy_package
 
 ERRORS = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, errors.HeadraceError)]
 
@@ -96,9 +97,8 @@ def test_only_the_engines_settings_choose_the_engine(tmp_path, monkeypatch):
 
 
 def test_changed_code_gets_an_engine_of_its_own(tmp_path, monkeypatch):
-    settings, source = Settings(runtime_dir=str(tmp_path / "runtime")), tmp_path / "engine" / "core.py"
-    monkeypatch.setattr("headrace.__file__", str(tmp_path / "__init__.py"))
-    source.parent.mkdir()
+    settings = Settings(runtime_dir=str(tmp_path / "runtime"))
+    source = copy_package(tmp_path, monkeypatch) / "engine" / "worker" / "model" / "decoder.py"
     homes = []
     for code in ("old", "new", "old"):
         source.write_text(code)

@@ -108,7 +108,7 @@ def test_a_rank_on_each_node_serves_and_survives_losing_a_rank_and_a_node(cluste
             assert WORKER in host.run("cat", f"/proc/{pids[host.address]}/cmdline")
             (worker,) = host.processes(WORKER)
             assert {socket.laddr.ip for socket in listening(host, worker)} == {host.address}
-        (process,) = cluster.head.processes("headrace.engine.process")
+        (process,) = cluster.head.processes("headrace.engine.daemon.process")
         assert not listening(cluster.head, process)
         assert not any("/ray/" in region.path for region in process.memory_maps())
 

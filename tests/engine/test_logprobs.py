@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from headrace.engine.models.download import fetch_snapshot
-from headrace.engine.models.families import decoder_spec
+from headrace.engine.checkpoints.download import fetch_snapshot
+from headrace.engine.checkpoints.families import decoder_spec
 from support.checkpoints import SMOLLM, write_tiny_llama, write_tiny_model
 from support.faults import rig
 from support.steps import load_oracle, oracle_logits, random_prompt

@@ -3,8 +3,8 @@
 import torch
 from transformers import AutoTokenizer
 
-from headrace.engine.models.download import fetch_snapshot
-from headrace.engine.models.families import decoder_spec
+from headrace.engine.checkpoints.download import fetch_snapshot
+from headrace.engine.checkpoints.families import decoder_spec
 from support.checkpoints import SMOLLM
 from support.steps import generate, load_oracle, open_runner, oracle_logits
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from headrace.engine.models.families import decoder_spec
-from headrace.engine.models.shapes import shapes_of
+from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.interface import Count, Int8Weight, Weight
 from headrace.kernels.reference import ReferenceKernels

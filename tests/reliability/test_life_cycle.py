@@ -16,7 +16,7 @@ import pytest
 from headrace import Headrace
 from headrace.bridge.errors import EngineUnreachable, Unavailable
 from headrace.bridge.shared.control import list_engines, stop_engines
-from headrace.bridge.shared.home import Home
+from headrace.bridge.shared.runtime_dir import Home
 from support.faults import read_all, rig, wait_until_gone
 from support.servers import engines_in, environment, runtime_folder, wait_until
 

@@ -28,13 +28,15 @@ def environment(**options):
 def serve_process():
     """For the start-up hook. Imports nothing heavy, so that an engine's process stays free of torch."""
     options = json.loads(os.environ[VARIABLE])
-    if "headrace.engine.gpus" in sys.orig_argv:
+    if "headrace.engine.daemon.gpus" in sys.orig_argv:
         ctypes.CDLL = lambda name: Driver(**options)
-    elif "headrace.engine.models.describe_child" not in sys.orig_argv:
+    elif "headrace.engine.checkpoints.describe_child" not in sys.orig_argv:
         for_life = contextlib.ExitStack()
-        after_import("headrace.engine.gpus", lambda gpus: setattr(gpus, "torch_has_cuda", lambda: True))
+        after_import("headrace.engine.daemon.gpus", lambda gpus: setattr(gpus, "torch_has_cuda", lambda: True))
         after_import("torch", lambda torch: for_life.enter_context(_on_card(**options)))
-        after_import("headrace.engine.worker.runner", lambda runner: for_life.enter_context(_guarded(runner.Runner)))
+        after_import(
+            "headrace.engine.worker.model_runner", lambda runner: for_life.enter_context(_guarded(runner.Runner))
+        )
 
 
 def current_card():
@@ -48,7 +50,7 @@ def stand_in(**options):
         raise RuntimeError("set TRITON_INTERPRET=1 before triton is imported")
     os.environ["TRITON_INTERPRET"] = "1"  # for good: Triton's own functions read it once, at import
 
-    from headrace.engine.worker.runner import Runner
+    from headrace.engine.worker.model_runner import Runner
 
     if card := current_card():
         yield card

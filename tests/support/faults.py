@@ -11,7 +11,7 @@ import psutil
 
 from headrace import Headrace
 from headrace.bridge.connect import open_transport
-from headrace.bridge.redis.roster import Roster
+from headrace.bridge.redis.registry import Roster
 from headrace.bridge.settings import Settings
 from support.redis_server import RedisServer, consumer
 from support.servers import runtime_folder, wait_until

@@ -7,8 +7,8 @@ from tokenizers import Tokenizer
 
 from headrace.bridge.messages import Request, Sampling
 from headrace.bridge.results import merge_deltas
-from headrace.engine.intake import Intake
-from headrace.engine.models.spec import DecoderSpec, ModelSpec, TokenizerSpec
+from headrace.engine.checkpoints.spec import DecoderSpec, ModelSpec, TokenizerSpec
+from headrace.engine.requests.input_processor import Intake
 from support.schemas import AGE, TEXT, WORD, record
 
 ENDS = (2, 0)

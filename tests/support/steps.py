@@ -7,9 +7,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from headrace.bridge.settings import EngineSettings
-from headrace.engine.models.families import decoder_spec
-from headrace.engine.worker.protocol import Choice, Load, Row, Step
-from headrace.engine.worker.runner import Runner
+from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.protocol import Choice, Load, Row, Step
+from headrace.engine.worker.model_runner import Runner
 from headrace.kernels.interface import BLOCK_SIZE
 
 BACK_ENDS = ["reference", "auto"]

@@ -5,7 +5,7 @@ import random
 from msgspec.structs import replace
 
 from headrace.bridge.messages import Request
-from headrace.engine.worker.protocol import Score
+from headrace.engine.protocol import Score
 from support.scripted_model import ENDS, PLAIN, Model
 
 

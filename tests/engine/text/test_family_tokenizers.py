@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 
 from headrace.bridge.errors import InvalidRequest, ModelError, PromptTooLong
 from headrace.bridge.messages import Request
-from headrace.engine.intake import Intake
-from headrace.engine.models.inspection import inspect_folder
-from headrace.engine.models.tokenizer_files import read_tokenizer
+from headrace.engine.checkpoints.inspection import inspect_folder
+from headrace.engine.checkpoints.tokenizer_files import read_tokenizer
+from headrace.engine.requests.input_processor import Intake
 from headrace.engine.text.prompts import PromptEncoder
 from support.checkpoints import write_tiny_model
 from support.faults import rig

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from headrace.bridge.errors import InvalidRequest
-from headrace.engine.text import guide
+from headrace.engine.text import grammar_matcher
 from support.schemas import FLAG, SCHEMAS, TEXT, format_of, record
 from support.scripted_model import PLAIN, Model
 
@@ -77,8 +77,10 @@ def test_a_bad_format_is_refused_with_its_cause(models, response_format, reason)
 
 
 def test_a_grammar_is_compiled_once_for_each_tenant(models, monkeypatch):
-    model, compiled, matcher = models("plain"), [], guide.LLMatcher
-    monkeypatch.setattr(guide, "LLMatcher", lambda *given, **more: compiled.append(1) or matcher(*given, **more))
+    model, compiled, matcher = models("plain"), [], grammar_matcher.LLMatcher
+    monkeypatch.setattr(
+        grammar_matcher, "LLMatcher", lambda *given, **more: compiled.append(1) or matcher(*given, **more)
+    )
     for salt in ("a", "a", "b", "a"):
         assert model.answer("once", response_format={"type": "regex", "regex": "once"}, cache_salt=salt).text == "once"
     assert len(compiled) == 2
@@ -92,7 +94,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(models):
 
 def test_a_grammar_that_keeps_the_loop_busy_fails(models, monkeypatch):
     generation = models("plain").start(response_format={"type": "regex", "regex": "a+"})
-    monkeypatch.setattr(guide.time, "thread_time", iter([0, 0.6, 1, 1.6]).__next__)
+    monkeypatch.setattr(grammar_matcher.time, "thread_time", iter([0, 0.6, 1, 1.6]).__next__)
     generation.push(letter := models("plain").ids[b"a"])
     with pytest.raises(InvalidRequest, match="too complex"):
         generation.push(letter)

@@ -9,7 +9,7 @@ import pytest
 
 from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.messages import Request
-from headrace.engine.models.spec import TokenizerSpec
+from headrace.engine.checkpoints.spec import TokenizerSpec
 from headrace.engine.text.prompts import PromptEncoder
 
 BOS = 1
@@ -121,7 +121,7 @@ def test_encoding_starts_no_thread_and_imports_no_torch(byte_fallback):
     script = """
 import os, sys
 from headrace.bridge.messages import Request
-from headrace.engine.models.spec import TokenizerSpec
+from headrace.engine.checkpoints.spec import TokenizerSpec
 from headrace.engine.text import detokenizer, prompts
 
 spec = TokenizerSpec(definition=sys.stdin.read(), chat_template=None, special_tokens={})

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from headrace.bridge.errors import InvalidSettings, ModelError
 from headrace.bridge.settings import EngineSettings, Settings
-from headrace.bridge.shared.home import Home
-from headrace.engine import gpus
-from headrace.engine.claims import Claim
-from headrace.engine.models.families import decoder_spec
+from headrace.bridge.shared.runtime_dir import Home
+from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.daemon import gpus
+from headrace.engine.daemon.device_lock import Claim
 from headrace.engine.worker.devices import choose_device, choose_dtype, choose_threads, doubtful_settings
-from headrace.kernels.cpu import cores
+from headrace.kernels.cpu.runtime import cores
 from support.checkpoints import write_tiny_llama
 from support.cuda_stand_in import environment, stand_in
 from support.steps import make_load, open_runner

@@ -6,10 +6,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from headrace.engine.models.families import decoder_spec
+from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.protocol import Choice, DraftModel, Step
 from headrace.engine.worker import draft_loading
-from headrace.engine.worker import runner as runner_module
-from headrace.engine.worker.protocol import Choice, DraftModel, Step
+from headrace.engine.worker import model_runner as runner_module
 from headrace.kernels.selftest import SelfTest
 from support.checkpoints import write_tiny_llama
 from support.cuda_stand_in import stand_in

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
+from headrace.engine.protocol import Choice
 from headrace.engine.worker.inputs import InputWriter
 from headrace.engine.worker.noise import uniform
-from headrace.engine.worker.protocol import Choice
 from headrace.kernels.select import open_kernels
 from support.steps import BACK_ENDS, GREEDY, make_row
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from headrace.engine.worker.protocol import Choice, Score, Step
+from headrace.engine.protocol import Choice, Score, Step
 from support.steps import BACK_ENDS, make_row, open_runner, random_prompt, run
 
 PROMPT = random_prompt(24)

@@ -4,8 +4,8 @@ import queue
 import threading
 from types import SimpleNamespace
 
+from headrace.engine.protocol import Sampled
 from headrace.engine.worker.main import StepServer
-from headrace.engine.worker.protocol import Sampled
 
 TIMEOUT_S = 30
 

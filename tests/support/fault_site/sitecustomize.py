@@ -51,7 +51,7 @@ def patch_runner(runner_class):
 
     def faulty_load(self, *args):
         if free_bytes := read_faults().get("free_bytes"):
-            sys.modules["headrace.engine.worker.room"].free_memory_bytes = lambda: free_bytes
+            sys.modules["headrace.engine.worker.preflight"].free_memory_bytes = lambda: free_bytes
         self.rank = args[0].rank
         load(self, *args)
         time.sleep(read_faults().get("load_s", 0))
@@ -119,6 +119,10 @@ if "TEST_FAULTS" in os.environ:
     if "headrace.engine.worker.main" in sys.orig_argv:
         from support.import_hooks import after_import
 
-        after_import("headrace.engine.worker.runner", patch_worker)
-    elif "-m" in sys.orig_argv and "headrace.engine.process" in sys.orig_argv and read_faults().get("engine_at_start"):
+        after_import("headrace.engine.worker.model_runner", patch_worker)
+    elif (
+        "-m" in sys.orig_argv
+        and "headrace.engine.daemon.process" in sys.orig_argv
+        and read_faults().get("engine_at_start")
+    ):
         sys.exit(os.write(2, b"injected engine fault\n") and os._exit(1))

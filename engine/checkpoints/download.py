@@ -1,0 +1,129 @@
+"""Resolve a hub name to a folder in the Hugging Face cache, downloading only what is needed and missing."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils.tqdm import tqdm
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.folder import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    VOCABULARIES,
+    WEIGHT_INDEX,
+    WEIGHTS,
+    has_tokenizer,
+    is_chatglm,
+    weight_names,
+)
+from headrace.engine.checkpoints.spec import Report
+
+REPORT_INTERVAL_S = 1.0
+# A snapshot that lacks one of these, though the repository has it, would answer differently.
+ESSENTIAL_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, "chat_template.jinja")
+SMALL_FILES = (*ESSENTIAL_FILES, "special_tokens_map.json", "added_tokens.json", WEIGHT_INDEX)
+
+
+def fetch_snapshot(name: str, report: Report, check_config: Callable[[Path], None]) -> Path:
+    """A complete snapshot is used as it is, without asking the hub for a newer one.
+
+    `check_config` gets the folder before any weights are fetched, so that it can refuse a model in seconds.
+    """
+    try:
+        return _complete_snapshot(name) or _download(name, report, check_config)
+    except ModelError:
+        raise
+    except Exception as error:  # the HTTP library under huggingface_hub differs between its versions
+        raise ModelError(_explain(name, error)) from error
+
+
+def _complete_snapshot(name: str) -> Path | None:
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=list(ESSENTIAL_FILES), local_files_only=True))
+    except errors.LocalEntryNotFoundError:
+        return None
+    has_model = all((folder / file).is_file() for file in (CONFIG, *weight_names(folder)))
+    return folder if has_model and has_tokenizer(folder) else None
+
+
+def _download(name: str, report: Report, check_config: Callable[[Path], None]) -> Path:
+    report(f"looking up {name}")
+    hub = HfApi()
+    # Only the first call takes a timeout, and only the second gives sizes on every mirror.
+    commit = hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+    entries = hub.list_repo_tree(name, revision=commit, recursive=True)
+    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    if CONFIG not in sizes or not (WEIGHTS in sizes or WEIGHT_INDEX in sizes):
+        raise ModelError(f"{name} lacks {CONFIG} or safetensors weights; choose a repository in transformers' format")
+
+    # Fetching by branch records the commit for later runs; the other files are pinned to that commit.
+    folder = Path(hf_hub_download(name, CONFIG)).parent
+    wanted = (
+        SMALL_FILES if TOKENIZER in sizes and not is_chatglm(folder) else (*SMALL_FILES, *VOCABULARIES, "merges.txt")
+    )
+    _download_missing(name, folder, [file for file in wanted if file in sizes], sizes, report)
+    check_config(folder)
+    shards = [WEIGHTS] if WEIGHTS in sizes else weight_names(folder)
+    if others := [file for file in shards if not file.endswith(".safetensors")]:
+        raise ModelError(f"{WEIGHT_INDEX} of {name} lists {others[0]}; choose a repository with safetensors weights")
+    # The weights come last, so a snapshot that has them all is complete.
+    _download_missing(name, folder, shards, sizes, report)
+    return folder
+
+
+def _download_missing(name: str, folder: Path, files: Iterable[str], sizes: dict[str, int], report: Report) -> None:
+    missing = [file for file in files if not (folder / file).is_file()]
+    bar_class = _progress_bar_class(name, sum(sizes.get(file, 0) for file in missing), report)
+    for file in missing:
+        hf_hub_download(name, file, revision=folder.name, tqdm_class=bar_class)
+
+
+def _progress_bar_class(name: str, total_bytes: int, report: Report) -> type[tqdm]:
+    """Bars that share one count, and report only when bytes arrive, so that a stall shows as silence."""
+    written_bytes, reported_at = 0.0, -math.inf
+
+    class ReportingBar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal written_bytes
+            written_bytes += n or 0
+            self.update_transfer(n)
+
+        def update_transfer(self, n: float | None = 1) -> None:
+            """Xet receives bytes long before it writes them."""
+            nonlocal reported_at
+            if n and time.monotonic() - reported_at >= REPORT_INTERVAL_S:
+                reported_at = time.monotonic()
+                report(f"downloading {name}: {written_bytes / 1e6:.0f} of {total_bytes / 1e6:.0f} MB")
+
+        def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
+            """Xet calls this on a bar that has `update_transfer`; the speed is not reported."""
+
+    return ReportingBar
+
+
+def _explain(name: str, error: Exception) -> str:
+    if isinstance(error, errors.HFValidationError):
+        return f"{name!r} is neither a folder nor a hub name; give a model's folder, or a name such as owner/model"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{name} is gated; accept its terms on the hub, then set HF_TOKEN or run `hf auth login`"
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{name} is neither a folder nor a model on the hub; check the spelling, or set HF_TOKEN if it is private"
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{name} is not fully downloaded and HF_HUB_OFFLINE is set; unset it, or give a model's folder"
+    reason = " ".join(str(error).split())[:300]
+    return (
+        f"cannot download {name} ({type(error).__name__}: {reason}); "
+        "check the name, the network, HF_ENDPOINT and free disk space, or give a model's folder"
+    )

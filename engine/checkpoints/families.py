@@ -1,0 +1,88 @@
+"""Which checkpoints the decoder can run. Workers never import this."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.architectures import ARCHITECTURES
+from headrace.engine.checkpoints.configs import Unsupported, spec_from_config
+from headrace.engine.checkpoints.folder import CONFIG, NO_OVERRIDES
+from headrace.engine.checkpoints.overrides import overridden
+from headrace.engine.checkpoints.quantization import parse_quantization
+from headrace.engine.checkpoints.rope import ROPE_KEYS, ROPE_TYPES, rotary_tables
+from headrace.engine.checkpoints.spec import DecoderSpec
+from headrace.engine.checkpoints.stored_dtype import stored_dtype
+
+FAMILIES = tuple(ARCHITECTURES)
+
+
+def decoder_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> DecoderSpec:
+    """Raises ModelError for a checkpoint that the decoder would run wrongly or not at all."""
+    path = folder / CONFIG
+    stored, source = _read_config(path), f"{path} with config_overrides" if overrides else str(path)
+    if (family := overrides.get("model_type", stored.get("model_type"))) not in FAMILIES:
+        raise ModelError(f"The model type {family!r} in {source} is not supported. Supported: {', '.join(FAMILIES)}.")
+    values = overridden(_language_part(stored), _language_part(overrides))
+    quantization = parse_quantization(values)
+    try:
+        spec = spec_from_config(family, values)
+        _check_sizes(spec)
+        if not spec.architecture.names.positions:
+            for rope in filter(None, (spec.rope, spec.window_rope)):
+                _check_rope(spec, rope)
+    except Unsupported as error:
+        raise ModelError(f"{source} {error}.") from error
+    except Exception as error:  # transformers' validators share no base class
+        raise ModelError(f"{source} is not a valid config: {error}") from error
+    return replace(spec, quantization=quantization, stored_dtype=stored_dtype(folder))
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"Cannot read {path}: {error}. Use a model folder in the Hugging Face layout.") from error
+    if not isinstance(stored, dict):
+        raise ModelError(f"{path} does not hold a JSON object. Use a model folder in the Hugging Face layout.")
+    return stored
+
+
+def _language_part(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal config keeps its language model's keys one level down."""
+    outer = dict(config)
+    inner = outer.pop("text_config", None)
+    return outer | inner if isinstance(inner, dict) else outer
+
+
+def _check_sizes(spec: DecoderSpec) -> None:
+    for name in spec.__struct_fields__:
+        if type(size := getattr(spec, name)) is int and size < 1:
+            raise Unsupported(f"gives {name} {size}, but it must be positive")
+    if spec.num_heads % spec.num_kv_heads:
+        raise Unsupported(f"gives {spec.num_heads} heads, which {spec.num_kv_heads} KV heads cannot share evenly")
+    if spec.rotary_dims % 2 or not 0 < spec.rotary_dims <= spec.head_dim:
+        raise Unsupported(f"rotates {spec.rotary_dims} of head_dim {spec.head_dim}, but an even number of them must")
+
+
+def _check_rope(spec: DecoderSpec, rope: dict[str, Any]) -> None:
+    if (rope_type := rope.get("rope_type")) not in ROPE_TYPES:
+        raise Unsupported(f"has the rope type {rope_type!r}. Supported: {', '.join(ROPE_TYPES)}")
+    if unknown := rope.keys() - ROPE_KEYS:
+        raise Unsupported(
+            f"has the rope option {min(unknown)!r}, which is not supported. "
+            "To run without it, give rope_scaling anew in config_overrides"
+        )
+    if rope.get("partial_rotary_factor", 1) != 1 and not spec.architecture.partial_rotary:
+        raise Unsupported(f"sets partial_rotary_factor, but a {spec.family} model rotates whole heads")
+    for key in ("rope_theta", "factor"):
+        if key in rope and not (isinstance(rope[key], int | float) and rope[key] > 0):
+            raise ValueError(f"the rope's {key} is {rope[key]!r}, but it must be a positive number")
+    for key in ("short_factor", "long_factor"):
+        if rope_type == "longrope" and len(rope[key]) != spec.rotary_dims // 2:
+            raise ValueError(f"the rope's {key} has {len(rope[key])} numbers, not {spec.rotary_dims // 2}")
+    if not all(table.isfinite().all() for table in rotary_tables(rope, spec.rotary_dims, 2)):
+        raise ValueError(f"the rope {rope} gives angles that are not finite")

@@ -1,0 +1,88 @@
+"""A checkpoint as plain data, free of torch and transformers."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import msgspec
+
+from headrace.bridge.errors import ModelError
+from headrace.bridge.messages import Sampling
+from headrace.engine.checkpoints.architectures import ARCHITECTURES, Architecture
+from headrace.engine.checkpoints.quantization import Quantization
+
+# Takes a short line for people, such as "loading weights: 40%".
+Report = Callable[[str], None]
+Activation = Literal["silu", "gelu_tanh"]
+StoredDtype = Literal["bfloat16", "float16", "float32"]
+
+
+class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What a worker needs to build the decoder."""
+
+    family: str
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    norm_eps: float
+    rope: dict[str, Any]  # transformers' `rope_parameters`: rope_type, rope_theta and the scaling's own keys
+    tied_embeddings: bool
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    activation: Activation = "silu"
+    score_scale: float | None = None  # None: head_dim ** -0.5
+    score_cap: float | None = None
+    logit_cap: float | None = None
+    window: int | None = None
+    window_layers: tuple[int, ...] = ()
+    window_rope: dict[str, Any] | None = None  # for those layers, if it is not `rope`
+    stored_dtype: StoredDtype = "bfloat16"
+    quantization: Quantization | None = None
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.family]
+
+    @property
+    def rotary_dims(self) -> int:
+        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1))
+
+    @property
+    def attention_out_bias(self) -> bool:
+        return self.attention_bias and self.architecture.biases == "all"
+
+    @property
+    def embedding_scale(self) -> float:
+        return math.sqrt(self.hidden_size) if self.architecture.scales_embedding else 1.0
+
+
+class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A tokenizer as transformers has set it up."""
+
+    definition: str  # JSON for `tokenizers.Tokenizer.from_str`
+    chat_template: str | None
+    special_tokens: dict[str, str]  # template variables, such as bos_token
+    required_bos_id: int | None = None  # every text prompt begins with exactly one
+    chatglm_model: bytes | None = None  # ChatGLM3's sentencepiece file; `definition` then only decodes
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    decoder: DecoderSpec
+    tokenizer: TokenizerSpec
+    eos_token_ids: tuple[int, ...]
+    defaults: Sampling  # from generation_config.json
+
+
+def context_length(spec: DecoderSpec, max_model_len: int | None) -> int:
+    if max_model_len and max_model_len > spec.max_positions:
+        raise ModelError(
+            f"max_model_len is {max_model_len}, but the model's context is {spec.max_positions} tokens. Lower it, or "
+            "lengthen the context in config_overrides, with YaRN or with a rope scaling and max_position_embeddings."
+        )
+    return max_model_len or spec.max_positions

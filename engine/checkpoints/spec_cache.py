@@ -1,0 +1,74 @@
+"""Model descriptions kept on disk, so that a warm start needs no transformers. Any fault here is only a miss."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from headrace.engine.cache_folder import cache_folder
+from headrace.engine.checkpoints.folder import NO_OVERRIDES
+from headrace.engine.checkpoints.spec import ModelSpec
+from headrace.sources import source_digest
+
+RECORD_VERSION = 1
+# These decide which folder a hub name stands for.
+HUB_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
+
+
+class _Record(msgspec.Struct, frozen=True):
+    version: int
+    fingerprint: str
+    spec: ModelSpec
+
+
+def load(model: str, overrides: Mapping[str, Any] = NO_OVERRIDES) -> ModelSpec | None:
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        record = msgspec.msgpack.decode(_record_path(model, overrides).read_bytes(), type=_Record)
+        if record.version == RECORD_VERSION and record.fingerprint == fingerprint(Path(record.spec.folder)):
+            return record.spec
+    return None
+
+
+def store(model: str, fingerprint: str, spec: ModelSpec, overrides: Mapping[str, Any] = NO_OVERRIDES) -> None:
+    path = _record_path(model, overrides)
+    draft = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(msgspec.msgpack.encode(_Record(RECORD_VERSION, fingerprint, spec)))
+        draft.replace(path)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def fingerprint(folder: Path) -> str:
+    """Changes with anything that a description of `folder` depends on."""
+    files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    stamps = [(path.name, _stamp(path)) for path in sorted(files) if path.is_file()]
+    sources = source_digest("engine/checkpoints")
+    # In the hub's cache, this file names the snapshot that a model's name stands for.
+    branch = folder.parent.parent / "refs" / "main"
+    commit = branch.read_bytes() if folder.parent.name == "snapshots" and branch.is_file() else b""
+    versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
+    return _digest([stamps, sources, commit, versions])
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    """The change time catches a copy that keeps the size and the modification time."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _record_path(model: str, overrides: Mapping[str, Any]) -> Path:
+    hub_cache = [] if os.path.isabs(model) else [os.environ.get(name) for name in HUB_CACHE_VARIABLES]
+    return cache_folder() / "models" / f"{_digest([model, dict(overrides), hub_cache])}.msgpack"
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]

@@ -1,0 +1,101 @@
+"""Read a folder's tokenizer into plain data. This imports transformers."""
+
+import codecs
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.chatglm import ChatGlmFormat
+from headrace.engine.checkpoints.folder import SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, is_chatglm, read_json
+from headrace.engine.checkpoints.spec import TokenizerSpec
+
+# What ends an assistant's turn, by the start of a family's name. Published configs often leave these out.
+TURN_ENDS = MappingProxyType(
+    {
+        "gemma": ("<end_of_turn>",),
+        "glm": ("<|user|>", "<|observation|>"),
+        "llama": ("<|eot_id|>", "<|eom_id|>"),
+        "phi3": ("<|end|>", "<|im_end|>"),
+        "qwen": ("<|im_end|>",),
+    }
+)
+
+
+def read_tokenizer(folder: Path, family: str) -> tuple[TokenizerSpec, list[int]]:
+    """The tokenizer, and the ids in it that end an answer."""
+    if is_chatglm(folder) and (folder / SENTENCEPIECE).is_file():
+        return _read_chatglm(folder / SENTENCEPIECE)
+    tokenizer = _load(folder)
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    template = tokenizer.chat_template
+    spec = TokenizerSpec(
+        definition=backend.to_str(),
+        chat_template=template.get("default") if isinstance(template, dict) else template,
+        special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+        required_bos_id=tokenizer.bos_token_id if family.startswith("gemma") else None,
+    )
+    turn_ends = [token for stem, tokens in TURN_ENDS.items() if family.startswith(stem) for token in tokens]
+    end_ids = [tokenizer.eos_token_id, *map(backend.token_to_id, turn_ends)]
+    return spec, [token_id for token_id in end_ids if token_id is not None]
+
+
+def _read_chatglm(path: Path) -> tuple[TokenizerSpec, list[int]]:
+    try:
+        model = path.read_bytes()
+        chatglm = ChatGlmFormat(model)
+        definition = chatglm.decoding_tokenizer().to_str()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ModelError(
+            f"{path} is not a sentencepiece model; download it again, or for GLM-4 use a release whose name ends in -hf"
+        ) from error
+    spec = TokenizerSpec(definition=definition, chat_template=None, special_tokens={}, chatglm_model=model)
+    return spec, list(chatglm.stop_ids)
+
+
+def _load(folder: Path) -> Any:
+    remedy = "put a working tokenizer.json there (code that comes with a model is never run)"
+    options = {}
+    if (folder / SENTENCEPIECE).is_file() and not (folder / TOKENIZER).is_file():
+        # These models were trained with a BOS, which transformers adds only if it is told to.
+        options["add_bos_token"] = read_json(folder / TOKENIZER_CONFIG).get("add_bos_token", True)
+    try:
+        with _without_byte_order_marks(folder) as source:
+            tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False, **options)
+    except Exception as error:  # tokenizers raises plain Exception
+        reason = " ".join(str(error).split())[:300]
+        raise ModelError(f"cannot load the tokenizer in {folder} ({reason}); {remedy}") from error
+    if not isinstance(getattr(tokenizer, "backend_tokenizer", None), Tokenizer):
+        raise ModelError(f"the tokenizer in {folder}, {type(tokenizer).__name__}, runs only in transformers; {remedy}")
+    return tokenizer
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """Some editors add one. transformers fails on it in JSON, and in a template it would enter every prompt."""
+    marked = [path for path in folder.iterdir() if path.suffix in (".json", ".jinja") and _is_marked(path)]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="headrace-") as scratch:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(scratch, path.name).write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(scratch, path.name).symlink_to(path.absolute())
+        yield Path(scratch)
+
+
+def _is_marked(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

@@ -1,0 +1,1 @@
+"""The shared engine's process, which serves every caller on its host."""

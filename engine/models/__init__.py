@@ -1,1 +1,0 @@
-"""Checkpoints: finding, describing, loading and running them."""

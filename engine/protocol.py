@@ -1,0 +1,140 @@
+"""What the engine and a worker say to each other. A step is complete in itself, so a worker can be replaced."""
+
+from typing import Literal
+
+import msgspec
+
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.checkpoints.spec import DecoderSpec
+
+
+class Rendezvous(msgspec.Struct, frozen=True, tag=True):
+    """Where rank 0 waits for the other ranks."""
+
+    host: str
+    port: int
+
+
+class DraftModel(msgspec.Struct, frozen=True):
+    name: str
+    folder: str
+    decoder: DecoderSpec
+
+
+class Load(msgspec.Struct, frozen=True, tag=True):
+    settings: EngineSettings
+    folder: str
+    decoder: DecoderSpec
+    max_model_len: int
+    num_blocks: int | None  # the first worker sizes the pool, and its successors keep that size
+    replica: int = 0
+    rank: int = 0
+    host: str = "127.0.0.1"  # the address at which the other ranks reach this one
+    rendezvous: Rendezvous | None = None  # rank 0 gets none, and replies with it
+    host_ranks: int = 1  # how many of this replica's ranks are on this one's host
+    gpu_index: int | None = None  # a cluster's choice; otherwise the settings say
+    draft: DraftModel | None = None
+
+    @property
+    def decoders(self) -> tuple[DecoderSpec, ...]:
+        """Each has a KV pool of the same number of blocks."""
+        return (self.decoder, self.draft.decoder) if self.draft else (self.decoder,)
+
+    @property
+    def host_workers(self) -> int:
+        """How many workers share this host's cores and memory. In a cluster there may be fewer."""
+        return self.host_ranks * self.settings.replicas
+
+
+class Choice(msgspec.Struct, frozen=True, array_like=True):
+    """How one request chooses its tokens, with every default filled in."""
+
+    seed: int
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    num_prompt_tokens: int = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()  # each token at most once; added before the penalties
+    top_logprobs: int | None = None  # with a number, each sample is scored, and so many likeliest tokens with it
+
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+
+class Row(msgspec.Struct, array_like=True):
+    """One sequence's part of a step: compute `token_ids`, the first of which stands at position `start`."""
+
+    # A negative id, ~i, is sample i of the step before, which had not come back when this one was planned.
+    token_ids: list[int]
+    start: int
+    blocks: bytes  # the block table, as native int32
+    choice: Choice
+    num_samples: int = 0  # choose a next token after each of the last so many tokens
+    history: bytes = b""  # with penalties: the `start` tokens before this row, as native int32
+    mask: bytes = b""  # a bit for each allowed token, lowest first, in whole 32-bit words; empty allows all
+    targets: list[int] = []  # the first so many samples are not chosen: these tokens are scored in their place
+    num_drafts: int = 0  # the last so many tokens are guesses
+
+    @property
+    def end(self) -> int:
+        """The position after its last token that is no guess."""
+        return self.start + len(self.token_ids) - self.num_drafts
+
+    @property
+    def draft(self) -> list[int]:
+        return self.token_ids[len(self.token_ids) - self.num_drafts :]
+
+
+class Step(msgspec.Struct, frozen=True, tag=True):
+    rows: list[Row]
+    uses_draft_model: bool = False  # the worker puts that model's guesses in the place of the rows', or fewer
+
+
+class Progress(msgspec.Struct, frozen=True, tag=True):
+    """Sent during a load, and during a long step while the kernels advance."""
+
+    detail: str = ""
+
+
+class Ready(msgspec.Struct, frozen=True, tag=True):
+    device: str
+    kernels: str
+    num_blocks: int
+    block_size: int
+    max_batch_tokens: int
+    max_samples: int  # of one step
+    steps_in_flight: int = 1  # 2 lets the engine plan the next step while this one runs
+    warnings: tuple[str, ...] = ()
+    deterministic: bool = True  # an answer does not depend on its batch
+    draft_cost: float | None = None  # the time of the draft model's step, as a share of the served model's
+
+
+class Score(msgspec.Struct, frozen=True, array_like=True):
+    """From the model's own logits, before bias, penalties, mask and temperature."""
+
+    logprob: float  # of the chosen token, or of the target
+    top_ids: list[int]  # likeliest first, and the lower id first in a tie
+    top_logprobs: list[float]
+
+
+class Sampled(msgspec.Struct, frozen=True, tag=True):
+    token_ids: list[int]  # every sample of the step, in row order; -1 where the logits were not finite
+    scores: list[Score] = []  # for every sample of the rows that have `top_logprobs`, in the same order
+    drafts: list[list[int]] = []  # of every row, if the step used the draft model
+
+
+class Fault(msgspec.Struct, frozen=True, tag=True):
+    """After "memory" in a step the worker lives on; any other fault is its last word."""
+
+    kind: Literal["memory", "model", "crash"]
+    summary: str
+    traceback: str = ""
+
+
+Command = Load | Step
+Reply = Progress | Rendezvous | Ready | Sampled | Fault

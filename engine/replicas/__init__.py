@@ -1,0 +1,1 @@
+"""Placing requests on replicas, and keeping each replica's workers alive."""

@@ -1,0 +1,1 @@
+"""Starting workers on the hosts of a Ray cluster."""

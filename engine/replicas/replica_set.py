@@ -1,0 +1,155 @@
+"""An engine's replicas together: the model that they share, and which of them holds each request."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+
+from headrace.bridge.errors import ErrorRecord, HeadraceError
+from headrace.bridge.messages import EngineStatus
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.checkpoints.describe import describe_model
+from headrace.engine.checkpoints.sharding import check_parallel_size
+from headrace.engine.checkpoints.spec import ModelSpec, Report, context_length
+from headrace.engine.protocol import DraftModel
+from headrace.engine.replicas.draft_model import find_draft_model
+from headrace.engine.replicas.supervisor import Service, Supervisor
+from headrace.engine.requests.input_processor import Intake
+from headrace.engine.requests.request_tracker import Ledger
+from headrace.engine.scheduler.sequence import Sequence
+
+DeviceWait = Callable[[Report], Awaitable[None]]
+
+
+class Fleet:
+    def __init__(
+        self, settings: EngineSettings, ledger: Ledger, report: Report, wait_for_devices: DeviceWait | None
+    ) -> None:
+        self._wait_for_devices = wait_for_devices
+        self._settings = settings
+        self._ledger = ledger
+        self._model: ModelSpec | None = None
+        self._draft: DraftModel | None = None
+        self._intake: Intake | None = None
+        self._finding = asyncio.Lock()
+        self._has_service = asyncio.Event()
+        self.replicas = [Supervisor(index, settings, ledger, self, report) for index in range(settings.replicas)]
+
+    @property
+    def error(self) -> HeadraceError | None:
+        """What new requests get, once every replica has failed."""
+        errors = [replica.error for replica in self.replicas]
+        return errors[0] if all(errors) else None
+
+    @property
+    def num_running(self) -> int:
+        return sum(len(service.scheduler.running) for service in self._services())
+
+    @property
+    def num_slots(self) -> int:
+        ready = (replica.service for replica in self.replicas if replica.state == "ready")
+        return sum(service.scheduler.max_running for service in ready if service)
+
+    @property
+    def num_waiting_tokens(self) -> int:
+        return sum(service.scheduler.waiting.num_tokens for service in self._services())
+
+    async def claim_devices(self, report: Report) -> None:
+        async with self._finding:
+            if self._wait_for_devices:
+                await self._wait_for_devices(report)
+                self._wait_for_devices = None
+
+    async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]:
+        """The model, its context length and its draft model. One replica finds them for all."""
+        async with self._finding:
+            model = self._model or await describe_model(self._settings.model, report, self._settings.config_overrides)
+            context = context_length(model.decoder, self._settings.max_model_len)
+            check_parallel_size(model.decoder, self._settings.tensor_parallel)
+            if self._settings.draft_model and self._settings.speculative_tokens and not self._draft:
+                self._draft = await find_draft_model(self._settings.draft_model, model, report)
+            self._intake = self._intake or await asyncio.to_thread(Intake, model, context)
+            self._model = model
+        return model, context, self._draft
+
+    async def intake(self) -> tuple[Intake, int]:
+        """Waits for the first worker. Also gives the most tokens that every KV pool so far can hold."""
+        while not (self._intake and (services := self._services())):
+            await self._has_service.wait()
+        return self._intake, min(service.pool_tokens for service in services)
+
+    def place(self, sequence: Sequence) -> None:
+        """After `intake`. If no replica is ready, it waits on one that is not."""
+        fitting = [
+            (replica, service)
+            for replica in self.replicas
+            if (service := replica.service) and sequence.max_len - 1 <= service.pool_tokens  # the last is not computed
+        ]
+        replica, service = fitting[0]
+        if len(fitting) > 1:
+            replica, service = min(fitting, key=lambda pair: (_distance(pair[0]), pair[1].affinity.cost(sequence)))
+            service.affinity.remember(sequence)
+        self._ledger.assign(sequence, service.scheduler)
+        replica.wake.set()
+
+    def note_change(self) -> None:
+        """A replica came or went: requests leave those that are down, if another is up."""
+        if self._services():
+            self._has_service.set()
+        elif error := self.error:
+            self._ledger.fail_all(error, lambda ticket: not ticket.is_resumed)
+        if not any(replica.state == "ready" for replica in self.replicas):
+            return
+        for replica in self.replicas:
+            if replica.state != "ready" and replica.service:
+                for sequence in list(replica.service.scheduler.waiting):
+                    if not sequence.is_suspect or replica.state == "failed":  # or it would crash them all in turn
+                        self.place(sequence)
+
+    def give_up(self, replica: Supervisor, error: HeadraceError) -> None:
+        if self.error:
+            self._ledger.fail_all(error)
+        elif replica.service:
+            for sequence in list(replica.service.scheduler.waiting):
+                self._ledger.fail_sequence(sequence, error)
+
+    def status(self) -> list[EngineStatus]:
+        """One for each replica. Requests that are not yet placed count as waiting on the first."""
+        statuses: list[EngineStatus] = []
+        num_unplaced = self._ledger.num_unplaced
+        for replica in self.replicas:
+            scheduler, error = replica.service.scheduler if replica.service else None, replica.error
+            stepper = replica.service.stepper if replica.service else None
+            statuses.append(
+                EngineStatus(
+                    model=self._settings.model,
+                    replica=replica.index,
+                    state=replica.state,
+                    pid=os.getpid(),
+                    detail=replica.detail,
+                    error=ErrorRecord.of(error) if error else None,
+                    running=len(scheduler.running) if scheduler else 0,
+                    waiting=(len(scheduler.waiting) if scheduler else 0) + (0 if statuses else num_unplaced),
+                    kv_blocks_used=scheduler.pool.num_used if scheduler else 0,
+                    kv_blocks_total=scheduler.pool.num_blocks if scheduler else 0,
+                    preemptions=scheduler.num_preemptions if scheduler else 0,
+                    restarts=replica.num_restarts,
+                    deterministic=replica.is_deterministic,
+                    warnings=replica.warnings,
+                    workers=replica.workers,
+                    steps=stepper.num_steps if stepper else 0,
+                    step_requests=stepper.num_rows if stepper else 0,
+                    drafted_tokens=scheduler.num_drafted if scheduler else 0,
+                    accepted_draft_tokens=scheduler.num_accepted if scheduler else 0,
+                )
+            )
+        return statuses
+
+    def _services(self) -> list[Service]:
+        return [replica.service for replica in self.replicas if replica.service]
+
+
+def _distance(replica: Supervisor) -> int:
+    """How far a replica is from running a new request."""
+    if replica.state == "ready":
+        return bool(replica.service and any(sequence.is_suspect for sequence in replica.service.scheduler.implicated))
+    return 3 if replica.state == "failed" else 2

@@ -1,0 +1,44 @@
+"""Which replica gets a request: the least loaded, less what it would save there by a prefix that it has seen."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from headrace.engine.scheduler.scheduler import Scheduler
+from headrace.engine.scheduler.sequence import Sequence
+
+REQUEST_TOKENS = 128  # the load of one open request, in prompt tokens
+MAX_REMEMBERED = 8192
+
+
+class Affinity:
+    """Prefixes lately sent to one replica. Unlike its cache's index, this knows those that still wait."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._seen: OrderedDict[bytes, None] = OrderedDict()
+
+    def cost(self, sequence: Sequence) -> int:
+        scheduler = self._scheduler
+        load = REQUEST_TOKENS * (len(scheduler.running) + len(scheduler.waiting))
+        saved = max((length for length, prefix in self._landmarks(sequence) if prefix in self._seen), default=0)
+        prefilling = sum(running.num_uncomputed for running in scheduler.running)
+        # Prompts ahead on a replica with this prefix are taken to share it, and so to need that much less.
+        backlog = max(0, prefilling - saved) + max(0, scheduler.waiting.num_tokens - saved * len(scheduler.waiting))
+        return load + backlog - saved
+
+    def remember(self, sequence: Sequence) -> None:
+        for _, prefix in self._landmarks(sequence):
+            self._seen[prefix] = None
+            self._seen.move_to_end(prefix)
+        while len(self._seen) > MAX_REMEMBERED:
+            self._seen.popitem(last=False)
+
+    def forget(self) -> None:
+        self._seen.clear()
+
+    def _landmarks(self, sequence: Sequence) -> Iterator[tuple[int, bytes]]:
+        """Prefixes of growing length, each half as long again as the last."""
+        size, num_blocks = self._scheduler.block_size, 1
+        while self._scheduler.prefix_cache and num_blocks * size < len(sequence.token_ids):
+            yield num_blocks * size, sequence.prefix(num_blocks - 1, size)
+            num_blocks += max(1, num_blocks // 2)

@@ -1,0 +1,211 @@
+"""Keeping one replica's workers alive: starting them, replacing them, and telling a crash loop from bad luck."""
+
+import asyncio
+import logging
+import time
+from array import array
+from dataclasses import dataclass
+from typing import NoReturn, Protocol
+
+from headrace.bridge.errors import HeadraceError, ModelError, Unavailable
+from headrace.bridge.messages import EngineState, WorkerStatus
+from headrace.bridge.settings import EngineSettings
+from headrace.engine.checkpoints.spec import ModelSpec, Report
+from headrace.engine.protocol import Choice, DraftModel, Fault, Load, Ready, Row, Step
+from headrace.engine.replicas.launch import RankProcess, launch_locally
+from headrace.engine.replicas.ray.launch import RayLauncher
+from headrace.engine.replicas.routing import Affinity
+from headrace.engine.replicas.stepper import Stepper, with_traceback
+from headrace.engine.replicas.worker_group import Team, WorkerLost
+from headrace.engine.requests.request_tracker import Ledger
+from headrace.engine.scheduler.scheduler import Scheduler
+from headrace.engine.scheduler.speculation.policy import Speculator
+from headrace.engine.scheduler.step_budget import Pace, work_of
+
+logger = logging.getLogger("headrace")
+
+STRIKES_IN_A_LOOP = 3
+FIRST_BACK_OFF_S = 1.0
+MAX_BACK_OFF_S = 15.0
+STABLE_AFTER_S = 30.0
+PROGRESS_EVERY_S = 1.0
+
+
+class Owner(Protocol):
+    async def claim_devices(self, report: Report) -> None: ...
+
+    async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]: ...
+
+    def note_change(self) -> None: ...
+
+    def give_up(self, replica: "Supervisor", error: HeadraceError) -> None: ...
+
+
+@dataclass(frozen=True)
+class Service:
+    """What the first workers settle for the replica's whole life."""
+
+    scheduler: Scheduler
+    stepper: Stepper
+    affinity: Affinity
+    pool_tokens: int
+
+
+class Supervisor:
+    def __init__(self, index: int, settings: EngineSettings, ledger: Ledger, owner: Owner, report: Report) -> None:
+        self.index = index
+        self.state: EngineState = "starting"
+        self.detail = ""
+        self.error: HeadraceError | None = None  # set in the state "failed"
+        self.service: Service | None = None
+        self.workers: tuple[WorkerStatus, ...] = ()
+        self.warnings: tuple[str, ...] = ()
+        self.is_deterministic = True
+        self.num_restarts = 0
+        self.wake = asyncio.Event()
+        self._settings = settings
+        self._ledger = ledger
+        self._owner = owner
+        self._label = f"replica {index}: " if settings.replicas > 1 else ""
+        self._show = report
+        self._shown_stage, self._shown_at = "", 0.0
+        self._launch = RayLauncher(settings, self.report).launch if settings.ray_address else launch_locally
+        self._pace = Pace(settings.stall_timeout)
+        self._num_strikes = 0  # since the last token: losses that no request explains, and requests given up on
+        self._failing_since: float | None = None  # a worker that loads but yields no token does not reset it
+        self._give_up: asyncio.TimerHandle | None = None
+
+    def report(self, line: str) -> None:
+        if self.state == "starting":
+            self.detail = line
+        stage, now = line.partition(":")[0], time.monotonic()
+        if stage != self._shown_stage or now - self._shown_at >= PROGRESS_EVERY_S:
+            self._shown_stage, self._shown_at = stage, now
+            self._show(self._label + line)
+
+    async def run(self) -> NoReturn:
+        while True:
+            try:
+                await self._owner.claim_devices(self.report)
+                async with self._launch(self._settings.tensor_parallel) as processes:
+                    await self._drive(processes)
+            except WorkerLost as loss:
+                self._recover(loss)
+            except ModelError as error:
+                self._recover(WorkerLost(Fault("model", error.message, "\n".join(getattr(error, "__notes__", ())))))
+            except Exception as error:  # no process to be had, or a fault of our own: neither may end the loop
+                logger.exception("%sthe engine could not drive its worker", self._label)
+                self._recover(WorkerLost(Fault("crash", f"{type(error).__name__}: {error}")))
+            await asyncio.sleep(self._back_off_s())
+            self.num_restarts += 1
+
+    async def _drive(self, processes: list[RankProcess]) -> NoReturn:
+        began = time.monotonic()
+        self.workers = tuple(
+            WorkerStatus(rank, "", process.pid, process.host) for rank, process in enumerate(processes)
+        )
+        async with Team(processes, self._pace.silence_limit_s(), self.report, self.wake).connected() as team:
+            model, context, draft = await self._owner.find_model(self.report)  # while the workers import torch
+            num_blocks = self.service.scheduler.pool.num_blocks if self.service else None
+            load = Load(
+                self._settings, model.folder, model.decoder, context, num_blocks, replica=self.index, draft=draft
+            )
+            readies = await team.load(load)
+            await self._probe(team)
+            service = self.service = self.service or self._open_service(readies)
+            self._become_ready(processes, readies, service.pool_tokens)
+            devices = ", ".join(dict.fromkeys(ready.device for ready in readies))
+            seconds, pool = time.monotonic() - began, f"a KV cache of {service.pool_tokens} tokens"
+            self._show(f"{self._label}{self._settings.model} is ready on {devices} after {seconds:.1f} s, with {pool}")
+            stable = asyncio.get_running_loop().call_later(STABLE_AFTER_S, self._clear_strikes)
+            try:
+                await service.stepper.run(team, readies[0], self.wake)
+            finally:
+                stable.cancel()
+
+    async def _probe(self, team: Team) -> None:
+        """A step that belongs to no request, so that a worker which can run nothing gets none blamed."""
+        rows = [Row([0], 0, array("i", [0]).tobytes(), Choice(seed=0), num_samples=1)]
+        began = time.monotonic()
+        team.send(Step(rows))
+        if isinstance(reply := await team.receive(), Fault):
+            raise WorkerLost(reply)
+        self._pace.note_step(work_of(rows), time.monotonic() - began)
+
+    def _open_service(self, readies: list[Ready]) -> Service:
+        settings, first = self._settings, readies[0]
+        num_blocks, block_size = min(ready.num_blocks for ready in readies), first.block_size
+        max_running = min(settings.max_running, first.max_batch_tokens)
+        speculator = Speculator.of(first, settings.speculative_tokens) if settings.speculative_tokens else None
+        scheduler = Scheduler(num_blocks, block_size, max_running, settings.prefix_cache, speculator)
+        stepper = Stepper(scheduler, self._ledger, self._pace, self._clear_strikes)
+        return Service(scheduler, stepper, Affinity(scheduler), num_blocks * block_size)
+
+    def _become_ready(self, processes: list[RankProcess], readies: list[Ready], pool_tokens: int) -> None:
+        self.state, self.detail, self.error = "ready", "", None
+        self.workers = tuple(
+            WorkerStatus(rank, ready.device, process.pid, process.host)
+            for rank, (process, ready) in enumerate(zip(processes, readies, strict=True))
+        )
+        self.warnings = tuple(dict.fromkeys(warning for ready in readies for warning in ready.warnings))
+        if (wanted := self._settings.max_model_len or 0) > pool_tokens:
+            self.warnings += (
+                f"max_model_len is {wanted}, but the KV pool holds {pool_tokens} tokens, so longer requests are "
+                "refused. Raise kv_cache_bytes, gpu_memory_utilization or tensor_parallel.",
+            )
+        self.is_deterministic = all(ready.deterministic for ready in readies)
+        if self._give_up:
+            self._give_up.cancel()
+            self._give_up = None
+        for warning in self.warnings:
+            logger.warning("%s%s", self._label, warning)
+        self._owner.note_change()
+
+    def _clear_strikes(self) -> None:
+        self._num_strikes, self._failing_since = 0, None
+
+    def _recover(self, loss: WorkerLost) -> None:
+        fault = loss.fault
+        self.workers = ()
+        if fault.summary != self.detail or self.state != "failed":
+            what = "cannot load the model" if fault.kind == "model" else "lost the worker"
+            logger.error("%s%s: %s", self._label, what, f"{fault.summary}\n{fault.traceback}".strip())
+        self.detail = fault.summary
+        if loss.stalled:
+            self._pace.note_stall()
+        is_strike = self._is_strike(fault)
+        self._num_strikes += is_strike
+        if fault.kind == "model":
+            self._num_strikes = max(self._num_strikes, STRIKES_IN_A_LOOP)
+            self._become_failed(with_traceback(ModelError(fault.summary), fault))
+        elif is_strike and self._num_strikes >= STRIKES_IN_A_LOOP:
+            message = f"the worker keeps failing: {fault.summary}"
+            self._become_failed(with_traceback(Unavailable(message, retry_after=self._back_off_s()), fault))
+        elif self.service:
+            self.state = "recovering"
+        self._owner.note_change()
+
+    def _is_strike(self, fault: Fault) -> bool:
+        """Takes back the steps in flight. A loss counts unless some request, not yet given up on, may explain it."""
+        if not self.service:
+            return True
+        self.service.affinity.forget()
+        was_idle = not self.service.stepper.in_flight
+        return self.service.stepper.abandon(fault) or was_idle
+
+    def _become_failed(self, error: HeadraceError) -> None:
+        """New requests go elsewhere or fail at once. Those that are open wait a while for the cause to go."""
+        self.state, self.error = "failed", error
+        if not self._give_up:
+            loop = asyncio.get_running_loop()
+            self._failing_since = self._failing_since or loop.time()
+            deadline = self._failing_since + self._settings.recovery_timeout
+            self._give_up = loop.call_at(deadline, self._fail_open_requests, error)
+
+    def _fail_open_requests(self, first_error: HeadraceError) -> None:
+        self._give_up = None
+        self._owner.give_up(self, self.error or first_error)
+
+    def _back_off_s(self) -> float:
+        excess = self._num_strikes - STRIKES_IN_A_LOOP
+        return 0.0 if excess < 0 else min(FIRST_BACK_OFF_S * 2.0 ** min(excess, 8), MAX_BACK_OFF_S)

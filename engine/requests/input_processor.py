@@ -1,0 +1,185 @@
+"""From a request to something that the scheduler can run. It runs on pool threads, never on the loop."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from headrace.bridge.errors import InvalidRequest, PromptTooLong
+from headrace.bridge.formats import ChoiceFormat, RegexFormat
+from headrace.bridge.messages import Accepted, Output, Request, Sampling
+from headrace.engine.checkpoints.spec import ModelSpec
+from headrace.engine.protocol import Choice
+from headrace.engine.requests.output_processor import Echo, Generation
+from headrace.engine.scheduler.sequence import Sequence
+from headrace.engine.text.call_parser import CallParser
+from headrace.engine.text.detokenizer import Detokenizer
+from headrace.engine.text.grammar import Shape, calls_grammar, format_grammar
+from headrace.engine.text.grammar_matcher import Guide, GuideMaker
+from headrace.engine.text.prompts import Prompt, PromptEncoder
+from headrace.engine.text.reasoning import ReasoningSplitter, Thinking
+from headrace.engine.text.thought_limit import ThoughtLimit, thought_budget
+from headrace.engine.text.vocabulary import Vocabulary
+
+Number = TypeVar("Number", int, float)
+
+
+class Intake:
+    def __init__(self, model: ModelSpec, context: int) -> None:
+        self._context = context
+        self._vocab_size = model.decoder.vocab_size
+        self._eos_ids = set(model.eos_token_ids)
+        self._defaults = model.defaults
+        self._encoder = encoder = PromptEncoder(model.tokenizer, self._vocab_size, context)
+        self._vocabulary = Vocabulary(encoder.tokenizer)
+        # llguidance holds the GIL while it indexes a vocabulary, so that is done now, while no stream is open.
+        pool = ThreadPoolExecutor(1, "headrace-vocabulary")
+        self._guides = pool.submit(GuideMaker, encoder.tokenizer, self._vocab_size, self._eos_ids, encoder.markers)
+        pool.shutdown(wait=False)
+
+    def look_up(self, request: Request) -> tuple[Accepted, Output]:
+        """The whole answer to a task that needs no model."""
+        token_ids, text, _ = self._encoder.read(request)
+        if request.task == "detokenize":
+            text = self._encoder.decode(token_ids)
+        return Accepted(request.id, len(token_ids), self._context), Output(request.id, token_ids, text, "stop")
+
+    def read(self, request: Request) -> Prompt:
+        return self._encoder.read(request)
+
+    def prepare(self, request: Request, pool_tokens: int, prompt: Prompt | None = None) -> Generation:
+        sampling, generated = request.sampling, request.generated or []
+        prompt, shape = prompt or self.read(request), Shape.of(sampling)
+        end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos and not shape.is_guided else self._eos_ids)}
+        thought_limit = self._thought_limit(sampling, prompt.thinking)
+        is_guided = shape.is_guided or thought_limit is not None
+        generation = Generation(
+            request_id=request.id,
+            sequence=self._sequence(request, prompt.token_ids, end_ids, pool_tokens, is_guided=is_guided),
+            vocabulary=self._vocabulary,
+            detokenizer=self._detokenizer(request, prompt, shape),
+            end_ids=end_ids,
+            silent_ids=end_ids | self._eos_ids,
+            guide=self._guide(shape, prompt.thinking, sampling.cache_salt) if shape.is_guided else None,
+            splitter=None if prompt.thinking == "none" else ReasoningSplitter(prompt.thinking),
+            thought_limit=thought_limit,
+            parser=self._parser(request, shape) if shape.functions else None,
+        )
+        if sampling.echo and not generated:
+            generation.echo = Echo(prompt.text or self._encoder.decode(prompt.token_ids), sampling.max_tokens == 0)
+        if not generation.begin(generated):
+            raise InvalidRequest("generated: the answer to resume has already ended", param="generated")
+        return generation
+
+    def _sequence(
+        self, request: Request, prompt: list[int], end_ids: set[int], pool_tokens: int, *, is_guided: bool
+    ) -> Sequence:
+        sampling = request.sampling
+        max_len = self._max_len(request, len(prompt), pool_tokens)
+        self._check_ids("stop_token_ids", sampling.stop_token_ids)
+        self._check_ids("logit_bias", sampling.logit_bias)
+        self._check_ids("generated", request.generated or ())
+        return Sequence(
+            prompt + (request.generated or []),
+            self._choice(sampling, len(prompt)),
+            max_len=max_len,
+            min_len=len(prompt) + sampling.min_tokens,
+            early_mask=self._mask_without(end_ids) if sampling.min_tokens else b"",
+            arrival=request.created,
+            priority=request.priority,
+            is_background=request.is_background,
+            salt=(sampling.cache_salt or "").encode(),
+            scores_prompt=sampling.echo and sampling.logprobs and not request.generated,
+            is_guided=is_guided,
+        )
+
+    def _detokenizer(self, request: Request, prompt: Prompt, shape: Shape) -> Detokenizer:
+        encoder = self._encoder
+        continues_prompt = request.messages is None or request.sampling.continue_final_message
+        return Detokenizer(
+            encoder.tokenizer,
+            prompt.token_ids,
+            request.sampling.stop,
+            continues_prompt=continues_prompt,
+            trims_start=encoder.replies_open_with_metadata and not continues_prompt,
+            is_verbatim=not shape.allows_free_text,
+            markers=encoder.markers if shape.is_guided or prompt.thinking != "none" else {},
+        )
+
+    def _thought_limit(self, sampling: Sampling, thinking: Thinking) -> ThoughtLimit | None:
+        budget = thought_budget(sampling)
+        if thinking == "none" or budget is None or budget >= (sampling.max_tokens or self._context):
+            return None
+        if sampling.min_tokens > budget:  # a step takes one mask
+            reason = f"{sampling.min_tokens} is more than the {budget} tokens that reasoning is limited to"
+            raise InvalidRequest(f"min_tokens: {reason}", param="min_tokens")
+        self._check_ids("reasoning_effort", self._encoder.closing_ids)
+        return ThoughtLimit(budget, self._encoder.closing_ids, self._vocab_size)
+
+    def _guide(self, shape: Shape, thinking: Thinking, salt: str | None) -> Guide:
+        maker, style, matchers = self._guides.result(), self._encoder.call_format, {}
+        if shape.functions:
+            try:
+                matchers["tools"] = maker.compile("tools", calls_grammar(shape, style, thinking), salt)
+            except InvalidRequest:
+                matchers["tools"] = maker.compile("tools", calls_grammar(shape.loosened(), style, thinking), salt)
+        if shape.format:
+            matchers["response_format"] = maker.compile("response_format", format_grammar(shape.format, thinking), salt)
+        guide = maker.guide(matchers, is_json=not isinstance(shape.format, RegexFormat | ChoiceFormat))
+        if shape.must_call:
+            guide.narrow_to("tools")
+        return guide
+
+    def _parser(self, request: Request, shape: Shape) -> CallParser:
+        style, names = self._encoder.call_format, [function.name for function in shape.functions]
+        return CallParser(style, names, request.id, may_follow_text=style.may_follow_text and shape.allows_free_text)
+
+    def _max_len(self, request: Request, num_prompt_tokens: int, pool_tokens: int) -> int:
+        sampling, context = request.sampling, self._context
+        limit = min(context, pool_tokens)
+        where = f"the model's context of {context} tokens"
+        if pool_tokens < context:
+            where = f"the KV cache's {pool_tokens} tokens (kv_cache_bytes)"
+        if sampling.max_tokens == 0 and num_prompt_tokens <= limit:
+            return num_prompt_tokens + 1  # a last token is sampled, but never computed
+        if num_prompt_tokens >= limit:
+            param = "prompt" if request.messages is None else "messages"
+            raise PromptTooLong(f"{param}: {num_prompt_tokens} tokens leave no room to answer in {where}", param=param)
+        room = limit - num_prompt_tokens
+        for param, wanted in (("max_tokens", sampling.max_tokens), ("min_tokens", sampling.min_tokens)):
+            if wanted and wanted > room:
+                reason = f"{num_prompt_tokens} prompt tokens and {wanted} more do not fit {where}; at most {room} do"
+                raise PromptTooLong(f"{param}: {reason}", param=param)
+        by_default = room if request.fills_context else min(self._defaults.max_tokens or room, room)
+        return num_prompt_tokens + (sampling.max_tokens or max(by_default, sampling.min_tokens))
+
+    def _choice(self, given: Sampling, num_prompt_tokens: int) -> Choice:
+        defaults = self._defaults
+        return Choice(
+            seed=given.seed or 0,
+            temperature=_first(given.temperature, defaults.temperature, 1.0),
+            top_k=max(_first(given.top_k, defaults.top_k, 0), 0),
+            top_p=_first(given.top_p, defaults.top_p, 1.0),
+            min_p=_first(given.min_p, defaults.min_p, 0.0),
+            repetition_penalty=_first(given.repetition_penalty, defaults.repetition_penalty, 1.0),
+            presence_penalty=given.presence_penalty,
+            frequency_penalty=given.frequency_penalty,
+            num_prompt_tokens=num_prompt_tokens,
+            logit_bias=tuple(given.logit_bias.items()),
+            top_logprobs=given.top_logprobs if given.logprobs else None,
+        )
+
+    def _check_ids(self, param: str, token_ids: Iterable[int]) -> None:
+        for token_id in token_ids:
+            if not 0 <= token_id < self._vocab_size:
+                message = f"{param}: token id {token_id} is outside the vocabulary of {self._vocab_size}"
+                raise InvalidRequest(message, param=param)
+
+    def _mask_without(self, token_ids: set[int]) -> bytes:
+        allowed = (1 << self._vocab_size) - 1 & ~sum(1 << token_id for token_id in token_ids)
+        if not allowed:
+            raise InvalidRequest("stop_token_ids: they leave no token to reach min_tokens with", param="stop_token_ids")
+        return allowed.to_bytes(-(-self._vocab_size // 32) * 4, "little")
+
+
+def _first(given: Number | None, default: Number | None, fallback: Number) -> Number:
+    return given if given is not None else default if default is not None else fallback

@@ -1,0 +1,143 @@
+"""One request's answer: tokens become text, reasoning and tool calls, and these decide when it ends."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from headrace.bridge.messages import Output
+from headrace.bridge.results import FinishReason, Logprob, ToolCallDelta
+from headrace.engine.protocol import Score
+from headrace.engine.scheduler.sequence import Sequence
+from headrace.engine.text.call_parser import CallParser
+from headrace.engine.text.detokenizer import Detokenizer
+from headrace.engine.text.grammar_matcher import Guide
+from headrace.engine.text.logprobs import logprob_of
+from headrace.engine.text.reasoning import ReasoningSplitter
+from headrace.engine.text.thought_limit import ThoughtLimit
+from headrace.engine.text.vocabulary import Vocabulary
+
+
+@dataclass(slots=True)
+class Echo:
+    """The prompt, as it goes out with the first token."""
+
+    text: str
+    is_all: bool  # no token was asked for, so the one that is sampled is dropped
+    logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Generation:
+    request_id: str
+    sequence: Sequence
+    vocabulary: Vocabulary
+    detokenizer: Detokenizer
+    end_ids: set[int]
+    silent_ids: set[int]
+    echo: Echo | None = None
+    guide: Guide | None = None
+    splitter: ReasoningSplitter | None = None
+    thought_limit: ThoughtLimit | None = None
+    parser: CallParser | None = None
+    _closing_mask: bytes = b""
+    _num_tokens: int = 0
+    _num_reasoning_tokens: int = 0
+
+    def push(self, token_id: int, score: Score | None = None) -> Output:
+        """Depends on the tokens alone, so pushing them again rebuilds a lost request's state."""
+        self.note_prompt_scores()
+        echo, self.echo = self.echo, None
+        if echo and echo.is_all:
+            return Output(self.request_id, [], echo.text, "length", self._num_cached, logprobs=tuple(echo.logprobs))
+        output = self._advance(token_id, score)
+        if not output.finish_reason:
+            self._set_mask()
+        if echo:
+            return replace(output, text=echo.text + output.text, logprobs=(*echo.logprobs, *output.logprobs))
+        return output
+
+    def begin(self, generated: list[int]) -> bool:
+        """Catch up with what the caller has already, and mask the next token; false if the answer has ended."""
+        self._limit_thought()
+        if any(self._advance(token_id, None).finish_reason for token_id in generated):
+            return False
+        self._set_mask()
+        return True
+
+    def note_prompt_scores(self) -> None:
+        """Called as each chunk of the prompt is scored, since all of a long one would hold up the loop."""
+        sequence = self.sequence
+        if self.echo and sequence.choice.top_logprobs is not None:
+            logprobs, scores = self.echo.logprobs, sequence.prompt_scores
+            for index in range(len(logprobs), len(scores) + 1):
+                score = scores[index - 1] if index else None
+                logprobs.append(logprob_of(self.vocabulary, sequence.token_ids[index], score))
+
+    @property
+    def _num_cached(self) -> int:
+        return self.sequence.num_cached or 0
+
+    def _set_mask(self) -> None:
+        self.sequence.guide_mask = self._closing_mask or (self.guide.mask() if self.guide else b"")
+
+    def _limit_thought(self) -> None:
+        if not (self.thought_limit and self.splitter):
+            return
+        if self.splitter.is_thinking:
+            is_mid_character = self.detokenizer.is_mid_character
+            self._closing_mask = self.thought_limit.mask(self._num_tokens, is_mid_character=is_mid_character)
+        elif self.splitter.is_over:
+            self.thought_limit, self._closing_mask = None, b""
+            self.sequence.is_guided = self.guide is not None
+
+    def _advance(self, token_id: int, score: Score | None) -> Output:
+        self._num_tokens += 1
+        text, reason = self._read(token_id)
+        reasoning, text = self._split(text, is_last=reason is not None)
+        self._limit_thought()
+        deltas: list[ToolCallDelta] = []
+        if parser := self.parser:
+            text, deltas = parser.push(text)
+            if deltas and self.guide:
+                self.guide.narrow_to("tools")
+            if reason:
+                text += parser.flush()
+            if reason == "stop" and parser.has_whole_calls:
+                reason = "tool_calls"
+        return Output(
+            self.request_id,
+            [token_id],
+            text,
+            reason,
+            self._num_cached,
+            reasoning,
+            tuple(deltas),
+            (logprob_of(self.vocabulary, token_id, score),) if score else (),
+            self.detokenizer.stop_string,
+            self._num_reasoning_tokens,
+        )
+
+    def _read(self, token_id: int) -> tuple[str, FinishReason | None]:
+        sequence, detokenizer = self.sequence, self.detokenizer
+        length = sequence.choice.num_prompt_tokens + self._num_tokens
+        text = ""
+        if token_id not in self.silent_ids:
+            text = detokenizer.push(token_id, may_stop=length >= sequence.min_len)
+        if detokenizer.stopped:
+            return text, "stop"
+        has_ended = token_id in self.end_ids
+        if self.guide and not has_ended:
+            self.guide.push(token_id)
+            has_ended = self.guide.is_finished
+        if has_ended or length >= sequence.max_len:
+            return text + detokenizer.flush(), "stop" if has_ended else "length"
+        return text, None
+
+    def _split(self, text: str, *, is_last: bool) -> tuple[str, str]:
+        if not self.splitter:
+            return "", text
+        reasoning, text = self.splitter.push(text)
+        if self.splitter.was_thinking:
+            self._num_reasoning_tokens = self._num_tokens
+        held_reasoning, held_text = self.splitter.flush() if is_last else ("", "")
+        return reasoning + held_reasoning, text + held_text

@@ -1,0 +1,322 @@
+"""Continuous batching on integers: who runs next, how many tokens, in which blocks.
+
+Prefill, decode, prefix hits, preemption and recovery are all "compute the next n tokens under a budget".
+A plan counts as computed from the moment it is made, so the next may be made before it commits, and a
+request may read blocks that another request fills earlier in the same step.
+Drafts alone count for nothing until they are confirmed, so no plan is made on top of one that has any.
+"""
+
+import bisect
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from headrace.engine.protocol import Row, Sampled, Score
+from headrace.engine.scheduler.block_pool import BlockPool
+from headrace.engine.scheduler.request_queue import WaitingLine
+from headrace.engine.scheduler.sequence import Sequence
+from headrace.engine.scheduler.speculation.policy import Speculator
+from headrace.engine.scheduler.step_budget import LEAST_CHUNK, token_work, work_of
+
+
+@dataclass(slots=True)
+class Plan:
+    budget: int  # tokens still free
+    max_samples: int
+    rows: list[Row] = field(default_factory=list)
+    owners: list[tuple[Sequence, int]] = field(default_factory=list)  # each row's sequence, and its epoch then
+    num_samples: int = 0
+    work: float = math.inf  # still free for prefills
+    has_drafts: bool = False
+    uses_draft_model: bool = False
+
+    @property
+    def has_room(self) -> bool:
+        return self.budget > 0 and self.num_samples < self.max_samples and self.work > 0
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(row.token_ids) for row in self.rows)
+
+
+class Scheduler:
+    """At most one plan is in flight while the next is made, and plans commit in order."""
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        max_running: int,
+        prefix_cache: bool = True,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self.pool = BlockPool(num_blocks)
+        self.block_size = block_size
+        self.max_running = max_running
+        self.prefix_cache = prefix_cache
+        self.running: list[Sequence] = []  # best first
+        self.waiting = WaitingLine()
+        self.implicated: set[Sequence] = set()  # in a step that crashed, and not yet past that point
+        self.num_preemptions = 0
+        self.num_drafted = self.num_accepted = 0  # tokens
+        self._speculator = speculator
+        self._has_drafts_in_flight = False
+
+    def add(self, sequence: Sequence) -> None:
+        """It must fit the pool alone at its greatest length."""
+        self.waiting.add(sequence)
+        if sequence.num_crashes:  # on another replica
+            self.implicated.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.implicated.discard(sequence)
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        else:
+            self._evict(sequence)
+
+    def plan(self, budget: int, max_samples: int | None = None, max_work: float = math.inf) -> Plan | None:
+        """`max_work` bounds a step only if streams are waiting for it."""
+        if self._has_drafts_in_flight:
+            return None
+        plan = Plan(budget, max_samples or budget)
+        if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
+            self._plan_alone(plan, min(suspects))
+        else:
+            self._displace_background()
+            prefilling = self._plan_decodes(plan)
+            if num_decodes := len(plan.rows):
+                plan.work = max(1.0, max_work - work_of(plan.rows))
+            self._plan_prefills(plan, prefilling)
+            if self._speculator and 0 < num_decodes == len(plan.rows) and not self.implicated:
+                self._plan_drafts(plan, self._speculator)
+        return plan if plan.rows else None
+
+    def commit(self, plan: Plan, sampled: Sampled) -> Iterator[tuple[Sequence, int, Score | None]]:
+        """Yield the new tokens one by one. The caller removes a sequence that is done, and gets no more of it."""
+        if plan.has_drafts:
+            self._has_drafts_in_flight = False
+        index = num_scores = 0
+        for number, (row, (sequence, epoch)) in enumerate(zip(plan.rows, plan.owners, strict=True)):
+            draft = sampled.drafts[number] if plan.uses_draft_model else row.draft
+            count = row.num_samples - row.num_drafts + len(draft)
+            samples, scores = sampled.token_ids[index : (index := index + count)], []
+            if row.choice.top_logprobs is not None:
+                scores = sampled.scores[num_scores : (num_scores := num_scores + count)]
+            if epoch != sequence.epoch:
+                continue
+            if sequence.num_crashes and row.end >= sequence.crashed_at:
+                sequence.clear_suspicion()
+                self.implicated.discard(sequence)
+            if row.targets:
+                sequence.prompt_scores += scores[: len(row.targets)]
+            if row.num_drafts:
+                if self._speculator and plan.uses_draft_model:
+                    self._speculator.note_model_draft(sequence, draft, samples)
+                yield from self._verify(sequence, draft, samples, scores)
+            elif count > len(row.targets):
+                sequence.token_ids.append(samples[-1])
+                if sequence.num_computed == row.end:  # otherwise a later plan is waiting for a sample of its own
+                    sequence.pending_sample = None
+                yield sequence, samples[-1], scores[-1] if scores else None
+
+    def blame(self, plans: list[Plan]) -> list[Sequence]:
+        """Note who was in flight at a crash, and return those that have now crashed too often alone."""
+        spans: dict[Sequence, range] = {}
+        for plan in plans:
+            for row, (sequence, epoch) in zip(plan.rows, plan.owners, strict=True):
+                if epoch == sequence.epoch:
+                    spans[sequence] = range(spans.get(sequence, row).start, row.end)
+        is_alone = len({sequence for plan in plans for sequence, _ in plan.owners}) == 1
+        for sequence, span in spans.items():
+            sequence.note_crash(span, is_alone=is_alone)
+        self.implicated.update(spans)
+        return [sequence for sequence in spans if sequence.is_guilty]
+
+    def reset(self) -> None:
+        """The cache is lost, or cannot be trusted. Plans in flight must be dropped."""
+        while self.running:
+            self._send_back(self.running[-1])
+        self.pool.forget_prefixes()
+        self._has_drafts_in_flight = False
+
+    def _displace_background(self) -> None:
+        """Before anything is planned, make room for the best waiting request at the cost of background ones."""
+        if (first := self.waiting.first()) and not first.is_background:
+            while self.running and self.running[-1].is_background and not self._has_room(first, 2):
+                self._preempt(self.running[-1])
+
+    def _has_room(self, sequence: Sequence, spare_blocks: int, cached: Iterable[int] = ()) -> bool:
+        """Each running sequence is left spare blocks to grow into, or the newcomer would be preempted at once."""
+        num_needed = self._num_blocks(sequence) - sum(map(self.pool.is_held, cached))
+        is_within_pool = num_needed + spare_blocks * len(self.running) <= self.pool.num_free
+        return is_within_pool and len(self.running) < self.max_running
+
+    def _plan_decodes(self, plan: Plan) -> list[Sequence]:
+        """Open streams come first. Returns the running sequences that are still in prefill."""
+        prefilling = []
+        for sequence in self.running:  # preemption only shortens the list from its end
+            if sequence.num_uncomputed > 1:
+                prefilling.append(sequence)
+            elif plan.has_room and sequence.length < sequence.max_len and self._grow(sequence):
+                self._add_row(plan, sequence)
+        return prefilling
+
+    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
+        may_admit = True
+        while plan.has_room:
+            newcomer = self.waiting.first() if may_admit else None
+            if newcomer and (not prefilling or newcomer < prefilling[0]):
+                may_admit = self._admit(newcomer)
+                if may_admit:
+                    self._add_row(plan, newcomer)
+            elif prefilling:
+                sequence = prefilling.pop(0)
+                self._adopt(sequence, self._find_cached(sequence))
+                self._add_row(plan, sequence)
+            else:
+                return
+
+    def _plan_drafts(self, plan: Plan, speculator: Speculator) -> None:
+        """Drafts get what is left of the step, and of the pool."""
+        room = min(plan.budget, plan.max_samples - plan.num_samples)
+        drafts = speculator.propose([sequence for sequence, _ in plan.owners], room)
+        for index, draft in drafts.tokens.items():
+            row, (sequence, _) = plan.rows[index], plan.owners[index]
+            while len(sequence.blocks) * self.block_size < row.end + len(draft) and self.pool.num_free:
+                sequence.blocks.append(self.pool.allocate())
+            if draft := draft[: len(sequence.blocks) * self.block_size - row.end]:
+                row.token_ids += draft
+                row.blocks, row.num_drafts, row.num_samples = sequence.blocks.tobytes(), len(draft), 1 + len(draft)
+                plan.has_drafts, plan.uses_draft_model = True, drafts.by_model
+        self._has_drafts_in_flight = plan.has_drafts
+
+    def _verify(
+        self, sequence: Sequence, draft: list[int], samples: list[int], scores: list[Score]
+    ) -> Iterator[tuple[Sequence, int, Score | None]]:
+        """A sample is the plain one as long as every draft before it was right."""
+        epoch, sequence.pending_sample = sequence.epoch, None
+        self.num_drafted += len(draft)
+        for index, token_id in enumerate(samples):
+            sequence.token_ids.append(token_id)
+            yield sequence, token_id, scores[index] if scores else None
+            if epoch != sequence.epoch or index == len(draft) or token_id != draft[index]:
+                break
+            self.num_accepted += 1
+            sequence.num_computed += 1
+            self._publish(sequence)
+        while len(sequence.blocks) * self.block_size >= sequence.num_computed + self.block_size:
+            self.pool.release(sequence.blocks.pop())
+
+    def _plan_alone(self, plan: Plan, suspect: Sequence) -> None:
+        while suspect in self.waiting and not self._admit(suspect):
+            self._preempt(self.running[-1])
+        for other in self.running:
+            if other is not suspect and other.pending_sample is not None:
+                return  # it would share the blame with the step in flight
+        if suspect.length < suspect.max_len and self._grow(suspect):
+            self._add_row(plan, suspect)
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Take blocks for all its tokens at once, so that prefills cannot starve each other of room."""
+        if len(self.running) >= self.max_running:
+            return False
+        cached = self._find_cached(sequence)
+        if not self._has_room(sequence, 1, cached):
+            return False
+        self.waiting.remove(sequence)
+        bisect.insort(self.running, sequence)
+        self._adopt(sequence, cached)
+        if sequence.num_cached is None:
+            sequence.num_cached = min(sequence.num_computed, sequence.choice.num_prompt_tokens)
+        return self._grow(sequence)
+
+    def _num_blocks(self, sequence: Sequence) -> int:
+        return -(-sequence.length // self.block_size)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Give it blocks for all its tokens, taking them from the worst placed; false if that is itself."""
+        while len(sequence.blocks) < self._num_blocks(sequence):
+            if self.pool.num_free:
+                sequence.blocks.append(self.pool.allocate())
+            else:
+                victim = self.running[-1]
+                self._preempt(victim)
+                if victim is sequence:
+                    return False
+        return True
+
+    def _find_cached(self, sequence: Sequence) -> list[int]:
+        """Cached blocks that continue what it has computed."""
+        found = []
+        size = self.block_size
+        if self.prefix_cache:
+            for index in range(sequence.num_computed // size, sequence.num_cacheable // size):
+                block = self.pool.find(sequence.prefix(index, size))
+                if block is None:
+                    break
+                found.append(block)
+        return found
+
+    def _adopt(self, sequence: Sequence, cached: list[int]) -> None:
+        if not cached:
+            return
+        first = sequence.num_computed // self.block_size
+        for index, block in enumerate(cached, first):
+            self.pool.share(block)
+            if index < len(sequence.blocks):
+                self.pool.release(sequence.blocks[index])
+                sequence.blocks[index] = block
+            else:
+                sequence.blocks.append(block)
+        sequence.num_published = first + len(cached)
+        sequence.num_computed = sequence.num_published * self.block_size
+
+    def _add_row(self, plan: Plan, sequence: Sequence) -> None:
+        start = sequence.num_computed
+        end = min(sequence.length, start + int(min(plan.budget, max(LEAST_CHUNK, plan.work / token_work(start)))))
+        targets: list[int] = []
+        if len(sequence.prompt_scores) < sequence.num_scores_wanted:
+            first = max(start, len(sequence.prompt_scores))
+            end = min(end, first + plan.max_samples - plan.num_samples)  # so logits take memory by the chunk
+            targets = sequence.token_ids[first + 1 : end + 1].tolist()
+        sequence.num_computed = end
+        pending = sequence.pending_sample
+        token_ids = sequence.token_ids[start:end].tolist() if pending is None else [~pending]
+        row = Row(token_ids, start, sequence.blocks.tobytes(), sequence.choice, len(targets), targets=targets)
+        if end == sequence.length:
+            row.num_samples += 1
+            row.mask = sequence.early_mask if end < sequence.min_len else sequence.guide_mask
+            sequence.pending_sample = plan.num_samples + len(targets)
+        if row.num_samples and sequence.choice.has_penalties:
+            row.history = sequence.token_ids[:start].tobytes()
+        plan.rows.append(row)
+        plan.owners.append((sequence, sequence.epoch))
+        plan.budget -= end - start
+        plan.work -= (end - start) * token_work(start)
+        plan.num_samples += row.num_samples
+        self._publish(sequence)
+
+    def _publish(self, sequence: Sequence) -> None:
+        if not self.prefix_cache:
+            return
+        num_full = min(sequence.num_computed, len(sequence.token_ids)) // self.block_size
+        for index in range(sequence.num_published, num_full):
+            self.pool.publish(sequence.blocks[index], sequence.prefix(index, self.block_size))
+        sequence.num_published = num_full
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.num_preemptions += 1
+        self._send_back(sequence)
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self._evict(sequence)
+        self.waiting.add(sequence)
+
+    def _evict(self, sequence: Sequence) -> None:
+        del self.running[self.running.index(sequence, bisect.bisect_left(self.running, sequence))]
+        while sequence.blocks:  # last first, so that a prefix outlives its continuations in the cache
+            self.pool.release(sequence.blocks.pop())
+        sequence.num_computed = sequence.num_published = 0
+        sequence.pending_sample = None
+        sequence.epoch += 1

@@ -1,0 +1,111 @@
+"""One request as the scheduler sees it: tokens, and how many of them are computed."""
+
+import hashlib
+from array import array
+from collections.abc import Iterable
+
+from headrace.engine.protocol import Choice, Score
+from headrace.engine.scheduler.speculation.lookup import Lookup
+from headrace.engine.scheduler.speculation.tally import Tally
+
+# Requests go in order of arrival, shifted by these head starts. The order never changes, so nobody starves.
+PRIORITY_STEP_S = 10.0
+PROMPT_TOKEN_S = 0.005
+REPEAT_WEIGHT = 3
+
+
+def order_of(arrival: float, priority: int, num_prompt_tokens: int) -> float:
+    return arrival + priority * PRIORITY_STEP_S + num_prompt_tokens * PROMPT_TOKEN_S
+
+
+class Sequence:
+    def __init__(
+        self,
+        token_ids: Iterable[int],
+        choice: Choice,
+        *,
+        max_len: int,
+        min_len: int = 0,
+        early_mask: bytes = b"",
+        arrival: float = 0.0,
+        priority: int = 0,
+        is_background: bool = False,
+        salt: bytes = b"",
+        scores_prompt: bool = False,
+        is_guided: bool = False,
+    ) -> None:
+        self.token_ids = array("i", token_ids)
+        self.choice = choice
+        self.max_len = max_len  # of prompt and answer together, like min_len
+        self.min_len = min_len
+        self.early_mask = early_mask  # applies until min_len
+        self.is_guided = is_guided  # its next mask follows from its last token, so no step can be planned ahead
+        self.guide_mask = b""  # for its next token; empty allows all
+        self.prompt_scores: list[Score] = []  # of its second token and on; complete before the first sample commits
+        self.num_scores_wanted = choice.num_prompt_tokens - 1 if scores_prompt else 0
+        self.is_background = is_background
+        self.order = is_background, order_of(arrival, priority, choice.num_prompt_tokens)
+
+        self.blocks = array("i")
+        self.num_computed = 0  # counts steps that are planned but not yet committed
+        self.num_published = 0  # blocks
+        self.num_cached: int | None = None  # prompt tokens that came from the prefix cache at its first step
+        self.pending_sample: int | None = None  # where its next token stands among the samples of the step in flight
+        self.epoch = 0  # rises when it loses its blocks, which voids its rows in flight
+
+        self.lookup = Lookup()
+        self.draft_model_tally = Tally()
+        self.num_seen_by_draft_model = 0  # an estimate, for costs alone: the worker knows what it lacks
+
+        self.num_crashes = 0  # of workers that were running it, since it last got further
+        self.num_lone_crashes = 0
+        self.suspicion = 0
+        self.last_crash = range(0)  # the positions that were being computed
+        self.crashed_at = 0  # it is cleared once this many tokens are computed
+        self._root = hashlib.sha256(b"salt" + salt).digest()  # sequences with different salts share no block
+        self._prefixes: list[bytes] = []
+
+    def __lt__(self, other: "Sequence") -> bool:
+        return self.order < other.order
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + (self.pending_sample is not None)
+
+    @property
+    def num_uncomputed(self) -> int:
+        return self.length - self.num_computed
+
+    @property
+    def num_cacheable(self) -> int:
+        """How many tokens may come from the prefix cache: those whose logits nobody needs."""
+        num_scored = len(self.prompt_scores)
+        return num_scored if num_scored < self.num_scores_wanted else len(self.token_ids) - 1
+
+    def note_crash(self, positions: range, *, is_alone: bool) -> None:
+        """A request that causes a crash does so at the same tokens each time, so a crash elsewhere weighs less."""
+        last = self.last_crash
+        is_repeat = not self.num_crashes or (positions.start < last.stop and last.start < positions.stop)
+        self.suspicion += REPEAT_WEIGHT if is_repeat else 1
+        self.num_crashes += 1
+        self.num_lone_crashes += is_alone
+        self.last_crash, self.crashed_at = positions, max(self.crashed_at, positions.stop)
+
+    def clear_suspicion(self) -> None:
+        self.suspicion = self.num_crashes = self.num_lone_crashes = 0
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.suspicion >= 2 * REPEAT_WEIGHT
+
+    @property
+    def is_guilty(self) -> bool:
+        return self.suspicion >= 3 * REPEAT_WEIGHT and self.num_lone_crashes >= 2
+
+    def prefix(self, block_index: int, block_size: int) -> bytes:
+        """A digest of every token up to the end of that block; strong, as a collision would mix up two prompts."""
+        prefixes = self._prefixes
+        while (index := len(prefixes)) <= block_index:
+            tokens = self.token_ids[index * block_size : (index + 1) * block_size]
+            prefixes.append(hashlib.sha256((prefixes[-1] if prefixes else self._root) + tokens.tobytes()).digest())
+        return prefixes[block_index]

@@ -1,0 +1,73 @@
+"""How large a step may be, and how long it may stay silent."""
+
+import math
+import statistics
+from collections import deque
+
+from headrace.engine.protocol import Row
+
+STEP_WORK = 16  # reading the weights, in tokens' worth of arithmetic
+CONTEXT_PER_WORK = 4096  # attending to this many positions costs about one token's linear layers
+SLACK = 2
+FIRST_HOLD_S = 10.0
+MAX_HOLD_S = 3600.0
+MAX_PATIENCE = 64
+GAP_S = 0.25  # how long prefills may make a step that streams are waiting for
+LEAST_CHUNK = 16  # tokens; with fewer, a prefill would spend its time on reading the weights
+
+
+def token_work(position: int) -> float:
+    return 1 + position / CONTEXT_PER_WORK
+
+
+def work_of(rows: list[Row]) -> float:
+    return STEP_WORK + sum(len(row.token_ids) * token_work(row.start) for row in rows)
+
+
+class Pace:
+    def __init__(self, stall_timeout_s: float) -> None:
+        self._stall_timeout_s = stall_timeout_s
+        self._seconds_per_work: deque[float] = deque([0.0], maxlen=3)
+        self._chunk_seconds_per_work: deque[float] = deque(maxlen=4)
+        self._patience = 1
+        self._memory_budget: int | None = None
+        self._hold_s = FIRST_HOLD_S
+        self._grow_at = 0.0
+        self._has_grown = False
+
+    def budget(self, full: int, now: float) -> int:
+        if self._memory_budget is not None and now >= self._grow_at:
+            self._memory_budget = 2 * self._memory_budget if 2 * self._memory_budget < full else None
+            self._grow_at, self._has_grown = now + self._hold_s, True
+        return max(1, min(full // self._patience, self._memory_budget or full))
+
+    def gap_work(self) -> float:
+        """The work that fits between two tokens of a stream. Noise only adds time, so the best recent chunk tells."""
+        seconds = min(self._chunk_seconds_per_work, default=0.0) or statistics.median(self._seconds_per_work)
+        return GAP_S / seconds if seconds else math.inf
+
+    def silence_limit_s(self, work: float = 0.0) -> float:
+        return self._patience * (self._stall_timeout_s + SLACK * work * statistics.median(self._seconds_per_work))
+
+    def note_step(self, work: float, seconds: float, longest_row: int = 1) -> None:
+        self._seconds_per_work.append(seconds / work)
+        if longest_row >= LEAST_CHUNK:
+            self._chunk_seconds_per_work.append(seconds / work)
+
+    def note_stall(self) -> None:
+        """Half the chunk and twice the time. The old timings misled, so the next step alone sets the pace."""
+        self._patience = min(2 * self._patience, MAX_PATIENCE)
+        self._seconds_per_work = deque([max(self._seconds_per_work)], maxlen=3)
+
+    def note_recovered(self) -> None:
+        self._patience = 1
+
+    def note_out_of_memory(self, num_tokens: int, now: float) -> None:
+        """Each failed attempt to grow again doubles the wait for the next."""
+        if self._has_grown:
+            self._hold_s, self._has_grown = min(2 * self._hold_s, MAX_HOLD_S), False
+        self._memory_budget = max(1, num_tokens // 2)
+        self._grow_at = now + self._hold_s
+
+    def note_culprit_found(self) -> None:
+        self._patience, self._memory_budget = 1, None

@@ -1,0 +1,64 @@
+"""The decoder's inputs on a GPU, filled from a packet without allocating or waiting."""
+
+import torch
+from torch import Tensor
+
+from headrace.engine.worker.cuda.packet import Contents, Head, Ragged, aligned, most_carried, packet_words
+from headrace.engine.worker.inputs import Limits, SampleTables
+from headrace.engine.worker.model.decoder import Inputs
+from headrace.kernels.interface import Batch, Count
+
+
+class DeviceInputs:
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        def ints(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=device)
+
+        self._packet = ints(packet_words(limits))
+        self._int64s = self._packet.view(torch.int64)
+        self._tokens = ints(3, aligned(limits.tokens))
+        self._carried = ints(most_carried(limits))
+        self._tables = SampleTables.allocate(limits, ints)
+        head = Head(self._packet, limits, self._tables)
+        token_ids, positions, slots = self._tokens[:, : limits.tokens].unbind()
+        block_tables = ints(limits.rows, limits.table_blocks)
+        batch = Batch(Count(), Count(), positions, slots, head.query_starts, head.context_lens, block_tables)
+        self.inputs = Inputs(token_ids, batch, head.sample_indices, head.sampling)
+
+    def upload(self, pinned: Tensor, contents: Contents, previous_samples: Tensor) -> None:
+        """`pinned` must stay as it is until the GPU has passed this point."""
+        packet, inputs, num_tokens = self._packet, self.inputs, contents.num_tokens
+        packet[: contents.num_words].copy_(pinned[: contents.num_words], non_blocking=True)
+        if contents.num_carried:
+            self._fill_in_carried(contents, previous_samples)
+        tokens = packet[contents.tokens_at : contents.tokens_at + 3 * num_tokens]
+        self._tokens[:, :num_tokens].copy_(tokens.view(3, num_tokens))
+        self._spread(contents.block_tables, inputs.batch.block_tables)
+        self._spread(contents.history, self._tables.history)
+        self._spread(contents.masks, self._tables.masks)
+        self._spread(contents.bias_ids, self._tables.bias_ids)
+        self._spread(contents.biases, self._tables.biases)
+        self.set_counts(num_tokens, contents.num_sequences, contents.num_samples)
+
+    def set_counts(self, num_tokens: int, num_sequences: int, num_samples: int) -> None:
+        self.inputs.batch.tokens.value = num_tokens
+        self.inputs.batch.sequences.value = num_sequences
+        self.inputs.sampling.rows.value = num_samples
+
+    def _fill_in_carried(self, contents: Contents, previous_samples: Tensor) -> None:
+        count = contents.num_carried
+        carried = self._carried[:count]
+        torch.index_select(previous_samples, 0, self._indices(contents.carried_at + 2 * count, count), out=carried)
+        # A failed sample, -1, may be carried here before the engine hears of it. Any real id can stand in.
+        carried.clamp_(min=0)
+        self._packet[: contents.carried_at].index_copy_(0, self._indices(contents.carried_at, count), carried)
+
+    def _spread(self, rows: Ragged, table: Tensor) -> None:
+        """Each row is filled to the longest one's width, with whatever follows it in the packet."""
+        if rows.width:
+            windows = self._packet.unfold(0, rows.width, 1)
+            offsets = self._indices(rows.offsets_at, rows.num_rows).unsqueeze(1).expand(-1, rows.width)
+            torch.gather(windows, 0, offsets, out=table[: rows.num_rows, : rows.width])
+
+    def _indices(self, first_word: int, count: int) -> Tensor:
+        return self._int64s[first_word // 2 : first_word // 2 + count]

@@ -1,0 +1,93 @@
+"""Load a model on a back end and run steps on it."""
+
+from contextlib import nullcontext
+
+from headrace.engine.checkpoints.quantization import check_quantizable
+from headrace.engine.checkpoints.spec import Report
+from headrace.engine.protocol import Load, Ready, Sampled, Step
+from headrace.engine.worker.cpu_executor import CpuExecutor
+from headrace.engine.worker.cuda.executor import CudaExecutor
+from headrace.engine.worker.cuda.memory import GpuMemory
+from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
+from headrace.engine.worker.draft_loading import DraftLoader
+from headrace.engine.worker.executor import Executor, Pending
+from headrace.engine.worker.inputs import LEAST_SAMPLES
+from headrace.engine.worker.loading import load_weights
+from headrace.engine.worker.model.shapes import shapes_of
+from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
+from headrace.engine.worker.ranks import Announce, join_group
+from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.local_copy import find_local_copy
+from headrace.kernels.interface import BLOCK_SIZE
+from headrace.kernels.selftest import checked
+
+
+class Runner:
+    """Keeps nothing from step to step but the KV pool and the last step's samples.
+
+    A step holds at most `ready.max_batch_tokens` tokens, `ready.max_samples` samples and `max_running` rows.
+    """
+
+    def __init__(self, load: Load, report: Report, announce: Announce = lambda meeting: None) -> None:
+        """Among several ranks, rank 0 must `announce` where it waits for the others."""
+        settings, spec = load.settings, load.decoder
+        check_quantizable(spec.quantization, settings.quantization)
+        device = choose_device(load)
+        memory = GpuMemory(device) if device.type == "cuda" else None  # first, so that NCCL's memory counts
+        group = join_group(load, device, announce)
+        folder = find_local_copy(load, report)
+        checkpoint = Checkpoint(folder, report)
+        if memory:
+            memory.check_room(rank_weight_bytes(load, folder, device), settings)
+        else:
+            check_host_room(load, rank_weight_bytes(load, folder, device))
+        group.wait_for_all()  # or one rank's weights would count against another's check
+
+        report("preparing kernels")
+        shapes = shapes_of(
+            spec,
+            max(settings.max_running, LEAST_SAMPLES),
+            rank=load.rank,
+            size=settings.tensor_parallel,
+            int8=bool(settings.quantization),
+        )
+        with memory.needed_for("the self-test") if memory else nullcontext():
+            kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
+        with memory.needed_for("the weights") if memory else nullcontext():
+            model = load_weights(load, kernels, checkpoint, report)
+        draft = DraftLoader(load, load.draft, kernels, memory, report) if load.draft else None
+        self._executor: Executor = (
+            CudaExecutor(load, kernels, model, memory, group, report, can_capture=self.self_test.can_capture)
+            if memory
+            else CpuExecutor(load, kernels, model, group, report)
+        )
+        draft_cost = None
+        if draft:
+            self._executor = drafter = draft.join(self._executor)
+            draft_cost = drafter.measure_cost()
+
+        executor = self._executor
+        self.decoder = executor.decoder
+        self.ready = Ready(
+            device=str(device),
+            kernels=kernels.name,
+            num_blocks=executor.num_blocks,
+            block_size=BLOCK_SIZE,
+            max_batch_tokens=executor.max_batch_tokens,
+            max_samples=len(executor.decoder.sampled),
+            steps_in_flight=executor.steps_in_flight,
+            warnings=(*doubtful_settings(settings, spec, device), *self.self_test.warnings, *executor.warnings),
+            deterministic=self.self_test.is_deterministic,
+            draft_cost=draft_cost,
+        )
+
+    def launch(self, step: Step) -> Pending:
+        """At most `ready.steps_in_flight` steps may be launched and not yet waited for."""
+        return self._executor.launch(step)
+
+    def run(self, step: Step) -> Sampled:
+        return self.launch(step)()
+
+    def progress(self) -> int:
+        """Changes while a step advances. Any thread may ask."""
+        return self._executor.progress()

@@ -1,0 +1,1 @@
+"""Reading weights from a checkpoint, and caching them once packed."""

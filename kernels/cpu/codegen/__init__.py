@@ -1,0 +1,1 @@
+"""The Numba and LLVM primitives that the ops are written in."""

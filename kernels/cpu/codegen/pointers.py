@@ -1,0 +1,149 @@
+"""Typed addresses, and ops: named tuples that Python writes as rows of int64 and native code reads back."""
+
+import operator
+import struct
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import torch
+from llvmlite import ir
+from numba.core import types
+from numba.core.types.containers import BaseTuple
+from numba.core.types.misc import CPointer
+from numba.extending import lower_builtin, models, register_model, type_callable
+from torch import Tensor
+
+from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
+
+
+class Pointer:
+    """In Python, a tensor's address, which keeps the tensor alive. In native code, a C pointer."""
+
+    dtype: ClassVar[torch.dtype]
+
+    def __init__(self, tensor: Tensor | None) -> None:
+        if tensor is not None and not (tensor.dtype == self.dtype and tensor.is_cpu and tensor.is_contiguous()):
+            raise ValueError(
+                f"expected a contiguous {self.dtype} tensor on the CPU, "
+                f"got {tensor.dtype} on {tensor.device} with strides {tensor.stride()}"
+            )
+        self.tensor = tensor
+        self.address = 0 if tensor is None else tensor.data_ptr()
+
+    if TYPE_CHECKING:  # what native code can do with one
+
+        def __add__(self, elements: int) -> Self: ...
+        def __getitem__(self, index: int) -> Any: ...
+        def __setitem__(self, index: int, value: float) -> None: ...
+
+
+class Bytes(Pointer):
+    dtype = torch.uint8
+
+
+class Shorts(Pointer):
+    dtype = torch.int16
+
+
+class Ints(Pointer):
+    dtype = torch.int32
+
+
+class Longs(Pointer):
+    dtype = torch.int64
+
+
+class Floats(Pointer):
+    dtype = torch.float32
+
+
+class Doubles(Pointer):
+    dtype = torch.float64
+
+
+def check_width(width: int, **buffers: Tensor | None) -> None:
+    for name, buffer in buffers.items():
+        if buffer is not None and buffer.shape[1:] != (width,):
+            raise ValueError(f"{name} must be [rows, {width}], not {list(buffer.shape)}")
+
+
+# A subclass, so that pointer arithmetic is not switched on for other users of Numba.
+PointerType: Type = type("PointerType", (CPointer,), {})
+register_model(PointerType)(models.PointerModel)
+
+
+def _pointer_type(kind: type[Pointer]) -> Type:
+    return PointerType(getattr(types, str(kind.dtype).removeprefix("torch.")))
+
+
+def _type_offset(_: Context) -> Any:
+    return lambda left, right: left if isinstance(left, PointerType) and isinstance(right, types.Integer) else None
+
+
+def _emit_offset(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
+    return builder.gep(args[0], [context.cast(builder, args[1], signature.args[1], types.int64)])
+
+
+type_callable(operator.add)(_type_offset)
+lower_builtin(operator.add, PointerType, types.Integer)(_emit_offset)
+
+
+def _caster(kind: type[Pointer]) -> Any:
+    result = _pointer_type(kind)
+
+    def cast_pointer(_: Context, source: Type) -> Definition:
+        def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
+            convert = builder.inttoptr if isinstance(source, types.Integer) else builder.bitcast
+            return convert(args[0], context.get_value_type(result))
+
+        return result(source), emit
+
+    return primitive(cast_pointer)
+
+
+# Each takes an address or another pointer.
+as_bytes, as_shorts, as_ints, as_longs, as_floats, as_doubles = map(
+    _caster, (Bytes, Shorts, Ints, Longs, Floats, Doubles)
+)
+
+
+@primitive
+def is_set(_: Context, pointer: Type) -> Definition:
+    """Whether the pointer was made from a tensor rather than from None."""
+
+    def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
+        return builder.icmp_unsigned("!=", args[0], args[0].type(None))
+
+    return types.boolean(pointer), emit
+
+
+def encode_op(op: tuple[Any, ...]) -> list[int]:
+    """One int64 for each field of a named tuple of pointers, ints and floats."""
+    words = []
+    for value, kind in zip(op, type(op).__annotations__.values(), strict=True):
+        if kind is float:
+            words.append(struct.unpack("q", struct.pack("d", value))[0])
+        else:
+            words.append(int(value) if kind is int else value.address)
+    return words
+
+
+@primitive
+def decode_op(_: Context, op_class: Type, words: Type) -> Definition:
+    """The named tuple that `encode_op` wrote at `words`. Its floats are float32."""
+    scalars = {int: types.int64, float: types.float32}
+    kinds = op_class.instance_class.__annotations__.values()
+    fields = [scalars[kind] if kind in scalars else _pointer_type(kind) for kind in kinds]
+    result = BaseTuple.from_types(fields, op_class.instance_class)
+
+    def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
+        values = []
+        for index, field in enumerate(fields):
+            word = builder.load(builder.gep(args[1], [ir.IntType(64)(index)]))
+            if field == types.float32:
+                word = builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
+            elif field != types.int64:
+                word = builder.inttoptr(word, context.get_value_type(field))
+            values.append(word)
+        return context.make_tuple(builder, result, values)
+
+    return result(op_class, words), emit

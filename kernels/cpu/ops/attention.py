@@ -1,0 +1,175 @@
+"""Paged causal attention with a running softmax.
+
+A task takes one KV head and a few consecutive queries of one sequence. Each query has a row for every head
+that shares the KV head, and tiles of rows fold the context in, one span at a time. Spans are anchored at
+position 0, and a position that a row may not see weighs exactly 0. So a row's arithmetic is the same
+whichever rows share its tile: in prefill, in decode and in any chunking. That also lets neighbours in decode
+form a cohort, which folds in the spans of a prefix that they share together, and so reads them once.
+"""
+
+from typing import NamedTuple
+
+from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
+from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, as_longs
+from headrace.kernels.cpu.ops import span as folding
+from headrace.kernels.cpu.ops.span import (
+    PAGES,
+    SCORES_STRIDE,
+    SPAN,
+    SPAN_BLOCKS,
+    STATES,
+    Context,
+    Scratch,
+    state_floats,
+)
+from headrace.kernels.cpu.target import PANEL, TILE_ROWS
+from headrace.kernels.interface import BLOCK_SIZE
+
+_TASK_ROWS = 48
+_COHORT_ROWS = 12
+
+
+class Attend(NamedTuple):
+    sequences: Longs
+    query_starts: Ints
+    context_lens: Ints
+    block_tables: Ints
+    qkv: Floats
+    cache: Floats
+    out: Floats
+    table_width: int
+    group: int  # query heads for each KV head
+    num_kv_heads: int
+    head_dim: int
+    window: int
+    scale: float
+    soft_cap: float  # 0: none
+
+
+class _Range(NamedTuple):
+    start: int
+    stop: int
+
+
+def scratch_bytes(group: int, head_dim: int) -> int:
+    return 4 * (STATES + max(_TASK_ROWS, group) * (state_floats(head_dim) + head_dim))
+
+
+@inline
+def _task_queries(op: Attend) -> int:
+    return max(1, _TASK_ROWS // op.group)
+
+
+@inline
+def _first_task(op: Attend, sequence: int) -> int:
+    """Leaves each sequence enough tasks, and at most one idle, without a sum over the sequences before it."""
+    start: int = op.query_starts[sequence]
+    return start // _task_queries(op) + sequence
+
+
+@inline
+def count_attend(op: Attend) -> int:
+    return op.num_kv_heads * _first_task(op, op.sequences[0]) if op.sequences[0] else 0
+
+
+@inline
+def _find_sequence(op: Attend, task: int) -> int:
+    low, high = 0, op.sequences[0]
+    while high - low > 1:
+        middle = (low + high) // 2
+        if _first_task(op, middle) <= task:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
+@inline
+def _table(op: Attend, sequence: int) -> Ints:
+    return op.block_tables + sequence * op.table_width
+
+
+@native
+def _shared_positions(op: Attend, sequence: int, most: int) -> int:
+    """In whole spans, how much it shares with the sequence before it, if they may be in one cohort."""
+    if sequence % max(_COHORT_ROWS // op.group, 1) == 0 or sequence >= op.sequences[0]:
+        return 0
+    lengths = op.context_lens + sequence
+    if op.query_starts[sequence + 1] - op.query_starts[sequence - 1] != 2 or max(lengths[-1], lengths[0]) > op.window:
+        return 0
+    own, other = _table(op, sequence), _table(op, sequence - 1)
+    block, limit = 0, min(most, lengths[-1], lengths[0]) // BLOCK_SIZE
+    while block < limit and own[block] == other[block]:
+        block += 1
+    return block // SPAN_BLOCKS * SPAN
+
+
+@inline
+def _cohort(op: Attend, first: int) -> tuple[int, int]:
+    """How many sequences it has, and how many positions they all share."""
+    members, shared = 1, op.table_width * BLOCK_SIZE
+    while True:
+        common = _shared_positions(op, first + members, shared)
+        if common == 0:
+            return members, shared
+        members += 1
+        shared = common
+
+
+@native
+def _fold(
+    op: Attend, scratch: Scratch, cache: Floats, sequence: int, rows: _Range, position: int, advance: int, seen: _Range
+) -> None:
+    """Fold the spans of `seen` into the rows. Their first query is at `position`, and each is `advance` further."""
+    context = Context(cache, _table(op, sequence), op.num_kv_heads * 2 * BLOCK_SIZE * op.head_dim, op.head_dim)
+    for span in range(max(seen.start, position + 1 - op.window) // SPAN * SPAN, seen.stop, SPAN):
+        scores = scratch.scores + -span
+        # What is read next: the following span, or else most likely the next sequence's first.
+        following, left = context.table + (span + SPAN) // BLOCK_SIZE, seen.stop - span - SPAN
+        if left <= 0:
+            successor = min(sequence + 1, op.sequences[0] - 1)
+            following, left = _table(op, successor), max(op.context_lens[successor], 1)
+        for tile in range(rows.start, rows.stop, TILE_ROWS):
+            height, skipped = min(TILE_ROWS, rows.stop - tile), tile - rows.start
+            start = max(span, position + skipped // op.group * advance + 1 - op.window)
+            end = min(span + SPAN, position + (skipped + height - 1) // op.group * advance + 1)
+            if start >= end:
+                continue
+            folding.score(context, scratch, tile, height, start, end, scores)
+            panels_start, panels_end = start // PANEL * PANEL, ceil_div(end, PANEL) * PANEL
+            for row in range(height):
+                own = position + (skipped + row) // op.group * advance
+                state, line = scratch.states + (tile + row) * state_floats(op.head_dim), scores + row * SCORES_STRIDE
+                folding.weigh(line, panels_start, panels_end, own, op.window, op.soft_cap, state, op.head_dim)
+            folding.mix(context, scratch, tile, height, start, end, scores, following, (left - 1) // BLOCK_SIZE)
+
+
+@native
+def run_attend(op: Attend, task: int, memory: Floats) -> None:
+    # Ordered by head, so that a thread finds a prefix that sequences share still in its cache.
+    kv_head, task = divmod(task, _first_task(op, op.sequences[0]))
+    sequence = _find_sequence(op, task)
+    first_token = op.query_starts[sequence] + (task - _first_task(op, sequence)) * _task_queries(op)
+    tokens_left = op.query_starts[sequence + 1] - first_token
+    if tokens_left <= 0 or _shared_positions(op, sequence, SPAN):  # then its cohort's first takes it
+        return
+    members, shared = _cohort(op, sequence)
+    num_queries = max(members, min(tokens_left, _task_queries(op)))
+    group, head_dim, rows, state_size = op.group, op.head_dim, num_queries * op.group, state_floats(op.head_dim)
+    cache, states = op.cache + kv_head * 2 * BLOCK_SIZE * head_dim, memory + STATES
+    scratch = Scratch(memory, as_longs(memory + PAGES), states, states + rows * state_size, rows)
+
+    for row in range(rows):
+        head = (first_token + row // group) * (group + 2) * op.num_kv_heads + kv_head * group + row % group
+        folding.begin_row(op.qkv + head * head_dim, head_dim, op.scale, op.soft_cap, row, scratch)
+    if members == 1:
+        position = op.context_lens[sequence] - tokens_left
+        _fold(op, scratch, cache, sequence, _Range(0, rows), position, 1, _Range(0, position + num_queries))
+    else:
+        _fold(op, scratch, cache, sequence, _Range(0, rows), shared - 1, 0, _Range(0, shared))
+        for member in range(members):
+            own, length = _Range(member * group, (member + 1) * group), op.context_lens[sequence + member]
+            _fold(op, scratch, cache, sequence + member, own, length - 1, 0, _Range(shared, length))
+    for row in range(rows):
+        head = ((first_token + row // group) * op.num_kv_heads + kv_head) * group + row % group
+        folding.finish_row(states + row * state_size, head_dim, op.out + head * head_dim)

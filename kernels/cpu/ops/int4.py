@@ -1,0 +1,155 @@
+"""Group-quantised panels: how they lie in memory, and the loops that widen their codes.
+
+A panel is a run of groups. A group is a header of one word for each of the PANEL outputs, then its columns in quads.
+The word is the scale as a float32, with the zero in low bits that a float16 leaves empty. A quad is LANES words, and
+byte k of word i is for the quad's column k: output i in its low half, and output LANES + i in its high half. So a load
+from k bytes into the quad and two masks give a column's codes, the high ones times 16, with no shift or shuffle.
+
+(code - zero) * scale is exact in float32, and every sum is the tile's chain of FMAs. So a layer gives the same bits
+whether its weights are widened in registers, for a few rows, or a piece at a time into L1, for many.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from numba.core import types
+from numba.core.types.containers import UniTuple
+
+from headrace.kernels.cpu.codegen import emit
+from headrace.kernels.cpu.codegen.emit import FLOATS, WORDS
+from headrace.kernels.cpu.codegen.jit import (
+    Builder,
+    Context,
+    Definition,
+    Type,
+    Value,
+    ceil_div,
+    inline,
+    native,
+    primitive,
+)
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats
+from headrace.kernels.cpu.codegen.vector import VECTOR, Vector, broadcast, fma, store
+from headrace.kernels.cpu.target import LANES, PANEL
+
+Header: TypeAlias = Any  # native code only: the factor and the addend of the low codes, then of the high ones
+
+HEADER_BYTES = 4 * PANEL
+QUAD = 4
+OVERREAD_BYTES = QUAD - 1  # past the last quad
+FEW_ROWS = 4  # their sums and a header fill 16 registers
+_ZERO_BITS = 31
+_PREFETCH_BYTES = 1024
+
+
+@inline
+def group_bytes(group_size: int) -> int:
+    return HEADER_BYTES + group_size * LANES
+
+
+@inline
+def column_offset(column: int) -> int:
+    """From the end of a header to that column's first byte."""
+    return column // QUAD * QUAD * LANES + column % QUAD
+
+
+def _vectors(count: int, source: Type, body: Callable[[Builder, Value], list[Value]]) -> Definition:
+    result = UniTuple(VECTOR, count)
+    return result(source), lambda context, builder, _, args: context.make_tuple(builder, result, body(builder, *args))
+
+
+@primitive
+def _load_header(_: Context, group: Type) -> Definition:
+    def body(builder: Builder, group: Value) -> list[Value]:
+        header = []
+        for side in range(2):
+            words = emit.load(builder, builder.gep(group, [emit.I64(side * 4 * LANES)]), WORDS)
+            scale = builder.bitcast(builder.and_(words, emit.words(~_ZERO_BITS)), FLOATS)
+            zero = builder.and_(words, emit.words(_ZERO_BITS))
+            offset = builder.fmul(builder.sitofp(builder.sub(WORDS(None), zero), FLOATS), scale)
+            header += [builder.fmul(scale, FLOATS([16.0**-side] * LANES)), offset]
+        return header
+
+    return _vectors(4, group, body)
+
+
+@primitive
+def _load_codes(_: Context, step: Type) -> Definition:
+    def body(builder: Builder, step: Value) -> list[Value]:
+        words = emit.load(builder, step, WORDS)
+        return [builder.sitofp(builder.and_(words, emit.words(mask)), FLOATS) for mask in (0x0F, 0xF0)]
+
+    return _vectors(2, step, body)
+
+
+@primitive
+def _prefetch(_: Context, pointer: Type) -> Definition:
+    return types.void(pointer), lambda context, builder, _, args: emit.prefetch(builder, args[0])
+
+
+@inline
+def _widen(step: Bytes, header: Header) -> tuple[Vector, Vector]:
+    low, high = _load_codes(step)
+    return fma(low, header[0], header[1]), fma(high, header[2], header[3])
+
+
+@inline
+def _add_products(x: float, weights: tuple[Vector, Vector], sums: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+    return fma(x, weights[0], sums[0]), fma(x, weights[1], sums[1])
+
+
+@inline
+def _store_step(out: Floats, step: tuple[Vector, Vector]) -> None:
+    store(out, step[0])
+    store(out + LANES, step[1])
+
+
+@native
+def sum_one_row(x: Floats, columns: int, group_size: int, first: Bytes, second: Bytes, sums: Floats) -> None:
+    """Two panels at once, for enough independent sums to hide an FMA's latency. `sums` is [2, PANEL]."""
+    first_sums = second_sums = broadcast(0.0), broadcast(0.0)
+    for _ in range(columns // group_size):
+        first_header, second_header = _load_header(first), _load_header(second)
+        first, second = first + HEADER_BYTES, second + HEADER_BYTES
+        for _ in range(group_size // QUAD):
+            _prefetch(first + _PREFETCH_BYTES)
+            _prefetch(second + _PREFETCH_BYTES)
+            for k in range(QUAD):
+                first_sums = _add_products(x[k], _widen(first + k, first_header), first_sums)
+                second_sums = _add_products(x[k], _widen(second + k, second_header), second_sums)
+            x, first, second = x + QUAD, first + QUAD * LANES, second + QUAD * LANES
+    _store_step(sums, first_sums)
+    _store_step(sums + PANEL, second_sums)
+
+
+@native
+def sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, panel: Bytes, sums: Floats) -> None:
+    """`sums` is [FEW_ROWS, PANEL]. Fewer rows would only wait on their FMAs, so the last one is repeated."""
+    x1, x2, x3 = x + columns, x + min(2, rows - 1) * columns, x + (rows - 1) * columns
+    sums0 = sums1 = sums2 = sums3 = broadcast(0.0), broadcast(0.0)
+    for group in range(columns // group_size):
+        header, panel = _load_header(panel), panel + HEADER_BYTES
+        for first in range(group * group_size, (group + 1) * group_size, QUAD):
+            _prefetch(panel + _PREFETCH_BYTES)
+            for index in range(QUAD):
+                k, weights = first + index, _widen(panel + index, header)
+                sums0, sums1 = _add_products(x[k], weights, sums0), _add_products(x1[k], weights, sums1)
+                sums2, sums3 = _add_products(x2[k], weights, sums2), _add_products(x3[k], weights, sums3)
+            panel = panel + QUAD * LANES
+    _store_step(sums, sums0)
+    _store_step(sums + PANEL, sums1)
+    _store_step(sums + 2 * PANEL, sums2)
+    _store_step(sums + 3 * PANEL, sums3)
+
+
+@native
+def widen_piece(panel: Bytes, group_size: int, start: int, depth: int, ahead: Bytes, out: Floats) -> None:
+    """Write the panel's columns from `start` on as float32 steps, and prefetch as long a piece at `ahead`."""
+    ahead_step = ceil_div(group_bytes(group_size), group_size)
+    for index in range(start // group_size, ceil_div(start + depth, group_size)):
+        group, first = panel + index * group_bytes(group_size), index * group_size
+        header = _load_header(group)
+        for k in range(max(start - first, 0), min(start + depth - first, group_size)):
+            _prefetch(ahead)
+            _store_step(out, _widen(group + HEADER_BYTES + column_offset(k), header))
+            ahead, out = ahead + ahead_step, out + PANEL

@@ -1,0 +1,109 @@
+"""Copying a group-quantised layer into panels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu.codegen.formats import format_index
+from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
+from headrace.kernels.cpu.codegen.pointers import Bytes, Ints, as_ints, as_shorts
+from headrace.kernels.cpu.ops.int4 import HEADER_BYTES, OVERREAD_BYTES, QUAD, column_offset, group_bytes
+from headrace.kernels.cpu.ops.packing import PackedMatrix, pack_biases
+from headrace.kernels.cpu.pages import Arena
+from headrace.kernels.cpu.target import LANES, PANEL
+from headrace.kernels.interface import Int4Weight
+
+
+class PackInt4(NamedTuple):
+    """Fills `width` columns of every zeroed panel, from `first_column` on, with consecutive outputs."""
+
+    codes: Bytes
+    headers: Ints  # [outputs, groups]
+    target: Bytes
+    outputs: int
+    groups: int
+    group_size: int
+    first_column: int
+    width: int
+
+
+def plan_int4_packing(parts: Sequence[Int4Weight], arena: Arena) -> tuple[PackedMatrix, list[PackInt4]]:
+    """An empty matrix and the ops that fill it. The parts, one layer or a gate and its up, share each panel."""
+    _check(parts)
+    (outputs, groups), group_size, order = parts[0].scales.shape, parts[0].group_size, parts[0].order
+    width = PANEL // len(parts)
+    panels = ceil_div(outputs, width)
+    weights = arena.take(panels * groups * group_bytes(group_size) + OVERREAD_BYTES)[:-OVERREAD_BYTES]
+    ops = [
+        PackInt4(
+            Bytes(part.codes.contiguous()),
+            Ints(_headers(part)),
+            Bytes(weights),
+            outputs,
+            groups,
+            group_size,
+            side * width,
+            width,
+        )
+        for side, part in enumerate(parts)
+    ]
+    matrix = PackedMatrix(
+        weights,
+        pack_biases([part.bias for part in parts], panels),
+        format_index(torch.float32),
+        panels,
+        outputs,
+        groups * group_size,
+        gated=len(parts) == 2,
+        group_size=group_size,
+        order=None if order is None else order.to(torch.int32, copy=True).contiguous(),
+    )
+    return matrix, ops
+
+
+def _headers(part: Int4Weight) -> Tensor:
+    return part.scales.half().float().contiguous().view(torch.int32).bitwise_or_(part.zeros)
+
+
+def _check(parts: Sequence[Int4Weight]) -> None:
+    first = parts[0]
+    outputs, columns = len(first.codes), 2 * first.codes.shape[1]
+    if first.group_size < 1 or first.group_size % 32 or columns % first.group_size:
+        raise ValueError(f"a group size must be a multiple of 32 that divides {columns}, not {first.group_size}")
+    groups = (outputs, columns // first.group_size)
+    for part in parts:
+        if part.group_size != first.group_size or not _same_order(part.order, first.order):
+            raise ValueError("the halves of a quantised gated layer must have the same group size and column order")
+        if 0 in groups or (part.codes.shape, part.zeros.shape, part.scales.shape) != (
+            first.codes.shape,
+            groups,
+            groups,
+        ):
+            raise ValueError(f"expected codes of {list(first.codes.shape)}, and zeros and scales of {list(groups)}")
+    if first.order is not None and first.order.shape != (columns,):
+        raise ValueError(f"expected an order of {columns} columns, got {list(first.order.shape)}")
+
+
+def _same_order(left: Tensor | None, right: Tensor | None) -> bool:
+    return left is right if left is None or right is None else torch.equal(left, right)
+
+
+@inline
+def count_pack_int4(op: PackInt4) -> int:
+    return ceil_div(op.outputs, op.width)
+
+
+@native
+def run_pack_int4(op: PackInt4, panel: int) -> None:
+    for index in range(op.groups):
+        group = op.target + (panel * op.groups + index) * group_bytes(op.group_size)
+        for row in range(min(op.width, op.outputs - panel * op.width)):
+            column, stored = op.first_column + row, (panel * op.width + row) * op.groups + index
+            as_ints(group)[column] = op.headers[stored]
+            pairs, shift = op.codes + stored * (op.group_size // 2), column // LANES * 4
+            lane = group + HEADER_BYTES + column % LANES * QUAD
+            for pair in range(op.group_size // 2):
+                both = as_shorts(lane + column_offset(2 * pair))
+                both[0] |= (pairs[pair] & 15 | pairs[pair] >> 4 << 8) << shift

@@ -1,0 +1,215 @@
+"""Linear layers on packed weights, with the bias and the gate applied as the sums leave the tile."""
+
+import math
+from typing import NamedTuple
+
+from headrace.kernels.cpu.codegen.formats import FORMATS
+from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Longs, as_bytes, is_set
+from headrace.kernels.cpu.codegen.tile import define_tile
+from headrace.kernels.cpu.codegen.vector import Vector, fma, load, sigmoid, store_up_to
+from headrace.kernels.cpu.ops import int4
+from headrace.kernels.cpu.ops.int8 import from_int32_bits
+from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
+
+UNGATED, SILU, GELU_TANH = range(3)
+
+# A few rows are bound by memory, and one stream does not fill a core's share of it: they read several
+# panels at once, which also gives them enough independent sums to hide an FMA's latency.
+_MOST_STREAMS = 3 if LANES == 16 else 6
+_STREAM_ARGUMENTS = 1 + _MOST_STREAMS
+_FEW_ROWS = TILE_ROWS // 3
+_STREAM_PREFETCH_BYTES = 2048 if LANES == 16 else 384
+_LONE_PREFETCH_BYTES = 128 * 4 * LANES
+# Many rows are bound by arithmetic: a block of x stays in L2 while a piece of a panel stays in L1.
+_BLOCK_ROWS = 96
+_BLOCK_DEPTH = 768
+_WIDENED_DEPTH = _BLOCK_DEPTH // 2  # a piece of an int4 panel lies there as float32
+_MOST_PANELS = 4  # in a task
+# Rows of x that are a multiple of 4 KiB apart share one set of L1, which may have only 8 ways.
+_ALIASING_INPUTS = 1024
+_ALIASING_TILE_ROWS = min(TILE_ROWS, 7)
+
+_MOST_SUMS = _BLOCK_ROWS * _MOST_PANELS * PANEL
+SCRATCH_BYTES = 4 * (_MOST_SUMS + _WIDENED_DEPTH * PANEL)
+
+_tall_tile = define_tile(TILE_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
+_wide_tile = define_tile(_FEW_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
+
+
+class Linear(NamedTuple):
+    rows: Longs
+    x: Floats
+    out: Floats
+    weights: Bytes
+    bias: Floats  # in the panels' order
+    scales: Floats  # likewise, for int8 panels: x is then pairs of int16, and the sums are int32
+    units: Floats  # of each row of such an x
+    wanted: Bytes  # if set: for each panel, whether to compute it; and then whether that is so for all
+    format: int
+    step_bytes: int
+    group_size: int  # of int4 panels, which are widened to `format`; 0 for dense ones
+    panel_bytes: int
+    panels: int
+    inputs: int
+    outputs: int
+    gate: int  # unless UNGATED, a panel is LANES gate outputs and then the LANES that they gate
+
+
+@inline
+def _panels_per_task(op: Linear) -> int:
+    """A deep block of x outgrows L2, so each piece of it serves several panels while it is there."""
+    if op.rows[0] <= TILE_ROWS or is_set(op.wanted):
+        return 1
+    return min(ceil_div(op.inputs, _BLOCK_DEPTH), _MOST_PANELS)
+
+
+@inline
+def _few_rows(op: Linear) -> int:
+    if is_set(op.wanted) and not op.wanted[op.panels]:
+        return 0
+    return int4.FEW_ROWS if op.group_size else _FEW_ROWS
+
+
+@inline
+def _streams(op: Linear) -> int:
+    rows: int = op.rows[0]
+    if op.group_size:
+        return 2 if rows == 1 else 1
+    return min(TILE_ROWS // rows, _MOST_STREAMS)
+
+
+@inline
+def _panel(op: Linear, index: int) -> Bytes:
+    """Past the end, the last panel again."""
+    return op.weights + min(index, op.panels - 1) * op.panel_bytes
+
+
+@native
+def count_linear(op: Linear) -> int:
+    rows: int = op.rows[0]
+    if 0 < rows <= _few_rows(op):
+        return ceil_div(op.panels, _streams(op))
+    return ceil_div(rows, _BLOCK_ROWS) * ceil_div(op.panels, _panels_per_task(op))
+
+
+@inline
+def _activate(gate: int, x: Vector) -> Vector:
+    if gate == SILU:
+        return x * sigmoid(x)
+    return x * sigmoid(x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
+
+
+@native
+def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats, sums_stride: int) -> None:
+    column = panel * (PANEL if op.gate == UNGATED else LANES)
+    room = op.outputs - column
+    for row in range(rows):
+        left, right = load(sums + row * sums_stride), load(sums + row * sums_stride + LANES)
+        if is_set(op.scales):
+            left = from_int32_bits(left) * op.units[first_row + row] * load(op.scales + panel * PANEL)
+            right = from_int32_bits(right) * op.units[first_row + row] * load(op.scales + panel * PANEL + LANES)
+        if is_set(op.bias):
+            left += load(op.bias + panel * PANEL)
+            right += load(op.bias + panel * PANEL + LANES)
+        out = op.out + (first_row + row) * op.outputs + column
+        if op.gate == UNGATED:
+            store_up_to(out, room, left)
+            store_up_to(out + LANES, room - LANES, right)
+        else:
+            store_up_to(out, room, _activate(op.gate, left) * right)
+
+
+@native
+def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
+    """One panel from each part of the matrix, so that consecutive tasks continue the same streams."""
+    rows, streams = op.rows[0], _streams(op)
+    apart = ceil_div(op.panels, streams)
+    a, b, c = _panel(op, task), _panel(op, task + apart), _panel(op, task + 2 * apart)
+    d, e, f = _panel(op, task + 3 * apart), _panel(op, task + 4 * apart), _panel(op, task + 5 * apart)
+    lead = _STREAM_PREFETCH_BYTES
+    if not op.group_size:
+        _wide_tile(
+            (op.format, rows, op.inputs),
+            (op.x, op.inputs, 1),
+            (op.step_bytes, a, b, c, d, e, f)[:_STREAM_ARGUMENTS],
+            (op.step_bytes, a + lead, b + lead, c + lead, d + lead, e + lead, f + lead),
+            (sums, streams * PANEL, False),
+        )
+    elif rows == 1:
+        int4.sum_one_row(op.x, op.inputs, op.group_size, a, b, sums)
+    else:
+        int4.sum_few_rows(op.x, rows, op.inputs, op.group_size, a, sums)
+    for stream in range(streams):
+        if task + stream * apart < op.panels:
+            _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, streams * PANEL)
+
+
+@native
+def _multiply_piece(
+    op: Linear, x: Floats, rows: int, depth: int, piece: Bytes, next_piece: Bytes, sums: Floats, resume: bool
+) -> None:
+    """Each tile prefetches its share of the next piece, so memory is busy for as long as the arithmetic is."""
+    tiles = ceil_div(rows, TILE_ROWS if op.inputs % _ALIASING_INPUTS else _ALIASING_TILE_ROWS)
+    ahead_step = ceil_div(op.step_bytes, tiles)
+    short, num_taller = divmod(rows, tiles)
+    row = 0
+    for tile in range(tiles):
+        height = short + (tile < num_taller)
+        _tall_tile(
+            (op.format, height, depth),
+            (x + row * op.inputs, op.inputs, 1),
+            (op.step_bytes, piece),
+            (ahead_step, next_piece + tile * depth * ahead_step),
+            (sums + row * PANEL, PANEL, resume),
+        )
+        row += height
+
+
+@native
+def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
+    """A block of rows by a few neighbouring panels."""
+    group, panel_bytes = _panels_per_task(op), op.panel_bytes
+    block, first_panel = divmod(task, ceil_div(op.panels, group))
+    first_panel *= group
+    if is_set(op.wanted) and not op.wanted[first_panel]:
+        return
+    panels = min(group, op.panels - first_panel)
+    blocks = ceil_div(op.rows[0], _BLOCK_ROWS)
+    block_rows = ceil_div(op.rows[0], blocks * TILE_ROWS) * TILE_ROWS
+    first_row = block * block_rows
+    rows = min(block_rows, op.rows[0] - first_row)
+    weights = op.weights + first_panel * panel_bytes
+    in_one_pass = rows <= TILE_ROWS and not op.group_size
+    pieces = 1 if in_one_pass else ceil_div(op.inputs, _WIDENED_DEPTH if op.group_size else _BLOCK_DEPTH)
+    piece_depth = ceil_div(op.inputs, pieces)
+
+    for k in range(0, op.inputs, piece_depth):
+        depth = min(piece_depth, op.inputs - k)
+        x = op.x + first_row * op.inputs + k
+        # Only roughly where an int4 piece lies, which is enough to prefetch it.
+        start, end = k * panel_bytes // op.inputs, (k + depth) * panel_bytes // op.inputs
+        for panel in range(panels):
+            piece = weights + panel * panel_bytes + start
+            if in_one_pass:
+                next_piece = piece + _LONE_PREFETCH_BYTES
+            elif panel + 1 < panels:
+                next_piece = piece + panel_bytes
+            elif k + depth < op.inputs:
+                next_piece = weights + end
+            else:
+                next_piece = weights + panels * panel_bytes
+            if op.group_size:
+                int4.widen_piece(weights + panel * panel_bytes, op.group_size, k, depth, next_piece, sums + _MOST_SUMS)
+                piece = next_piece = as_bytes(sums + _MOST_SUMS)
+            _multiply_piece(op, x, rows, depth, piece, next_piece, sums + panel * rows * PANEL, k > 0)
+    for panel in range(panels):
+        _write_panel(op, first_panel + panel, first_row, rows, sums + panel * rows * PANEL, PANEL)
+
+
+@inline
+def run_linear(op: Linear, task: int, scratch: Floats) -> None:
+    if op.rows[0] <= _few_rows(op):
+        _multiply_few(op, task, scratch)
+    else:
+        _multiply_many(op, task, scratch)

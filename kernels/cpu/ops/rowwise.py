@@ -1,0 +1,159 @@
+"""The kernels that treat each row alone: embedding, norms, curves, and picking rows or columns."""
+
+import math
+from typing import NamedTuple
+
+from headrace.kernels.cpu.codegen.formats import widen_step
+from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, is_set
+from headrace.kernels.cpu.codegen.vector import broadcast, fma, lane_sum, load_up_to, sigmoid, store_up_to
+from headrace.kernels.cpu.target import LANES, PANEL
+
+_TASK_ROWS = 8  # fewer are not worth another thread's cache misses
+
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+
+SCRATCH_BYTES = 4 * PANEL
+GELU = 0.0  # in place of a cap
+
+
+class Embed(NamedTuple):
+    rows: Longs
+    token_ids: Ints
+    out: Floats
+    table: Bytes
+    format: int
+    step_bytes: int
+    vocabulary: int
+    width: int
+    scale: float
+
+
+class Norm(NamedTuple):
+    rows: Longs
+    delta: Floats
+    residual: Floats
+    weight: Floats
+    bias: Floats  # set for a layer norm, and not for an RMS norm
+    out: Floats
+    width: int
+    eps: float
+
+
+class Curve(NamedTuple):
+    rows: Longs
+    x: Floats
+    width: int
+    cap: float
+
+
+class Gather(NamedTuple):
+    rows: Longs
+    indices: Ints
+    x: Floats
+    out: Floats
+    width: int
+
+
+class PickColumns(NamedTuple):
+    rows: Longs
+    order: Ints  # [columns]: of x, or -1 for a zero
+    x: Floats
+    out: Floats
+    width: int
+    columns: int
+
+
+@inline
+def count_row_tasks(rows: Longs) -> int:
+    return ceil_div(rows[0], _TASK_ROWS)
+
+
+@inline
+def task_rows(rows: Longs, task: int) -> range:
+    return range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, rows[0]))
+
+
+@native
+def run_embed(op: Embed, task: int, step: Floats) -> None:
+    for row in task_rows(op.rows, task):
+        token, out = op.token_ids[row], op.out + row * op.width
+        if 0 <= token < op.vocabulary:
+            panel = op.table + token // PANEL * op.width * op.step_bytes
+            for k in range(op.width):
+                widen_step(op.format, panel + k * op.step_bytes, step)
+                out[k] = step[token % PANEL] * op.scale
+        else:  # spoils this row alone, and sampling reports it
+            for k in range(op.width):
+                out[k] = math.nan
+
+
+@native
+def rms_norm(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> None:
+    squares = broadcast(0.0)
+    for i in range(0, width, LANES):
+        values = load_up_to(x + i, width - i, 0.0)
+        squares = fma(values, values, squares)
+    scale = broadcast(1.0 / math.sqrt(lane_sum(squares) / width + eps))
+    for i in range(0, width, LANES):
+        left = width - i
+        store_up_to(out + i, left, load_up_to(x + i, left, 0.0) * scale * load_up_to(weight + i, left, 0.0))
+
+
+@native
+def _layer_norm(x: Floats, op: Norm, out: Floats) -> None:
+    total = broadcast(0.0)
+    for i in range(0, op.width, LANES):
+        total = total + load_up_to(x + i, op.width - i, 0.0)
+    mean = broadcast(lane_sum(total) / op.width)
+    for i in range(0, op.width, LANES):
+        store_up_to(out + i, op.width - i, load_up_to(x + i, op.width - i, 0.0) - mean)
+    rms_norm(out, op.weight, op.width, op.eps, out)
+    for i in range(0, op.width, LANES):
+        left = op.width - i
+        store_up_to(out + i, left, load_up_to(out + i, left, 0.0) + load_up_to(op.bias + i, left, 0.0))
+
+
+@native
+def run_norm(op: Norm, task: int) -> None:
+    for row in task_rows(op.rows, task):
+        residual, delta = op.residual + row * op.width, op.delta + row * op.width
+        if is_set(op.delta):
+            for i in range(0, op.width, LANES):
+                left = op.width - i
+                store_up_to(residual + i, left, load_up_to(residual + i, left, 0.0) + load_up_to(delta + i, left, 0.0))
+        if is_set(op.bias):
+            _layer_norm(residual, op, op.out + row * op.width)
+        else:
+            rms_norm(residual, op.weight, op.width, op.eps, op.out + row * op.width)
+
+
+@native
+def run_curve(op: Curve, task: int) -> None:
+    """Both curves go through the sigmoid, since 1 + tanh(y) = 2 * sigmoid(2y)."""
+    for row in task_rows(op.rows, task):
+        x = op.x + row * op.width
+        for i in range(0, op.width, LANES):
+            values = load_up_to(x + i, op.width - i, 0.0)
+            if op.cap == GELU:
+                values = values * sigmoid(values * fma(values * values, _GELU_CUBIC, _GELU_LINEAR))
+            else:
+                values = fma(sigmoid(values * (2 / op.cap)), 2.0, -1.0) * op.cap
+            store_up_to(x + i, op.width - i, values)
+
+
+@native
+def run_gather(op: Gather, task: int) -> None:
+    for row in task_rows(op.rows, task):
+        source, out = op.x + op.indices[row] * op.width, op.out + row * op.width
+        for i in range(0, op.width, LANES):
+            store_up_to(out + i, op.width - i, load_up_to(source + i, op.width - i, 0.0))
+
+
+@native
+def run_pick_columns(op: PickColumns, task: int) -> None:
+    for row in task_rows(op.rows, task):
+        source, out = op.x + row * op.width, op.out + row * op.columns
+        for column in range(op.columns):
+            out[column] = source[op.order[column]] if op.order[column] >= 0 else 0.0

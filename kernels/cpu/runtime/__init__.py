@@ -1,0 +1,1 @@
+"""Running a table of ops on a pool of threads."""

@@ -1,0 +1,198 @@
+import asyncio
+import os
+import re
+import select
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.describe import describe_model
+from support.checkpoints import CHAT_TEMPLATE, write_tiny_llama
+from support.hub import MockHub
+
+NAME = "owner/model"
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    """Children see empty caches and no hub but this one."""
+    hub = MockHub()
+    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "200")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def repository(hub, tmp_path):
+    """The hub's files: a model in two shards, and some that it does not need."""
+    folder = write_tiny_llama(tmp_path / "source", shards=2)
+    needed = {path.name: path.read_bytes() for path in folder.iterdir()}
+    pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-00001-of-00002.bin"]
+    hub.files = needed | dict.fromkeys([*pickles, "consolidated.safetensors", "modeling.py"], b"unused")
+    return needed
+
+
+def describe(model, report=print, **options):
+    return asyncio.run(describe_model(str(model), report, **options))
+
+
+def children(parent=None):
+    return [child for child in psutil.Process(parent).children() if "describe_child" in " ".join(child.cmdline())]
+
+
+def fetch():
+    """Download alone, which needs no transformers."""
+    script = f"from headrace.engine.checkpoints.download import fetch_snapshot; fetch_snapshot({NAME!r}, print, print)"
+    return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+
+
+def test_a_download_takes_only_what_is_needed_and_a_second_call_starts_no_child(hub, repository, monkeypatch):
+    lines = []
+    with ThreadPoolExecutor(1) as other_thread:
+        spec = other_thread.submit(describe, NAME, lines.append).result()
+    assert sorted(hub.downloads) == sorted(repository)
+    assert {path.name: path.read_bytes() for path in Path(spec.folder).iterdir()} == repository
+    assert (spec.decoder.num_layers, spec.eos_token_ids, spec.tokenizer.chat_template) == (2, (2,), CHAT_TEMPLATE)
+    assert any(re.fullmatch(rf"downloading {NAME}: \d+ of \d+ MB", line) for line in lines)
+
+    monkeypatch.setattr(sys, "executable", "/no/python")
+    assert describe(NAME) == spec
+
+
+def test_the_child_is_python_also_where_the_executable_is_a_web_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "uwsgi"))
+    with pytest.raises(ModelError, match="there is no folder"):
+        describe(tmp_path / "absent")
+
+
+def test_an_interrupted_download_is_completed_and_then_needs_no_network(hub, repository):
+    last_shard = "model-00002-of-00002.safetensors"
+    hub.refusals[last_shard] = (403, "")
+    assert "cannot download" in fetch().stderr
+
+    hub.refusals.clear()
+    hub.downloads.clear()
+    assert (fetch().returncode, hub.downloads) == (0, [last_shard])
+
+    hub.paths.clear()
+    assert (fetch().returncode, hub.paths) == (0, [])
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, repository):
+    hub.files["config.json"] = b'{"model_type": "bert"}'
+    with pytest.raises(ModelError, match="bert"):
+        describe(NAME)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("ending", "refusal", "message"),
+    [
+        (NAME, (404, "RepoNotFound"), "neither a folder nor a model on the hub; check the spelling"),
+        ("config.json", (401, "GatedRepo"), "gated.*HF_TOKEN"),
+    ],
+)
+def test_a_refusal_by_the_hub_names_the_way_out(hub, repository, ending, refusal, message):
+    hub.refusals[ending] = refusal
+    with pytest.raises(ModelError, match=message):
+        describe(NAME)
+
+
+def test_a_repository_without_safetensors_is_refused(hub):
+    hub.files = {"config.json": b"{}", "pytorch_model.bin": b"unused"}
+    with pytest.raises(ModelError, match="safetensors"):
+        describe(NAME)
+
+
+def test_an_index_that_lists_pickles_downloads_none(hub, repository):
+    hub.files["model.safetensors.index.json"] = b'{"weight_map": {"lm_head.weight": "pytorch_model.bin"}}'
+    assert "lists pytorch_model.bin" in fetch().stderr
+    assert "pytorch_model.bin" not in hub.downloads
+
+
+def test_no_network_is_told_apart_from_offline_mode_and_a_bad_name(hub, monkeypatch):
+    hub.close()
+    with pytest.raises(ModelError, match=r"cannot download.*the network"):
+        describe(NAME)
+    with pytest.raises(ModelError, match="neither a folder nor a hub name"):
+        describe("not/a/name")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE"):
+        describe(NAME)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "there is no folder"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "has no tokenizer"),
+    ],
+)
+def test_a_bad_folder_fails_with_its_cause_and_never_reaches_the_hub(hub, tiny_model, tmp_path, damage, message):
+    folder = Path(shutil.copytree(tiny_model, tmp_path / "model"))
+    damage(folder)
+    with pytest.raises(ModelError, match=message):
+        describe(folder)
+    assert hub.paths == []
+
+
+def test_a_child_without_progress_is_killed(hub):
+    hub.may_answer.clear()
+    with pytest.raises(ModelError, match="no progress for 1 s"):
+        describe(NAME, stall_timeout_s=1)
+    assert children() == []
+
+
+def test_a_killed_child_is_a_model_error(hub):
+    hub.may_answer.clear()
+    with pytest.raises(ModelError, match="ended with status -9"):
+        describe(NAME, lambda line: children()[0].kill())
+
+
+def test_cancelling_ends_the_child(hub):
+    async def cancel_in_mid_request():
+        task = asyncio.create_task(describe_model(NAME, print))
+        await asyncio.to_thread(hub.was_asked.wait, 60)
+        (child,) = children()
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return child
+
+    hub.may_answer.clear()
+    assert not asyncio.run(cancel_in_mid_request()).is_running()
+
+
+def test_the_child_ends_with_a_killed_parent_that_imported_no_torch(hub):
+    script = f"""
+import asyncio, sys
+sys.modules.update(torch=None, transformers=None)
+from headrace.engine.checkpoints.describe import describe_model
+asyncio.run(describe_model({NAME!r}, print))
+"""
+    hub.may_answer.clear()
+    with subprocess.Popen([sys.executable, "-P", "-c", script]) as parent:
+        try:
+            assert hub.was_asked.wait(60)
+            (child,) = children(parent.pid)
+            # Readable once the process has ended, whether or not anything reaps the orphan.
+            ended = os.pidfd_open(child.pid)
+        finally:
+            parent.kill()
+    assert select.select([ended], [], [], 60)[0]
+    os.close(ended)

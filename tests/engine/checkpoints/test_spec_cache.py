@@ -1,0 +1,74 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from headrace.engine.checkpoints import spec_cache
+from headrace.engine.checkpoints.inspection import inspect_folder
+from support.sources import copy_package
+
+NAME = "owner/model"
+
+
+@pytest.fixture
+def spec(tiny_model, tmp_path, monkeypatch):
+    """A snapshot in the hub's layout, whose description is in the cache."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    copy_package(tmp_path, monkeypatch)
+    folder = Path(shutil.copytree(tiny_model, tmp_path / "snapshots" / "first"))
+    (tmp_path / "refs").mkdir()
+    (tmp_path / "refs" / "main").write_text("first")
+    spec = inspect_folder(folder)
+    spec_cache.store(NAME, spec_cache.fingerprint(folder), spec)
+    assert spec_cache.load(NAME) == spec
+    return spec
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "snapshots/first/config.json",
+        "snapshots/first/chat_template.jinja",
+        "refs/main",
+        "headrace/engine/checkpoints/families.py",
+    ],
+)
+def test_a_changed_or_new_file_makes_a_miss(spec, tmp_path, path):
+    (tmp_path / path).write_text("changed")
+    assert spec_cache.load(NAME) is None
+
+
+def test_a_removed_file_or_folder_makes_a_miss(spec):
+    os.unlink(f"{spec.folder}/model.safetensors")
+    assert spec_cache.load(NAME) is None
+    shutil.rmtree(spec.folder)
+    assert spec_cache.load(NAME) is None
+
+
+def test_another_transformers_makes_a_miss(spec, monkeypatch):
+    monkeypatch.setattr(spec_cache.metadata, "version", lambda package: "0.1")
+    assert spec_cache.load(NAME) is None
+
+
+def test_other_overrides_have_a_record_of_their_own(spec):
+    assert spec_cache.load(NAME, {"rope_theta": 5}) is None
+    spec_cache.store(NAME, spec_cache.fingerprint(Path(spec.folder)), spec, {"rope_theta": 5})
+    assert spec_cache.load(NAME, {"rope_theta": 5}) == spec_cache.load(NAME) == spec
+
+
+def test_another_hub_cache_makes_a_miss(spec, monkeypatch):
+    monkeypatch.setenv("HF_HOME", "/elsewhere")
+    assert spec_cache.load(NAME) is None
+
+
+def test_a_damaged_record_makes_a_miss(spec, tmp_path):
+    (record,) = (tmp_path / "cache" / "headrace" / "models").iterdir()
+    record.write_bytes(record.read_bytes()[:100])
+    assert spec_cache.load(NAME) is None
+
+
+def test_a_cache_that_cannot_be_written_makes_a_miss(spec, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", f"{spec.folder}/config.json")
+    spec_cache.store(NAME, spec_cache.fingerprint(Path(spec.folder)), spec)
+    assert spec_cache.load(NAME) is None

@@ -1,0 +1,81 @@
+"""What reaches a GPU through a packet equals what the CPU's writer makes of the same step."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from headrace.engine.protocol import Choice
+from headrace.engine.worker.cuda.inputs import DeviceInputs
+from headrace.engine.worker.cuda.packet import PacketWriter, packet_words
+from headrace.engine.worker.inputs import InputWriter, Limits
+from headrace.kernels.interface import MAX_BIASES
+from support.steps import make_row
+
+PENALISED = Choice(seed=1, temperature=0.5, top_k=4, frequency_penalty=0.5, num_prompt_tokens=2)
+BIASED = Choice(seed=4, logit_bias=((7, -100.0), (0, 0.25)), top_logprobs=3)
+LARGEST = Choice(seed=5, presence_penalty=1.0, logit_bias=tuple((id_, id_ / -7) for id_ in range(MAX_BIASES)))
+LIMITS = [Limits(50, 7, 70, 100), Limits(5, 5, 3, 1000), Limits(1, 1, 33, 1)]
+
+
+def random_rows(rng, limits, is_full):
+    """If `is_full`, they take as much room as they can."""
+    rows, num_tokens, num_samples = [], 0, 0
+    while len(rows) < limits.rows and num_tokens < limits.tokens and (is_full or not rows or rng.random() < 0.8):
+        most = min(limits.context, limits.samples - num_samples - (limits.rows - len(rows) - 1))
+        length = (
+            most if is_full else rng.randint(1, min(rng.choice([1, 20]), limits.tokens - num_tokens, limits.context))
+        )
+        start = limits.context - length if is_full else rng.randint(0, limits.context - length)
+        token_ids = rng.choices(range(100), k=length)
+        if is_full or rng.random() < 0.5:
+            token_ids[0] = ~rng.randrange(limits.samples)
+        samples = length if is_full else rng.randint(0, min(length, 9, limits.samples - num_samples))
+        targets = [] if is_full else rng.choices(range(100), k=rng.choice([0, rng.randint(0, samples)]))
+        choice = (
+            LARGEST if is_full else rng.choice([PENALISED, BIASED, Choice(seed=2), Choice(seed=3, temperature=1.0)])
+        )
+        mask = rng.randbytes(4 * (limits.mask_words if is_full else rng.choice([0, 1, 40])))
+        blocks, history = rng.sample(range(1000), 6), rng.choices(range(100), k=start)
+        rows.append(make_row(token_ids, start, blocks, choice, samples, history, mask, targets))
+        num_tokens, num_samples = num_tokens + length, num_samples + samples
+    return rows
+
+
+def live_part(inputs):
+    batch, sampling = inputs.batch, inputs.sampling
+    tokens, sequences, samples = batch.tokens.value, batch.sequences.value, sampling.rows.value
+    fields = [getattr(sampling, field.name) for field in dataclasses.fields(sampling)[1:]]
+    biases = sampling.bias_ids, sampling.biases
+    tensors = [
+        *(field[:tokens] for field in (inputs.token_ids, batch.positions, batch.slots)),
+        batch.query_starts[: sequences + 1],
+        batch.context_lens[:sequences],
+        *(field[:samples] for field in (inputs.sample_indices, *fields) if field.dim() == 1),
+        *(batch.block_tables[row, : -(-batch.context_lens[row] // 16)] for row in range(sequences)),
+        *(sampling.history[row, : sampling.history_lens[row]] for row in range(samples)),
+        *(sampling.masks[row] for row in range(samples) if sampling.has_mask[row]),
+        *(table[row, : sampling.bias_lens[row]] for table in biases for row in range(samples)),
+    ]
+    return [tensor.tolist() for tensor in tensors]
+
+
+@pytest.mark.parametrize("limits", LIMITS, ids=str)
+def test_random_steps_arrive_whole(limits):
+    rng = random.Random(0)
+    packet = torch.empty(packet_words(limits), dtype=torch.int32)
+    writer, arrived = PacketWriter(packet, limits), DeviceInputs(limits, torch.device("cpu"))
+    expected = InputWriter(*dataclasses.astuple(limits))
+    for number in range(100):
+        rows, previous = random_rows(rng, limits, number % 10 == 0), rng.choices(range(-1, 9), k=limits.samples)
+        expected.write(rows, previous)
+        arrived.upload(packet, writer.write(rows), torch.tensor(previous, dtype=torch.int32))
+        assert live_part(arrived.inputs) == live_part(expected.inputs)
+
+
+@pytest.mark.parametrize("limits", LIMITS, ids=str)
+def test_every_input_is_aligned_as_triton_expects(limits):
+    inputs = DeviceInputs(limits, torch.device("cpu")).inputs
+    tensors = [value for part in (inputs, inputs.batch, inputs.sampling) for value in vars(part).values()]
+    assert {tensor.data_ptr() % 16 for tensor in tensors if isinstance(tensor, torch.Tensor)} == {0}

@@ -1,0 +1,266 @@
+"""The real CUDA runner and the interpreted Triton kernels, on the stand-in for a card."""
+
+import gc
+import sys
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+import torch
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.protocol import Choice, Ready, Step
+from headrace.engine.worker import model_runner as runner_module
+from headrace.engine.worker.cuda.graphs import bucket_sizes
+from headrace.engine.worker.cuda.memory import ROUNDING_BYTES_PER_LAYER, SPARE_BYTES
+from headrace.engine.worker.cuda.warm_up import warm_up_steps
+from headrace.engine.worker.inputs import Limits
+from headrace.kernels.selftest import SelfTest
+from support.checkpoints import write_tiny_llama
+from support.cuda_stand_in import stand_in
+from support.steps import load_oracle, make_row, open_runner, oracle_logits, random_prompt, run, run_for_logits
+
+MIB = 1 << 20
+BLOCK_BYTES = 2 * 16 * 16 * 2  # keys and values, tokens, head_dim, float16
+PROMPT = random_prompt(18)
+SEEDED = Choice(seed=5, temperature=1.0, top_p=0.95)
+PASSED = SelfTest((), (), is_deterministic=True, can_capture=True)
+SMALLEST = {"max_running": 1, "max_batch_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    return write_tiny_llama(tmp_path_factory.mktemp("model"), dtype=torch.float16, num_hidden_layers=1, **sizes)
+
+
+def open_on_gpu(model, self_test=PASSED, **options):
+    """With the verdict of a self-test, which has its own tests and is slow under the interpreter."""
+    options = {
+        "device": "auto",
+        "num_blocks": 8,
+        "max_model_len": 48,
+        "max_running": 4,
+        "max_batch_tokens": 24,
+    } | options
+    with mock.patch.object(runner_module, "checked", lambda kernels, shapes, report: (kernels, self_test)):
+        return open_runner(model, **options)
+
+
+def decode_rows(count):
+    return [make_row([7 + index], blocks=[1 + index], choice=SEEDED) for index in range(count)]
+
+
+def pool_bits(runner):
+    """[keys and values, slots, ...]"""
+    (cache,) = runner.decoder._caches
+    return torch.stack([cache.keys.cpu(), cache.values.cpu()]).view(torch.int16)
+
+
+@pytest.fixture(scope="class")
+def card():
+    with stand_in(count=2) as card:
+        yield card
+
+
+@pytest.fixture(scope="class")
+def runner(card, model):
+    return open_on_gpu(model, devices=(1,))
+
+
+class TestSteps:
+    def test_ready_describes_the_gpu(self, runner):
+        assert runner.ready == Ready("cuda:1", "triton", 8, 16, 24, 24, steps_in_flight=2)
+
+    def test_a_mixed_step_gives_transformers_logits(self, runner, model):
+        other = random_prompt(18, seed=1)
+        assert run(runner, make_row(other[:17], blocks=[5, 3], num_samples=0)) == []
+        rows = make_row(other[17:], 17, [5, 3]), make_row([9], 0, [7], num_samples=0), make_row(PROMPT, 0, [4, 0])
+        samples, logits = run_for_logits(runner, *rows)
+        expected = torch.cat([oracle_logits(load_oracle(model), prompt, [0]) for prompt in (other, PROMPT)])
+        torch.testing.assert_close(logits.cpu(), expected, atol=0.05, rtol=0)
+        assert samples == logits.cpu().argmax(-1).tolist()
+
+    def test_graphs_equal_eager_steps_bit_for_bit_in_every_bucket(self, runner, card):
+        def outcome(rows, count):
+            return run(runner, *rows)[:count], runner.decoder.logits[:count].cpu().view(torch.int32).tolist()
+
+        replays = card.num_replays
+        samples, logits = outcome([*decode_rows(3), make_row([1, 2], blocks=[7])], 3)
+        assert card.num_replays == replays
+        launches = card.num_launches
+        for count in (1, 2, 3):
+            assert outcome(decode_rows(count), count) == (samples[:count], logits[:count])
+        assert (card.num_replays, card.num_launches) == (replays + 3, launches)
+
+    def test_padding_writes_nowhere(self, runner):
+        run(runner, *decode_rows(4))
+        runner.decoder._caches[0].keys.fill_(3)
+        runner.decoder._caches[0].values.fill_(3)
+        before = pool_bits(runner)
+        run(runner, *decode_rows(3))
+        changed = (pool_bits(runner) != before).flatten(2).any(2).any(0)
+        assert changed.nonzero().flatten().tolist() == [16, 32, 48]
+
+    @pytest.mark.parametrize("token_ids", [[3], [3, 4]], ids=["graph", "eager"])
+    def test_a_step_makes_one_small_copy_each_way_and_allocates_nothing(self, runner, card, token_ids):
+        card.uploads.clear()
+        card.downloads.clear()
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        allocated = card.allocated_bytes
+        run(runner, make_row(token_ids, blocks=range(1000), choice=Choice(seed=0, presence_penalty=1.0), mask=b"\xff"))
+        assert card.downloads == [4 * runner.ready.max_samples]
+        assert len(card.uploads) == 1
+        assert card.uploads[0] < 2300
+        assert card.peak_bytes == allocated
+
+    def test_the_next_step_is_launched_before_this_one_runs_and_carries_its_sample(self, runner, card):
+        prompt, repeat = PROMPT[:3], Choice(seed=0, presence_penalty=-1000.0, num_prompt_tokens=3)
+        first_step = Step([make_row([7], blocks=[6]), make_row(prompt)])
+        other, token = runner.run(first_step).token_ids
+        (following,) = run(runner, make_row([other], 1, [6]))
+        assert run(runner, make_row([token], 3)) != [token]
+
+        first = runner.launch(first_step)
+        second = runner.launch(Step([make_row([~1], 3, choice=repeat, history=prompt), make_row([~0], 1, [6])]))
+        with pytest.raises(RuntimeError, match="2 were in flight"):
+            runner.launch(first_step)
+        assert first().token_ids == [other, token]
+        assert card.num_queued
+        third = runner.launch(Step([make_row([7], blocks=[6])]))
+        assert (second().token_ids, third().token_ids) == ([token, following], [other])
+
+    def test_masks_reach_their_own_rows_for_one_step(self, runner):
+        plain = run(runner, make_row([5], blocks=[0]), make_row([5], blocks=[1]))
+        rows = make_row([5], blocks=[0]), make_row([5], blocks=[1], mask=(1 << 2).to_bytes(4, "little"))
+        assert run(runner, *rows) == [plain[0], 2] != plain
+        assert run(runner, make_row([5], blocks=[0]), make_row([5], blocks=[1])) == plain
+
+    def test_scores_match_transformers_and_are_the_same_from_a_graph_with_two_steps_in_flight(
+        self, runner, card, model
+    ):
+        prompt, choice = PROMPT[:6], Choice(seed=0, logit_bias=((9, 100.0),), top_logprobs=2)
+        whole = runner.run(Step([make_row([*prompt, 9], choice=choice, num_samples=7, targets=[*prompt[1:], 9])]))
+        assert whole.token_ids == [*prompt[1:], 9, 9]
+        expected = oracle_logits(load_oracle(model), prompt[:1], whole.token_ids).log_softmax(-1)
+        logprobs = [score.logprob for score in whole.scores]
+        assert logprobs == pytest.approx(expected[range(7), whole.token_ids].tolist(), abs=0.05)
+
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        replays, allocated = card.num_replays, card.allocated_bytes
+        first = runner.launch(Step([make_row(prompt, choice=choice, num_samples=6, targets=prompt[1:])]))
+        second = runner.launch(Step([make_row([7], blocks=[6]), make_row([~5], 6, choice=choice)]))
+        assert card.num_queued
+        assert first().scores + second().scores == whole.scores
+        assert (card.num_replays, card.peak_bytes) == (replays + 1, allocated)
+
+    def test_progress_follows_the_card_after_the_last_launch(self, runner):
+        pending = runner.launch(Step([make_row([3, 4])]))
+        launched = runner.progress()
+        assert runner.progress() == launched
+        pending()
+        assert runner.progress() != launched
+
+    def test_a_step_that_runs_out_of_memory_spoils_neither_neighbour(self, runner):
+        steps = [Step([make_row([token])]) for token in (5, 6)]
+        expected = [runner.run(step) for step in steps]
+        before = runner.launch(steps[0])
+        shortage = mock.patch.object(runner.decoder, "forward", side_effect=torch.OutOfMemoryError)
+        with shortage, pytest.raises(torch.OutOfMemoryError):
+            runner.launch(Step([make_row([3, 4])]))
+        after = runner.launch(steps[1])
+        assert [before(), after()] == expected
+
+
+def test_a_failed_capture_runs_eagerly_with_a_warning(model):
+    with stand_in() as card:
+        expected = run(open_on_gpu(model, **SMALLEST), *decode_rows(1))
+        card.capture_error, card.num_replays = "no capture today", 0
+        runner = open_on_gpu(model, **SMALLEST)
+        (warning,) = runner.ready.warnings
+        assert "no capture today" in warning
+        assert torch.cuda.current_stream() is card.default_stream
+        assert (run(runner, *decode_rows(1)), card.num_replays) == (expected, 0)
+
+
+def test_a_kernel_that_waits_within_a_capture_is_named_in_the_warning(model):
+    with stand_in():
+        (warning,) = open_on_gpu(model, kernels="reference", **SMALLEST).ready.warnings
+    assert "not permitted when stream is capturing" in warning
+
+
+def test_a_failed_self_test_shows_in_ready_and_rules_out_graphs(model):
+    with stand_in() as card:
+        runner = open_on_gpu(model, SelfTest((), ("attend is wrong",), False, False), kernels="reference", **SMALLEST)
+        run(runner, *decode_rows(1))
+    assert (runner.ready.warnings, runner.ready.deterministic, card.num_replays) == (("attend is wrong",), False, 0)
+
+
+@pytest.mark.parametrize(
+    ("others_bytes", "room_bytes"), [(0, 3000 * MIB), pytest.param(3000 * MIB, 1000 * MIB, marks=pytest.mark.full)]
+)
+def test_the_pool_fills_the_share_or_else_what_is_free(model, others_bytes, room_bytes):
+    with stand_in(total_bytes=4000 * MIB, others_bytes=others_bytes) as card:
+        runner = open_on_gpu(model, num_blocks=None, gpu_memory_utilization=0.75, **SMALLEST)
+        assert card.graph_bytes
+        held_bytes = card.total_bytes - card.free_bytes - others_bytes
+    assert 0 <= room_bytes - SPARE_BYTES - ROUNDING_BYTES_PER_LAYER - held_bytes < 2 * BLOCK_BYTES
+    assert runner.ready.warnings == ()
+
+
+@pytest.mark.parametrize(("num_blocks", "expected"), [(None, 5), (9, 9)])
+def test_a_given_pool_size_wins_over_the_share(model, num_blocks, expected):
+    options = {"kv_cache_bytes": 6 * BLOCK_BYTES - 1, "gpu_memory_utilization": 0.001, "kernels": "reference"}
+    with stand_in():
+        runner = open_runner(model, device="cuda", num_blocks=num_blocks, **options, **SMALLEST)
+    assert runner.ready.num_blocks == expected
+
+
+@pytest.mark.parametrize(
+    ("card", "settings", "message"),
+    [
+        ({"count": 0}, {}, "ask for a GPU, but torch"),
+        ({"count": 0}, {"device": "auto", "devices": (0,)}, "ask for a GPU, but torch"),
+        ({"count": 2}, {"devices": (2,)}, "names GPU 2, but the last that torch sees is 1"),
+        ({"capability": (7, 5)}, {}, "is sm_75, but the kernels need sm_80"),
+        ({"total_bytes": 32 * MIB + 100}, {}, "too little memory for the weights.* of its 0.03 GiB.*smaller model"),
+        ({}, {"kv_cache_bytes": 1 << 30}, "too little memory for a KV pool of 1073741824 bytes.*lower kv_cache_bytes"),
+        ({}, {"gpu_memory_utilization": 0.1}, "need 0.10 GiB.*allows 0.05 GiB.*Raise gpu_memory_utilization"),
+        ({"total_bytes": 4000 * MIB, "others_bytes": 3950 * MIB}, {}, "0.02 GiB of its 3.91.*End other processes"),
+    ],
+)
+def test_a_gpu_that_will_not_do_is_refused_with_the_cause(model, card, settings, message):
+    with stand_in(**card), pytest.raises(ModelError, match=message):
+        open_runner(model, **{"device": "cuda", "kernels": "reference", "num_blocks": None} | SMALLEST | settings)
+
+
+def test_a_missing_triton_is_named(model):
+    missing = mock.patch.dict(sys.modules, {"headrace.kernels.cuda": None})
+    with stand_in(), missing, pytest.raises(ModelError, match="need Triton"):
+        open_on_gpu(model)
+
+
+@pytest.mark.parametrize("max_rows", [1, 3, 64, 100, 256, 4096])
+def test_buckets_cover_every_batch_with_little_padding(max_rows):
+    sizes = bucket_sizes(max_rows)
+    assert (sizes[0], sizes[-1]) == (1, min(max_rows, 512))
+    assert all(0 < larger - smaller <= min(smaller, 32) for smaller, larger in pairwise(sizes))
+
+
+@pytest.mark.parametrize("limits", [Limits(4096, 256, 8192, 99), Limits(300, 300, 20, 99), Limits(80, 4, 20, 99)])
+def test_the_warm_up_reaches_every_variant_within_the_limits(limits):
+    thresholds = (16, 40, 1024)
+
+    def bands(counts):
+        return {sum(count > threshold for threshold in thresholds) for count in counts}
+
+    steps = [[len(row.token_ids) for row in step.rows] for step in warm_up_steps(limits, thresholds)]
+    assert bands(sum(step) for step in steps if max(step) > 1) == bands(range(2, limits.tokens + 1))
+    assert bands(map(len, steps)) == bands(range(1, limits.rows + 1))
+    assert {len(step) for step in steps if max(step) == 1} >= set(bucket_sizes(limits.rows))
+    assert (max(map(sum, steps)), max(map(len, steps))) == (limits.tokens, limits.rows)
+    samples = [sum(row.num_samples for row in step.rows) for step in warm_up_steps(limits, thresholds)]
+    assert (bands(samples), max(samples)) == (bands(range(1, limits.samples + 1)), limits.samples)
+    assert all(1 <= length <= limits.context for step in steps for length in step)
