@@ -9,27 +9,27 @@ from flask import Blueprint, Response, request
 from headrace.bridge.errors import ErrorRecord, HeadraceError
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport
-from headrace.gateway.auth import require_api_key, run_auth_hooks
-from headrace.gateway.backends import Backend, Backends, choose_model
-from headrace.gateway.batch_routes import add_batch_routes
-from headrace.gateway.body import read_json_object
-from headrace.gateway.completions import answer
-from headrace.gateway.cors import allow_origins
-from headrace.gateway.file_routes import add_file_routes
-from headrace.gateway.job_routes import add_job_routes
-from headrace.gateway.messages_api.routes import add_message_routes, error_response_for_route
-from headrace.gateway.metrics import metrics_response
-from headrace.gateway.native_routes import add_native_routes
-from headrace.gateway.openapi import EVENTS, JSON, build_document, described
-from headrace.gateway.page_routes import add_page_routes, is_page_request
-from headrace.gateway.precedence import give_way_to_the_app
-from headrace.gateway.request_log import log_at_end
-from headrace.gateway.responses import json_response
-from headrace.gateway.responses_api.routes import add_response_routes
-from headrace.gateway.schemas import ChatBody, CompletionBody
-from headrace.gateway.status import cause_of, describe_engines
-from headrace.gateway.token_routes import add_token_routes
-from headrace.gateway.trace import Trace
+from headrace.gateway.api.anthropic.routes import add_message_routes, error_response_for_route
+from headrace.gateway.api.batches.batch_routes import add_batch_routes
+from headrace.gateway.api.batches.file_routes import add_file_routes
+from headrace.gateway.api.native.job_routes import add_job_routes
+from headrace.gateway.api.native.routes import add_native_routes
+from headrace.gateway.api.openai.completions import answer
+from headrace.gateway.api.openai.responses_api.routes import add_response_routes
+from headrace.gateway.api.openai.schemas import ChatBody, CompletionBody
+from headrace.gateway.api.openai.token_routes import add_token_routes
+from headrace.gateway.calls.served_models import Backend, Backends, choose_model
+from headrace.gateway.calls.trace import Trace
+from headrace.gateway.http.auth import require_api_key, run_auth_hooks
+from headrace.gateway.http.body import read_json_object
+from headrace.gateway.http.cors import allow_origins
+from headrace.gateway.http.openapi import EVENTS, JSON, build_document, described
+from headrace.gateway.http.precedence import give_way_to_the_app
+from headrace.gateway.http.request_log import log_at_end
+from headrace.gateway.http.responses import json_response
+from headrace.gateway.monitoring.metrics import metrics_response
+from headrace.gateway.monitoring.page_routes import add_page_routes, is_page_request
+from headrace.gateway.monitoring.status import cause_of, describe_engines
 
 
 def build_blueprint(name: str, backends: Backends, *further: Backends) -> Blueprint:

@@ -15,16 +15,16 @@ from headrace.bridge.results import Chunk, Completion
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport, wait_until_serving
 from headrace.bridge.typed_output import with_parsed
-from headrace.gateway.backends import Backends
+from headrace.gateway.api.native.job_routes import open_job
 from headrace.gateway.blueprint import build_blueprint
-from headrace.gateway.calls import Call, Stream
-from headrace.gateway.disconnects import ClientWatch
-from headrace.gateway.futures import CallbackThreads, CompletionFuture
-from headrace.gateway.job_routes import open_job
-from headrace.gateway.mapping import map_in_order, parse_each
-from headrace.gateway.responses import error_response
-from headrace.gateway.sse import chunk_events, sse_response
-from headrace.gateway.trace import Trace
+from headrace.gateway.calls.call import Call, Stream
+from headrace.gateway.calls.disconnects import ClientWatch
+from headrace.gateway.calls.futures import CallbackThreads, CompletionFuture
+from headrace.gateway.calls.mapping import map_in_order, parse_each
+from headrace.gateway.calls.served_models import Backends
+from headrace.gateway.calls.trace import Trace
+from headrace.gateway.http.responses import error_response
+from headrace.gateway.http.sse import chunk_events, sse_response
 
 if TYPE_CHECKING:
     from headrace.bridge.redis.jobs import Job

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 import headrace
 from headrace.bridge.settings import Settings
 from headrace.cli import main
-from headrace.gateway import server as gateway_server
+from headrace.gateway.serve import server as gateway_server
 from support.checkpoints import write_endless_llama
 from support.servers import (
     Server,

@@ -58,22 +58,22 @@ if TYPE_CHECKING:
     from headrace.bridge.results import Chunk, Completion, Logprob, ToolCall, ToolCallDelta, Usage
     from headrace.client.asynchronous import AsyncClient
     from headrace.client.blocking import Client
-    from headrace.gateway.app import create_app
     from headrace.gateway.extension import Headrace
+    from headrace.gateway.serve.app import create_app
 else:
 
     def __getattr__(name: str) -> object:
         """Names load on first use, so that neither the engine's processes nor a client's import Flask."""
-        homes = {
+        modules = {
             "AsyncClient": "client.asynchronous",
             "Client": "client.blocking",
             "Headrace": "gateway.extension",
             "Job": "bridge.redis.jobs",
-            "create_app": "gateway.app",
+            "create_app": "gateway.serve.app",
         }
         if name in __all__:
-            for home in [homes[name]] if name in homes else ["bridge.errors", "bridge.results"]:
-                module = importlib.import_module(f"{__name__}.{home}")
+            for path in [modules[name]] if name in modules else ["bridge.errors", "bridge.results"]:
+                module = importlib.import_module(f"{__name__}.{path}")
                 if hasattr(module, name):
                     return getattr(module, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -31,12 +31,12 @@ from headrace.bridge.redis.records import decode_job_request
 from headrace.bridge.results import Completion
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport, wait_until_serving
-from headrace.gateway.batch_input import CHAT_ENDPOINT, BadLine, Line, read_batch
-from headrace.gateway.batch_output import answer_line, error_line
-from headrace.gateway.body import READ_BYTES
-from headrace.gateway.completions import whole_answer
-from headrace.gateway.lineup import served_name
-from headrace.gateway.transcript import Transcript
+from headrace.gateway.api.batches.batch_input import CHAT_ENDPOINT, BadLine, Line, read_batch
+from headrace.gateway.api.batches.batch_output import answer_line, error_line
+from headrace.gateway.api.openai.completions import whole_answer
+from headrace.gateway.calls.model_settings import served_name
+from headrace.gateway.calls.transcript import Transcript
+from headrace.gateway.http.body import READ_BYTES
 
 RETRY_PAUSE_S = 0.2
 EXIT_SOME_LINES_FAILED = 3  # click has 1 for an error and 2 for wrong usage

@@ -7,8 +7,8 @@ from typing import BinaryIO
 import msgspec
 
 from headrace.bridge.errors import Conflict
-from headrace.gateway.batch_input import Line, scratch_database
-from headrace.gateway.batch_output import ID_PREFIX, LINE_OPENING
+from headrace.gateway.api.batches.batch_input import Line, scratch_database
+from headrace.gateway.api.batches.batch_output import ID_PREFIX, LINE_OPENING
 
 ID_CHARS = 32
 

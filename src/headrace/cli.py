@@ -14,8 +14,8 @@ from headrace import __version__
 from headrace.bridge.children import module_command
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.settings import EngineSettings, Settings
-from headrace.gateway.lineup import load_lineup
-from headrace.gateway.status import cause_of, describe_engines
+from headrace.gateway.calls.model_settings import load_lineup
+from headrace.gateway.monitoring.status import cause_of, describe_engines
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -99,7 +99,7 @@ def serve(
 
     With several, a request's `model` chooses one, and each has its own GPUs.
     """
-    from headrace.gateway import server
+    from headrace.gateway.serve import server
 
     server.serve(load_lineup(models, flags), server.WebOptions(host, port, workers, worker_class, web_threads))
 

@@ -12,7 +12,7 @@ import headrace
 from headrace import Headrace
 from headrace.bridge.errors import ErrorRecord
 from headrace.bridge.messages import EngineStatus, Sampling
-from headrace.gateway.body import MAX_CONTAINERS, MAX_NESTING
+from headrace.gateway.http.body import MAX_CONTAINERS, MAX_NESTING
 from headrace.testing import ScriptedTransport
 
 CHAT, TEXT = "/llm/v1/chat/completions", "/llm/v1/completions"

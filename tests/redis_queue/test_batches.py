@@ -78,7 +78,7 @@ def test_files(cluster, client, monkeypatch):
     before = cluster.redis.keys()
     with pytest.raises(openai.BadRequestError, match="purpose"):
         client.files.create(file=content, purpose="vision")
-    monkeypatch.setattr("headrace.gateway.upload.MAX_FILE_BYTES", len(content) - 1)
+    monkeypatch.setattr("headrace.gateway.http.upload.MAX_FILE_BYTES", len(content) - 1)
     with pytest.raises(openai.APIStatusError, match="413"):
         client.files.create(file=content, purpose="batch")
     assert not [key for key in cluster.redis.keys() - before if key.startswith("file")]
@@ -110,7 +110,7 @@ def test_validation_names_each_bad_line_and_runs_none(cluster, client, monkeypat
     assert (bad.status, empty.errors.data[0].code) == ("failed", "empty_file")
     assert not cluster.redis.client.exists(f"{cluster.prefix}batch:{bad.id}:lines")
     assert [batch.id for batch in client.batches.list(limit=1)][:2] == [empty.id, bad.id]
-    monkeypatch.setattr("headrace.gateway.batch_routes.MAX_LINES", 1)
+    monkeypatch.setattr("headrace.gateway.api.batches.batch_routes.MAX_LINES", 1)
     assert start(client, [line(1), line(2)]).errors.data[0].code == "too_many_lines"
     assert "4 blank lines" in start(client, [""] * 9).errors.data[0].message
 

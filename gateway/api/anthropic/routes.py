@@ -1,0 +1,67 @@
+"""POST /v1/messages and /v1/messages/count_tokens"""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from flask import Blueprint, Response, request
+from msgspec.structs import replace
+
+from headrace.bridge.errors import HeadraceError, PromptTooLong
+from headrace.bridge.messages import Request
+from headrace.gateway.api.anthropic.errors import describe_error
+from headrace.gateway.api.anthropic.output import MessageWriter
+from headrace.gateway.api.anthropic.schemas import CountBody, MessageBody
+from headrace.gateway.api.common.answer_parts import ending_of
+from headrace.gateway.calls.call import Call, Stream, num_prompt_tokens
+from headrace.gateway.calls.disconnects import ClientWatch
+from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.server_checks import ServerChecks
+from headrace.gateway.http.body import read_json_object
+from headrace.gateway.http.openapi import EVENTS, JSON, described
+from headrace.gateway.http.responses import error_response, json_response
+from headrace.gateway.http.sse import event_stream
+
+
+def add_message_routes(blueprint: Blueprint, served: Callable[[], list[Backend]], checks: ServerChecks) -> None:
+    def read_body() -> dict[str, Any]:
+        checks.check_worker_class(request.environ)
+        return read_json_object(served()[0].settings.max_body_bytes)
+
+    @blueprint.post("/v1/messages")
+    @described("Answer in the format of Anthropic's Messages", MessageBody, replies=(JSON, EVENTS))
+    def create_message() -> Response:
+        body = MessageBody.parse(read_body())
+        backend, chat = choose_model(served(), body.model), body.to_request()
+        with body.own_names():
+            try:
+                return _answer(backend, body, chat)
+            except PromptTooLong:
+                # Clients must send a limit, and send one meant for far longer contexts. The context is the limit then.
+                unlimited = replace(chat.sampling, max_tokens=None)
+                return _answer(backend, body, replace(chat, id=f"{chat.id}0", sampling=unlimited, fills_context=True))
+
+    @blueprint.post("/v1/messages/count_tokens")
+    @described("Count the tokens of a message's prompt", CountBody)
+    def count_message_tokens() -> Response:
+        body = CountBody.parse(read_body())
+        transport, lookup = choose_model(served(), body.model).transport, body.to_lookup()
+        with body.own_names():
+            usage = Call(transport, lookup, ClientWatch.current()).completion().usage
+        return json_response({"input_tokens": usage.prompt_tokens})
+
+
+def error_response_for_route(error: HeadraceError) -> Response:
+    """In Anthropic's shape on these routes, even if the view never ran, and in OpenAI's on any other."""
+    response = error_response(error)
+    if (request.endpoint or "").rpartition(".")[2] in ("create_message", "count_message_tokens"):
+        response.set_data(msgspec.json.encode(describe_error(error)))
+    return response
+
+
+def _answer(backend: Backend, body: MessageBody, chat: Request) -> Response:
+    writer = MessageWriter(body, chat.id, backend.model_name)
+    if body.stream:
+        stream = Stream(backend.transport, chat, ClientWatch.current())
+        return event_stream(writer.events(stream, num_prompt_tokens(stream)), stream)
+    return json_response(writer.whole(ending_of(Call(backend.transport, chat, ClientWatch.current()).completion())))

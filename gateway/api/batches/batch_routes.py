@@ -1,0 +1,160 @@
+"""/v1/batches: OpenAI's Batches API."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import msgspec
+from flask import Blueprint, Response
+from msgspec import Meta
+
+from headrace.bridge.errors import InvalidRequest, UnknownModel
+from headrace.gateway.api.batches.batch_input import BadLine, Endpoint, Line, read_batch
+from headrace.gateway.api.batches.file_routes import ExpiresAfter, file_stores
+from headrace.gateway.api.common.listing import holder_of, list_page
+from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.http.body import convert_fields, read_json_object
+from headrace.gateway.http.openapi import Json, described
+from headrace.gateway.http.responses import json_response
+
+if TYPE_CHECKING:
+    from headrace.bridge.redis.batches import BatchRecord, BatchStore, NewBatch
+
+MAX_LINES = 50_000
+MAX_REPORTED = 100
+LINES_PER_TURN = 32
+DEFAULT_LISTED, MAX_LISTED = 20, 100
+
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]], Meta(max_length=16)
+]
+
+
+class _Order(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    input_file_id: str
+    endpoint: Endpoint
+    completion_window: Literal["24h"] = "24h"
+    metadata: Metadata | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+
+def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
+    def stores() -> list["BatchStore"]:
+        return [_batch_store(backend) for backend in served()]
+
+    @blueprint.post("/v1/batches")
+    @described("Start a batch", _Order)
+    def create_batch() -> Response:
+        backends = served()
+        files, max_bytes = file_stores(backends), backends[0].settings.max_body_bytes
+        order = convert_fields(read_json_object(max_bytes), _Order)
+        holder = holder_of(files, order.input_file_id)
+        if (file := holder.read(order.input_file_id)).purpose != "batch":
+            raise InvalidRequest("input_file_id: that file holds results, not requests", param="input_file_id")
+        with contextlib.closing(read_batch(holder.entries(file), max_bytes, max_blank=4 * MAX_LINES)) as lines:
+            return json_response(_describe(_Intake(backends, order).run(lines)))
+
+    @blueprint.get("/v1/batches")
+    @described("List the batches", query={"after": str, "limit": int, "order": Literal["asc", "desc"]})
+    def list_batches() -> Response:
+        return list_page(stores(), lambda store, batch_id: _describe(store.read(batch_id)), DEFAULT_LISTED, MAX_LISTED)
+
+    @blueprint.get("/v1/batches/<batch_id>")
+    @described("Describe a batch")
+    def get_batch(batch_id: str) -> Response:
+        return json_response(_describe(holder_of(stores(), batch_id).read(batch_id)))
+
+    @blueprint.post("/v1/batches/<batch_id>/cancel")
+    @described("Cancel a batch")
+    def cancel_batch(batch_id: str) -> Response:
+        return json_response(_describe(holder_of(stores(), batch_id).cancel(batch_id)))
+
+
+class _Intake:
+    """Checks a file's lines while it copies them to the queue of their model, which the first good one names."""
+
+    def __init__(self, served: list[Backend], order: _Order) -> None:
+        self._served = served
+        self._order = order
+        self._backend = served[0]
+        self._batch: NewBatch | None = None
+        self._errors: list[BadLine] = []
+
+    def run(self, lines: Iterable[Line | BadLine]) -> "BatchRecord":
+        for count, line in enumerate(lines, 1):
+            if count > MAX_LINES:
+                self._errors.append(BadLine(None, "too_many_lines", f"a batch has at most {MAX_LINES} requests"))
+            elif error := (line if isinstance(line, BadLine) else self._take(line)):
+                self._errors.append(error)
+            if count > MAX_LINES or len(self._errors) == MAX_REPORTED:
+                break
+            if count % LINES_PER_TURN == 0:
+                time.sleep(0)  # lets a gevent worker serve others
+        if self._batch is None and not self._errors:
+            self._errors.append(BadLine(None, "empty_file", "the file has no requests"))
+        store, order = _batch_store(self._backend), self._order
+        batch = self._batch or store.new()
+        if self._errors:
+            batch.discard_lines()
+        expiry = order.output_expires_after
+        batch.start(
+            expiry.seconds if expiry else self._backend.settings.job_ttl,
+            {
+                "model": self._backend.model_name,
+                "endpoint": order.endpoint,
+                "input_file_id": order.input_file_id,
+                "metadata": msgspec.json.encode(order.metadata),
+                "errors": msgspec.json.encode(self._errors),
+            },
+        )
+        return store.read(batch.id)
+
+    def _take(self, line: Line) -> BadLine | None:
+        if line.endpoint != self._order.endpoint:
+            return BadLine(line.number, "mismatched_url", f"url: the batch's endpoint is {self._order.endpoint}", "url")
+        try:
+            backend = choose_model(self._served, line.model)
+        except UnknownModel as error:
+            return BadLine(line.number, error.code, error.message, error.param)
+        if self._batch is None:
+            self._backend, self._batch = backend, _batch_store(backend).new()
+        if backend is not self._backend:
+            message = f"model: a batch has one model, and earlier lines name {self._backend.model_name}"
+            return BadLine(line.number, "mismatched_model", message, "model")
+        if not self._errors:
+            self._batch.add(line.number, line.custom_id, line.job_request)
+        return None
+
+
+def _batch_store(backend: Backend) -> "BatchStore":
+    scripts = backend.job_store().scripts
+    from headrace.bridge.redis.batches import BatchStore  # apps without Redis never import its client
+
+    return BatchStore(scripts)
+
+
+def _describe(batch: "BatchRecord") -> Json:
+    errors, created_at = msgspec.json.decode(batch.errors), batch.created_ms // 1000
+    ended_at = batch.ended_ms // 1000 if batch.ended_ms else None
+    endings = ("completed", "failed", "expired", "cancelled")
+    return {
+        "id": batch.id,
+        "object": "batch",
+        "status": batch.status,
+        "model": batch.model,
+        "endpoint": batch.endpoint,
+        "completion_window": "24h",
+        "input_file_id": batch.input_file_id,
+        "output_file_id": batch.output_file_id,
+        "error_file_id": batch.error_file_id,
+        "errors": {"object": "list", "data": errors} if errors else None,
+        "request_counts": {"total": batch.total, "completed": batch.completed, "failed": batch.failed},
+        "metadata": msgspec.json.decode(batch.metadata),
+        "created_at": created_at,
+        "expires_at": batch.deadline_ms // 1000,
+        "in_progress_at": None if errors else created_at,
+        "finalizing_at": ended_at if batch.status == "completed" else None,
+        "cancelling_at": ended_at if batch.status == "cancelled" else None,
+        **{f"{ending}_at": ended_at if batch.status == ending else None for ending in endings},
+    }

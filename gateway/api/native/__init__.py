@@ -1,0 +1,1 @@
+"""The routes of headrace's own Python clients."""

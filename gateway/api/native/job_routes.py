@@ -1,0 +1,117 @@
+"""/v1/jobs: durable jobs over HTTP."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from flask import Blueprint, Response, request
+from msgspec import Meta
+
+from headrace.bridge.errors import InvalidRequest, RequestTimeout
+from headrace.gateway.api.common.listing import holder_of
+from headrace.gateway.api.native.schemas import EnqueueBody, native_events
+from headrace.gateway.api.openai.schemas import ChatBody, CompletionBody
+from headrace.gateway.calls.disconnects import ClientWatch
+from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.http.body import read_json_object
+from headrace.gateway.http.openapi import EVENTS, described
+from headrace.gateway.http.responses import describe_error, json_response
+from headrace.gateway.http.sse import chunk_events, sse_response
+
+if TYPE_CHECKING:
+    from headrace.bridge.redis.jobs import Job, JobStore
+
+MAX_WAIT_S = 60
+
+
+def open_job(store: "JobStore", job_id: str, response_format: object = None) -> "Job":
+    """Waiting for it inside a view ends when the view's client leaves. The job goes on."""
+    from headrace.bridge.redis.jobs import Job
+
+    client = ClientWatch.current()
+    check: Callable[[], object] = client.check if client else lambda: None
+    return Job(store, job_id, check, response_format)
+
+
+def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
+    def store_of(job_id: str) -> "JobStore":
+        return holder_of([backend.job_store() for backend in served()], job_id)
+
+    def job(job_id: str) -> "Job":
+        return open_job(store := store_of(job_id), store.read(job_id).id)
+
+    def describe(store: "JobStore", job_id: str, status: int = 200) -> Response:
+        record = store.read(job_id)
+        answer = store.completion(record)
+        body = {
+            "id": record.id,
+            "object": "job",
+            "status": record.status,
+            "created": int(record.created),
+            "result": asdict(answer) if answer else None,
+            "error": describe_error(record.error.to_error())["error"] if record.error else None,
+        }
+        return json_response(body, status)
+
+    @blueprint.post("/v1/jobs")
+    @described("Queue a durable job", CompletionBody | ChatBody, headers={"Idempotency-Key": str}, status=202)
+    def create_job() -> Response:
+        fields = read_json_object(served()[0].settings.max_body_bytes)
+        body = (CompletionBody if fields.get("messages") is None else ChatBody).parse(fields)
+        store = choose_model(served(), body.model).job_store()
+        if body.stream:
+            raise InvalidRequest("stream: read a job's stream from /v1/jobs/ID/stream", param="stream")
+        job_id = store.enqueue(body.to_request(), body.seed is not None, request.headers.get("Idempotency-Key"))
+        return describe(store, job_id, 202)
+
+    @blueprint.post("/v1/enqueue")
+    @described("Queue a durable job, from the fields of /v1/generate", EnqueueBody, status=202)
+    def enqueue() -> Response:
+        body = EnqueueBody.parse(read_json_object(served()[0].settings.max_body_bytes))
+        store = choose_model(served(), body.model).job_store()
+        return describe(store, store.enqueue(body.to_request(), body.seed is not None, body.idempotency_key), 202)
+
+    @blueprint.get("/v1/jobs")
+    @described("List the dead jobs", query={"status": Literal["dead"]})
+    def list_jobs() -> Response:
+        stores = [backend.job_store() for backend in served()]
+        if request.args.get("status") != "dead":
+            raise InvalidRequest("status: only dead jobs are listed, so send ?status=dead", param="status")
+        data = [{"id": job_id, "object": "job", "status": "dead"} for store in stores for job_id in store.dead_ids()]
+        return json_response({"object": "list", "data": data})
+
+    @blueprint.get("/v1/jobs/<job_id>")
+    @described("Read a job, or wait for it", query={"wait": Annotated[float, Meta(ge=0, le=MAX_WAIT_S)]})
+    def get_job(job_id: str) -> Response:
+        if "wait" in request.args:
+            wait_s = request.args.get("wait", -1.0, float)
+            if not 0 <= wait_s <= MAX_WAIT_S:
+                raise InvalidRequest(f"wait: expected 0 to {MAX_WAIT_S} seconds", param="wait")
+            with contextlib.suppress(RequestTimeout):
+                job(job_id)._wait(wait_s)
+        return describe(store_of(job_id), job_id)
+
+    @blueprint.get("/v1/jobs/<job_id>/stream")
+    @described("Follow a job's answer", replies=(EVENTS,))
+    def stream_job(job_id: str) -> Response:
+        chunks = job(job_id).stream()
+        return sse_response(chunk_events(chunks), chunks)
+
+    @blueprint.get("/v1/jobs/<job_id>/chunks")
+    @described("Follow a job's answer, in the events of /v1/generate", replies=(EVENTS,))
+    def job_chunks(job_id: str) -> Response:
+        chunks = job(job_id).stream()
+        return sse_response(native_events(chunks), chunks)
+
+    @blueprint.post("/v1/jobs/<job_id>/cancel")
+    @described("Cancel a job")
+    def cancel_job(job_id: str) -> Response:
+        job(job_id).cancel()
+        return describe(store_of(job_id), job_id)
+
+    @blueprint.post("/v1/jobs/<job_id>/retry")
+    @described("Run a dead job again")
+    def retry_job(job_id: str) -> Response:
+        job(job_id).retry()
+        return describe(store_of(job_id), job_id)

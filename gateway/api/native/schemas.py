@@ -1,0 +1,58 @@
+"""The format of the Python client: the extension's keywords in, and whole `Chunk`s out."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, Any, Self
+
+import msgspec
+from msgspec import Meta
+
+from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.messages import Int32, Request, Sampling
+from headrace.bridge.results import Chunk
+from headrace.gateway.http.body import convert_fields
+from headrace.gateway.http.sse import event
+
+
+class NativeBody(Sampling, frozen=True, kw_only=True):
+    model: str = ""
+    prompt: str | list[Int32] = ""
+    messages: list[dict[str, Any]] | None = None
+
+    @classmethod
+    def parse(cls, body: Mapping[str, Any]) -> Self:
+        parsed = convert_fields(body, cls)
+        if parsed.prompt and parsed.messages is not None:
+            raise InvalidRequest("prompt: it cannot be combined with messages", param="prompt")
+        return parsed
+
+    def _build(self, **options: object) -> Request:
+        sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        return Request.build(prompt=self.prompt, messages=self.messages, **sampling, **options)
+
+
+class GenerateBody(NativeBody, frozen=True, kw_only=True):
+    priority: int = 0
+    timeout: float | None = None
+    generated: tuple[Int32, ...] = ()  # the token ids that an earlier call received
+
+    def to_request(self) -> Request:
+        request = self._build(priority=self.priority, timeout=self.timeout)
+        if not self.generated:
+            return request
+        return msgspec.structs.replace(request, generated=list(self.generated), awaits_admission=True)
+
+
+class EnqueueBody(NativeBody, frozen=True, kw_only=True):
+    idempotency_key: Annotated[str, Meta(min_length=1)] | None = None
+
+    def to_request(self) -> Request:
+        return self._build()
+
+
+def chunk_fields(chunk: Chunk) -> dict[str, Any]:
+    """Without the optional fields that are empty, as most are."""
+    return {"text": "", "token_ids": []} | {name: value for name, value in msgspec.to_builtins(chunk).items() if value}
+
+
+def native_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
+    return (event(chunk_fields(chunk)) for chunk in chunks)

@@ -1,0 +1,37 @@
+"""POST /v1/responses"""
+
+from collections.abc import Callable
+
+from flask import Blueprint, Response, request
+
+from headrace.gateway.api.common.answer_parts import ending_of
+from headrace.gateway.api.openai.responses_api.events import response_events
+from headrace.gateway.api.openai.responses_api.output import ResponseWriter
+from headrace.gateway.api.openai.responses_api.schemas import ResponseBody
+from headrace.gateway.calls.call import Call, Stream
+from headrace.gateway.calls.disconnects import ClientWatch
+from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.server_checks import ServerChecks
+from headrace.gateway.http.body import read_json_object
+from headrace.gateway.http.openapi import EVENTS, JSON, described
+from headrace.gateway.http.responses import json_response
+from headrace.gateway.http.sse import event_stream
+
+
+def add_response_routes(blueprint: Blueprint, served: Callable[[], list[Backend]], checks: ServerChecks) -> None:
+    @blueprint.post("/v1/responses")
+    @described("Answer in the format of OpenAI's Responses", ResponseBody, replies=(JSON, EVENTS))
+    def create_response() -> Response:
+        checks.check_worker_class(request.environ)
+        body = ResponseBody.parse(read_json_object(served()[0].settings.max_body_bytes))
+        with body.own_names():
+            return _answer(choose_model(served(), body.model), body)
+
+
+def _answer(backend: Backend, body: ResponseBody) -> Response:
+    chat = body.to_request()
+    writer = ResponseWriter(body, chat, backend.model_name)
+    if body.stream:
+        stream = Stream(backend.transport, chat, ClientWatch.current())
+        return event_stream(response_events(stream, writer), stream)
+    return json_response(writer.ending(ending_of(Call(backend.transport, chat, ClientWatch.current()).completion())))

@@ -1,0 +1,232 @@
+"""A request that its caller waits for, whole or chunk by chunk."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from headrace.bridge.errors import HeadraceError
+from headrace.bridge.messages import Accepted, Event, Output, Request
+from headrace.bridge.results import Chunk, Completion
+from headrace.bridge.transport import Cancel, Transport
+from headrace.gateway.calls.disconnects import ClientWatch, wait_for
+from headrace.gateway.calls.transcript import Transcript
+
+MAX_QUEUED_CHUNKS = 16  # a reader that is further behind gets the rest merged
+
+
+class _Mailbox:
+    """The half of a call that the transport holds, so that dropping the other half can cancel."""
+
+    def __init__(self, request: Request, changed: threading.Condition, *, is_chunked: bool) -> None:
+        self.changed = changed
+        self.transcript = Transcript(len(request.generated or ()))
+        self.chunks: deque[Chunk] = deque()
+        self.is_closed = False
+        self._is_chunked = is_chunked
+
+    def deliver(self, event: Event) -> None:
+        with self.changed:
+            self.transcript.add(event)
+            if isinstance(event, Output) and event.finish_reason is None:
+                if not (self._is_chunked and event.has_content and len(self.chunks) < MAX_QUEUED_CHUNKS):
+                    return
+                self.chunks.append(self.transcript.take_chunk())
+            self.changed.notify_all()
+
+    def is_over(self) -> bool:
+        return self.transcript.is_over or self.is_closed
+
+    def has_verdict(self) -> bool:
+        return self.transcript.accepted is not None or self.is_over()
+
+    def has_news(self) -> bool:
+        return bool(self.chunks) or self.transcript.has_content or self.is_over()
+
+
+class Call:
+    """Building one submits the request. Closing it, dropping it or interrupting a wait cancels."""
+
+    _open: tuple[Transport, Cancel] | None = None  # holds the transport, which may outlive its `Headrace`
+
+    def __init__(
+        self,
+        transport: Transport,
+        request: Request,
+        client: ClientWatch | None,
+        *,
+        is_chunked: bool = False,
+        changed: threading.Condition | None = None,
+    ) -> None:
+        self._client = client
+        self._mailbox = _Mailbox(request, changed or threading.Condition(), is_chunked=is_chunked)
+        self._open = transport, transport.submit(request, self._mailbox.deliver)
+
+    @property
+    def is_over(self) -> bool:
+        return self._mailbox.is_over()
+
+    @property
+    def accepted(self) -> Accepted | None:
+        return self._mailbox.transcript.accepted
+
+    @property
+    def has_queued_chunks(self) -> bool:
+        return bool(self._mailbox.chunks)
+
+    def refusal(self) -> HeadraceError | None:
+        """Wait until the engine accepts the request, or return why it did not."""
+        self._wait(self._mailbox.has_verdict)
+        transcript = self._mailbox.transcript
+        return transcript.error.to_error() if transcript.error and not transcript.accepted else None
+
+    def completion(self) -> Completion:
+        self._wait(self._mailbox.is_over)
+        self.end()
+        return self._mailbox.transcript.take_completion()
+
+    def next_chunk(self) -> Chunk | None:
+        """Text that came before a failure is returned before the failure is raised."""
+        mailbox = self._mailbox
+        if mailbox.is_closed:
+            return None
+        self._wait(mailbox.has_news)
+        with mailbox.changed:
+            if mailbox.is_closed:
+                return None
+            if mailbox.chunks:
+                return mailbox.chunks.popleft()
+            if mailbox.transcript.has_content and mailbox.transcript.finish_reason is None:
+                return mailbox.transcript.take_chunk()
+        self.end()
+        return mailbox.transcript.take_chunk()
+
+    def end(self) -> None:
+        """Close, and raise the request's error if it has one."""
+        self.close()
+        if error := self._mailbox.transcript.error:
+            raise error.to_error()
+
+    def close(self) -> None:
+        with self._mailbox.changed:
+            self._mailbox.is_closed = True
+            self._mailbox.changed.notify_all()
+        self._let_go()
+
+    def __del__(self) -> None:
+        self._let_go()
+
+    def _wait(self, is_ready: Callable[[], bool]) -> None:
+        try:
+            with self._mailbox.changed:
+                wait_for(self._mailbox.changed, is_ready, self._client)
+        except BaseException:
+            self.close()
+            raise
+
+    def _let_go(self) -> None:
+        opened, self._open = self._open, None
+        if opened and not self._mailbox.transcript.is_over:
+            _, cancel = opened
+            cancel()
+
+
+class Stream:
+    """The chunks of an answer that the engine has accepted. Closing or dropping it cancels the rest."""
+
+    def __init__(self, transport: Transport, request: Request, client: ClientWatch | None) -> None:
+        self._call = Call(transport, request, client, is_chunked=True)
+        if self._call.refusal():
+            self._call.end()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        chunk = self._call.next_chunk()
+        if chunk is None:
+            raise StopIteration
+        return chunk
+
+    def close(self) -> None:
+        """Safe from any thread; a reader that is waiting stops."""
+        self._call.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+class CallGroup:
+    """Requests that one reader waits for together. A failure of one, closing or dropping it cancels them all."""
+
+    def __init__(
+        self, transport: Transport, requests: Sequence[Request], client: ClientWatch | None, *, is_chunked: bool = False
+    ) -> None:
+        self._client = client
+        self._changed = threading.Condition()
+        self._calls = [Call(transport, each, client, is_chunked=is_chunked, changed=self._changed) for each in requests]
+        self._mailboxes = [call._mailbox for call in self._calls]
+        self._ready: deque[int] = deque()  # calls with a chunk to take, each once, so that they take turns
+
+    def refusal(self) -> tuple[int, HeadraceError] | None:
+        """Wait until the engine accepts every request, or return the first that it did not, and why."""
+        for index, call in enumerate(self._calls):
+            self._wait(call._mailbox.has_verdict)
+            if error := call.refusal():
+                self.close()
+                return index, error
+        return None
+
+    def completions(self) -> list[Completion]:
+        def failed() -> Call | None:
+            return next((call for call in self._calls if call._mailbox.transcript.error), None)
+
+        self._wait(lambda: failed() is not None or all(mailbox.is_over() for mailbox in self._mailboxes))
+        self.close()
+        if call := failed():
+            call.end()
+        return [mailbox.transcript.take_completion() for mailbox in self._mailboxes]
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[int, Chunk]:
+        """A chunk, after the index of its request."""
+        if not self._ready:
+            unread = [(index, mailbox) for index, mailbox in enumerate(self._mailboxes) if not mailbox.is_closed]
+            self._wait(lambda: not unread or any(mailbox.has_news() for _, mailbox in unread))
+            self._ready.extend(index for index, mailbox in unread if mailbox.has_news())
+        try:
+            chunk = self._calls[index := self._ready.popleft()].next_chunk() if self._ready else None
+        except BaseException:
+            self.close()
+            raise
+        if chunk is None:
+            raise StopIteration
+        return index, chunk
+
+    def close(self) -> None:
+        for call in self._calls:
+            call.close()
+
+    def _wait(self, is_ready: Callable[[], bool]) -> None:
+        try:
+            with self._changed:
+                wait_for(self._changed, is_ready, self._client)
+        except BaseException:
+            self.close()
+            raise
+
+
+def num_prompt_tokens(stream: Stream) -> int:
+    accepted = stream._call.accepted
+    return accepted.num_prompt_tokens if accepted else 0
+
+
+def has_queued_chunks(chunks: object) -> bool:
+    if isinstance(chunks, CallGroup):
+        return bool(chunks._ready)
+    return isinstance(chunks, Stream) and chunks._call.has_queued_chunks

@@ -1,0 +1,89 @@
+"""Notices an HTTP client that has left. WSGI itself reports that only on a write."""
+
+import errno
+import math
+import select
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+from weakref import WeakSet
+
+from flask import has_request_context, request
+
+from headrace.bridge.errors import ClientDisconnected
+from headrace.gateway.calls.server_checks import client_socket
+
+CHECK_INTERVAL_S = 0.4
+
+
+class _HungUp(ClientDisconnected, BrokenPipeError):
+    """Also a broken pipe, which WSGI servers drop without a traceback when it escapes a response's generator."""
+
+    def __init__(self) -> None:
+        super().__init__("the client closed its connection")
+        self.errno = errno.EPIPE
+
+
+class ClientWatch:
+    """The client of one HTTP request."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.futures: WeakSet[Future[Any]] = WeakSet()  # those submitted while serving it
+        self._connection = connection
+        self._thread_id = threading.get_ident()
+        self._next_check = time.monotonic() + CHECK_INTERVAL_S
+
+    @staticmethod
+    def current() -> "ClientWatch | None":
+        if not has_request_context():
+            return None
+        environ = request.environ
+        if "headrace.client" not in environ:
+            connection = client_socket(environ)
+            environ["headrace.client"] = ClientWatch(connection) if connection else None
+        watch: ClientWatch | None = environ["headrace.client"]
+        return watch
+
+    def check(self) -> float:
+        """Raises `ClientDisconnected`, or returns the seconds until the next look is due."""
+        now = time.monotonic()
+        if now < self._next_check:
+            return self._next_check - now
+        # Work that the view handed to another thread is meant to outlive the request.
+        if threading.get_ident() == self._thread_id:
+            if _has_hung_up(self._connection):
+                raise _HungUp
+            self._next_check = now + CHECK_INTERVAL_S
+        return CHECK_INTERVAL_S
+
+
+def wait_for(
+    condition: threading.Condition,
+    is_ready: Callable[[], bool],
+    client: ClientWatch | None,
+    timeout_s: float | None = None,
+) -> None:
+    """`Condition.wait_for` that raises if the client leaves, even when there is nothing to wait for."""
+    if client is None:
+        condition.wait_for(is_ready, timeout_s)
+        return
+    deadline = math.inf if timeout_s is None else time.monotonic() + timeout_s
+    while True:
+        pause_s = client.check()
+        if is_ready() or (left_s := deadline - time.monotonic()) <= 0:
+            return
+        condition.wait(min(pause_s, left_s))
+
+
+def _has_hung_up(connection: socket.socket) -> bool:
+    """Unlike a read or a peek, POLLRDHUP sees the end behind unread bytes: a pipelined request, a TLS alert."""
+    if connection.fileno() < 0:
+        return False  # The server closed it, so the response is complete and nobody left early.
+    monkey = sys.modules.get("gevent.monkey")  # gevent's own poll knows no POLLRDHUP
+    poller = monkey.get_original("select", "poll")() if monkey else select.poll()
+    poller.register(connection, select.POLLRDHUP)
+    return bool(poller.poll(0))

@@ -1,0 +1,115 @@
+"""Which settings and transport serve the current app."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from flask import Flask, current_app, has_app_context
+from flask.sansio.app import App
+
+from headrace.bridge.connect import open_transport
+from headrace.bridge.errors import NeedsRedis, UnknownModel
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import Transport
+from headrace.gateway.calls.model_settings import served_name
+from headrace.gateway.calls.server_checks import ServerChecks
+from headrace.gateway.calls.trace import Trace, TracedTransport
+
+if TYPE_CHECKING:
+    from headrace.bridge.redis.jobs import JobStore
+
+
+@dataclass(frozen=True)
+class Backend:
+    settings: Settings
+    untraced: Transport
+    trace: Trace | None = None
+
+    @property
+    def transport(self) -> Transport:
+        return TracedTransport(self.untraced, self.trace, self.model_name) if self.trace else self.untraced
+
+    @property
+    def model_name(self) -> str:
+        return served_name(self.settings)
+
+    @property
+    def has_jobs(self) -> bool:
+        with contextlib.suppress(NeedsRedis):
+            return bool(self.job_store())
+        return False
+
+    def job_store(self) -> "JobStore":
+        if not self.settings.uses_redis:
+            raise NeedsRedis("this needs Redis: set HEADRACE_BRIDGE=redis://HOST and run `headrace engine --redis`")
+        from headrace.bridge.redis.jobs import JobStore  # apps without Redis never import its client
+        from headrace.bridge.redis.transport import RedisTransport
+
+        if not isinstance(self.untraced, RedisTransport):
+            raise NeedsRedis("a scripted transport keeps no jobs")
+        return JobStore(self.untraced, partial(self.trace.stamp, self.model_name) if self.trace else None)
+
+
+def choose_model(served: list[Backend], name: str) -> Backend:
+    for backend in served:
+        if len(served) == 1 or backend.model_name == name:  # One model answers to any name.
+            return backend
+    reason = f"{name!r:.200} is not served here" if name else "this server has several"
+    names = ", ".join(backend.model_name for backend in served)
+    raise UnknownModel(f"model: {reason}; choose one of {names}", param="model")
+
+
+class Backends:
+    """The state that an extension shares with its blueprint, which would form a cycle if it held the extension."""
+
+    def __init__(self, prefix: str, keywords: Mapping[str, Any], transport: Transport | None) -> None:
+        self.auth_hooks: list[Callable[[], object]] = []
+        self.server_checks = ServerChecks()
+        self.stand_in: Transport | None = None  # set by `headrace.testing`
+        self._prefix = prefix
+        self._keywords = keywords
+        self._transport = transport
+        self._by_app: WeakKeyDictionary[App, Backend] = WeakKeyDictionary()
+        self._newest: Backend | None = None
+        # At most one entry: `setdefault` settles a race for it without a lock, which gevent could not patch later.
+        self._without_app: dict[None, Backend] = {}
+
+    def add(self, app: Flask) -> None:
+        self._newest = self._by_app[app] = self._open(app.config)
+
+    def settings_of(self, app: App) -> Settings:
+        """Also before `add`: an app may register the blueprint first."""
+        backend = self._by_app.get(app)
+        return backend.settings if backend else Settings.load(self._keywords, app.config, self._prefix)
+
+    def current(self) -> Backend:
+        """The current app's; outside its context the newest app's; with no app at all, one of its own."""
+        backend = self._by_app.get(_current_app()) if has_app_context() else None
+        backend = backend or self._newest or self._without_app.get(None) or self._open_without_app()
+        transport = backend.untraced if self.stand_in is None else self.stand_in
+        return Backend(backend.settings, transport, Trace.if_in_request())
+
+    def close(self) -> None:
+        backends = [*self._by_app.values(), *self._without_app.values(), self._newest]
+        transports = [self._transport, *(backend.untraced for backend in backends if backend)]
+        for transport in {id(transport): transport for transport in transports if transport is not None}.values():
+            transport.close()
+
+    def _open(self, config: Mapping[str, Any]) -> Backend:
+        settings = Settings.load(self._keywords, config, self._prefix)
+        return Backend(settings, open_transport(settings) if self._transport is None else self._transport)
+
+    def _open_without_app(self) -> Backend:
+        mine = self._open({})
+        winner = self._without_app.setdefault(None, mine)
+        if winner.untraced is not mine.untraced:
+            mine.untraced.close()
+        return winner
+
+
+def _current_app() -> Flask:
+    app: Flask = current_app._get_current_object()  # type: ignore[attr-defined]
+    return app

@@ -1,0 +1,1 @@
+"""What all routes share: keys, bodies, responses, event streams and logs."""

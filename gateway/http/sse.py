@@ -1,0 +1,88 @@
+"""Server-sent events. Their JSON is ASCII, because some clients split lines at U+2028 and its kin."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+from flask import Response
+
+from headrace.bridge.errors import ClientDisconnected, HeadraceError
+from headrace.bridge.results import Chunk
+from headrace.gateway.calls.call import has_queued_chunks
+from headrace.gateway.http.responses import describe_error
+
+
+def event(data: object) -> bytes:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+
+
+def named_event(data: dict[str, Any]) -> bytes:
+    return f"event: {data['type']}\n".encode() + event(data)
+
+
+class TextEvent:
+    """An event in which only one text varies, so that a token costs one string escape and no JSON object."""
+
+    SLOT = "\0text\0"
+
+    def __init__(self, data: object) -> None:
+        self._head, _, self._tail = event(data).rpartition(json.dumps(self.SLOT).encode())
+
+    def fill(self, text: str) -> bytes:
+        return self._head + json.dumps(text).encode() + self._tail
+
+
+def is_plain(chunk: Chunk) -> bool:
+    """Whether its text is all that it has to tell."""
+    return not (chunk.usage or chunk.logprobs or chunk.tool_calls or chunk.reasoning)
+
+
+def chunk_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
+    template = TextEvent({"text": TextEvent.SLOT})
+    for chunk in chunks:
+        if is_plain(chunk):
+            yield template.fill(chunk.text)
+            continue
+        data: dict[str, object] = {"text": chunk.text}
+        for name in ("reasoning", "tool_calls", "logprobs", "finish_reason", "usage"):
+            if value := getattr(chunk, name):
+                data[name] = value
+        yield event(msgspec.to_builtins(data))
+
+
+def sse_response(events: Iterator[bytes], source: Iterable[object]) -> Response:
+    return event_stream(_with_ending(events), source)
+
+
+def event_stream(events: Iterator[bytes], source: Iterable[object]) -> Response:
+    """For `events` that bring their own ending, and report their own errors."""
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    response = Response(_writes(events, source), mimetype="text/event-stream", headers=headers)
+    if close := getattr(source, "close", None):
+        response.call_on_close(close)  # A generator that never started would run no `finally`.
+    return response
+
+
+def _writes(events: Iterator[bytes], source: Iterable[object]) -> Iterator[bytes]:
+    """Events that are ready together leave in one write, so a busy worker spends less on each token."""
+    yield b""  # sends the headers while the request is still queued
+    ready = b""
+    for data in events:
+        ready += data
+        if not has_queued_chunks(source):
+            yield ready
+            ready = b""
+    if ready:
+        yield ready
+
+
+def _with_ending(events: Iterator[bytes]) -> Iterator[bytes]:
+    try:
+        yield from events
+    except ClientDisconnected:
+        return
+    except HeadraceError as error:
+        yield event(describe_error(error))
+    else:
+        yield b"data: [DONE]\n\n"

@@ -1,0 +1,1 @@
+"""`headrace serve`: an app of its own under gunicorn."""

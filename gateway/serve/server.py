@@ -1,0 +1,218 @@
+"""`headrace serve`: gunicorn, set up for thousands of streams around one engine a model.
+
+The master imports no Flask and loads no app, so gevent patches each worker before anything could hold a lock.
+"""
+
+import gc
+import math
+import os
+import resource
+import signal
+import socket
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from gunicorn.app.base import BaseApplication
+from gunicorn.arbiter import Arbiter
+from gunicorn.errors import HaltServer
+from gunicorn.workers.base import Worker
+
+from headrace.bridge.connect import open_transport
+from headrace.bridge.errors import HeadraceError, InvalidSettings
+from headrace.bridge.settings import Settings
+from headrace.bridge.transport import StartWatch
+from headrace.gateway.calls.model_settings import served_name
+from headrace.gateway.calls.server_checks import exposure_warning
+
+BACKLOG = 8192
+WANTED_OPEN_FILES = 65536
+SPARE_OPEN_FILES = 16  # logs, leases, the event loop and the engine's connection
+KILL_TIMEOUT_S = 5
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGQUIT)
+KEEP_ALIVE_S = 6  # just above the 5 s after which httpx, and so the openai package, drops an idle connection
+
+
+@dataclass(frozen=True)
+class WebOptions:
+    host: str
+    port: int
+    workers: int
+    worker_class: str
+    threads: int
+
+
+def serve(lineup: list[Settings], web: WebOptions) -> None:
+    """Runs until a signal or a failed load, and leaves by `SystemExit`."""
+    settings = lineup[0]  # The models differ only in their names and devices.
+    if settings.bridge == "thread" and (web.workers > 1 or web.worker_class != "gthread"):
+        raise InvalidSettings(
+            "bridge: `thread` runs an engine inside the web worker, so it needs `--worker-class gthread --workers 1`",
+            param="bridge",
+        )
+    application = _Application(lineup, _gunicorn_config(settings, web, len(lineup)))
+    if settings.bridge != "shared":
+        _Master(application, {}).run()
+        return
+
+    from headrace.bridge.shared.control import stop_if_unused
+    from headrace.bridge.shared.runtime_dir import Home
+
+    master_pid = os.getpid()
+    # Their leases keep the engines while workers come and go.
+    transports = {served_name(each): open_transport(each) for each in lineup}
+    homes = [(Home.of(each), each) for each in lineup]  # Now, as an upgrade in place would change their names.
+    loading = {name: StartWatch(transport) for name, transport in transports.items() if settings.autostart}
+    try:
+        _Master(application, loading).run()
+    finally:
+        if os.getpid() == master_pid:  # Forked workers leave through here too.
+            for transport in transports.values():
+                transport.close()
+            for home, each in homes:
+                stop_if_unused(home, each)
+
+
+def _gunicorn_config(settings: Settings, web: WebOptions, num_models: int) -> dict[str, Any]:
+    # After USR2 the new master inherits the old one's socket, and gunicorn ignores the address.
+    bind = "127.0.0.1:0" if "GUNICORN_FD" in os.environ else f"fd://{_listen(settings, web).detach()}"
+    return gunicorn_defaults(settings, num_models) | {
+        "bind": bind,
+        "workers": web.workers,
+        "worker_class": web.worker_class,
+        "threads": web.threads if web.worker_class == "gthread" else 1,
+    }
+
+
+def gunicorn_defaults(settings: Settings, num_models: int = 1) -> dict[str, Any]:
+    """What `serve` and deploy/gunicorn.conf.py have in common. Raises the limit on open files to match."""
+    # More than the engines admit, so that overload is a 429 and /health still finds room.
+    wanted_connections = max(4096, 2 * num_models * (settings.max_running + settings.max_waiting))
+    return {
+        "backlog": BACKLOG,
+        "worker_class": "gevent",
+        "worker_connections": min(wanted_connections, _raise_open_files_limit() - SPARE_OPEN_FILES),
+        "keepalive": KEEP_ALIVE_S,
+        "graceful_timeout": math.ceil(settings.drain_timeout),
+        "timeout": 0 if settings.bridge == "thread" else 30,  # That worker is silent while it loads the model.
+        "proc_name": "headrace",
+        "post_fork": _accept_stop_signals,
+        "post_worker_init": _prepare_worker,
+        "worker_exit": _fail_open_requests,
+        "control_socket_disable": True,  # It has one path for all of a user's servers.
+    }
+
+
+def _listen(settings: Settings, web: WebOptions) -> socket.socket:
+    """Bound here because gunicorn retries a taken port for five seconds."""
+    host = web.host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, web.port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise InvalidSettings(f"cannot listen on {web.host}:{web.port}: {reason}") from error
+    if not settings.api_keys and (warning := exposure_warning(listener.getsockname()[0])):
+        print(f"Warning: {warning}", file=sys.stderr)
+    return listener
+
+
+def _raise_open_files_limit() -> int:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft = max(soft, min(hard, WANTED_OPEN_FILES))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return soft
+
+
+def _accept_stop_signals(master: Arbiter, worker: Worker) -> None:
+    """A booting worker has the master's handlers, which would swallow a stop and so delay it by the whole drain."""
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, lambda signum, frame: os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _prepare_worker(worker: Worker) -> None:
+    if worker.cfg.worker_class_str == "gevent" and hasattr(worker.wsgi, "wsgi_app"):
+        from headrace.gateway.serve.request_throttle import Turnstile
+
+        worker.wsgi.wsgi_app = Turnstile(worker.wsgi.wsgi_app)
+    gc.freeze()  # A full collection pauses every stream, and need not visit the imported modules.
+    # Ctrl-C reaches the whole process group, and a gevent worker told twice to quit prints a traceback.
+    signal.signal(signal.SIGINT, lambda signum, frame: None)  # SIG_IGN would pass on to child processes.
+
+
+def _fail_open_requests(master: Arbiter, worker: Worker) -> None:
+    """Python joins a gthread worker's threads at exit, so Ctrl-C would otherwise wait for every answer."""
+    app: Any = getattr(worker, "wsgi", None)
+    if hasattr(app, "extensions"):  # It may be unloaded, or middleware.
+        from headrace.gateway.serve.app import extensions_of
+
+        for llm in extensions_of(app):
+            llm.close()
+
+
+class _Application(BaseApplication):  # type: ignore[misc]
+    def __init__(self, lineup: list[Settings], config: dict[str, Any]) -> None:
+        self._lineup = lineup
+        self._config = config
+        super().__init__()
+
+    def load_config(self) -> None:
+        for name, value in self._config.items():
+            if name in self.cfg.settings:  # Older gunicorns have no control socket.
+                self.cfg.set(name, value)
+
+    def load(self) -> object:
+        from headrace.gateway.serve.app import build_app, extensions_of
+
+        try:
+            app = build_app(self._lineup)
+            if self._lineup[0].bridge == "thread":
+                for llm in extensions_of(app):
+                    llm.start()
+        except HeadraceError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(Arbiter.APP_LOAD_ERROR)
+        return app
+
+
+class _Master(Arbiter):  # type: ignore[misc]
+    """Serves /health from the first moment, and stops with the cause if a model does not load."""
+
+    def __init__(self, application: _Application, loading: dict[str, StartWatch]) -> None:
+        super().__init__(application)
+        self._loading = loading
+        self.START_CTX["args"] = [sys.executable, *sys.orig_argv[1:]]  # USR2 would lose the `-m` of `python -m`
+
+    def manage_workers(self) -> None:
+        """gunicorn calls this once a second."""
+        if self._loading:
+            self._follow_loads()
+        super().manage_workers()
+
+    def spawn_worker(self) -> object:
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until `_accept_stop_signals`
+        try:
+            return super().spawn_worker()
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def stop(self, graceful: bool = True) -> None:
+        """gunicorn does not wait for the workers that it had to kill, and until they end they lease the engine."""
+        super().stop(graceful)
+        deadline = time.monotonic() + KILL_TIMEOUT_S
+        while self.WORKERS and time.monotonic() < deadline:
+            time.sleep(0.02)
+            self.reap_workers()
+
+    def _follow_loads(self) -> None:
+        engines = []
+        for name, loading in self._loading.items():
+            try:
+                engines.append(loading.serving())
+            except HeadraceError as error:
+                raise HaltServer(f"{name}: {error.message}" if len(self._loading) > 1 else error.message, 1) from None
+        if all(engines):
+            self.log.info("Ready: %s at %s/v1", ", ".join(self._loading), self.LISTENERS[0])
+            self._loading = {}
