@@ -20,9 +20,9 @@ import usage
 from results import table
 
 from headrace.engine.protocol import Load, Step
-from headrace.engine.replicas.worker_group import Team
+from headrace.engine.replicas.worker_group import WorkerGroup
 from headrace.engine.scheduler.scheduler import Scheduler
-from headrace.engine.worker.model_runner import Runner
+from headrace.engine.worker.model_runner import ModelRunner
 
 METHOD = """\
 Times are in ms a step. A decode step has one token a row; a prefill step holds part of a prompt, and often decodes too.
@@ -46,11 +46,11 @@ class Trace(NamedTuple):
 def trace(model: str, workloads: Sequence[str]) -> dict[str, Trace]:
     steps: list[Step] = []
     spans: list[float] = []
-    send = Team.send
+    send = WorkerGroup.send
 
-    def noting(team: Team, step: Step) -> None:
+    def noting(worker_group: WorkerGroup, step: Step) -> None:
         steps.append(step)
-        send(team, step)
+        send(worker_group, step)
 
     def timed(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -63,7 +63,7 @@ def trace(model: str, workloads: Sequence[str]) -> dict[str, Trace]:
 
     traces = {}
     with (
-        mock.patch.object(Team, "send", noting),
+        mock.patch.object(WorkerGroup, "send", noting),
         mock.patch.multiple(Scheduler, plan=timed(Scheduler.plan), commit=timed(Scheduler.commit)),
         direct.engine(model) as transport,
     ):
@@ -95,7 +95,7 @@ class Replayer:
         num_blocks = 1 + max(max(array("i", row.blocks)) for step in steps for row in step.rows)
         described, settings = direct.describe(model), direct.settings_for(model).for_engine()
         order = Load(settings, described.folder, described.decoder, described.decoder.max_positions, num_blocks)
-        self._runner = Runner(order, lambda line: None)
+        self._runner = ModelRunner(order, lambda line: None)
         decoder: Any = self._runner.decoder
         for cache in decoder._caches:
             cache.blocks.fill_(0.01)  # untouched pages all map one page, which would stay in the processor's cache

@@ -11,7 +11,7 @@ import sys
 import time
 from itertools import count, product
 
-from headrace.engine.protocol import Choice, Sampled
+from headrace.engine.protocol import Sampled, SamplingParams
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.policy import GPU_STEP_ROWS, Speculator
@@ -37,9 +37,9 @@ class Crowd:
     def step_s(self) -> float:
         scheduler, draw = self._scheduler, self._draw
         while len(scheduler.running) + len(scheduler.waiting) < self._size:
-            prompt, choice = self._tokens(PROMPT_TOKENS), Choice(seed=0, num_prompt_tokens=PROMPT_TOKENS)
+            prompt, params = self._tokens(PROMPT_TOKENS), SamplingParams(seed=0, num_prompt_tokens=PROMPT_TOKENS)
             max_len = PROMPT_TOKENS + draw.randint(1, MOST_NEW_TOKENS)
-            scheduler.add(Sequence(prompt, choice, max_len=max_len, arrival=next(self._arrivals)))
+            scheduler.add(Sequence(prompt, params, max_len=max_len, arrival=next(self._arrivals)))
         began = time.thread_time()
         if (plan := scheduler.plan(BUDGET)) is None:
             raise RuntimeError("nothing was planned")

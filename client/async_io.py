@@ -9,26 +9,30 @@ import httpx
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.results import Chunk
+from headrace.client.call_sockets import CallSocket, OpenSockets
 from headrace.client.endpoint import Endpoint
 from headrace.client.exchanges import Exchange, Item
-from headrace.client.lines import Line, Lines
 
-AsyncLine = Line[asyncio.Event]
+AsyncCallSocket = CallSocket[asyncio.Event]
 
 
 class AsyncDriver:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.lines = Lines()
+        self.sockets = OpenSockets()
         self._http = httpx.AsyncClient(**endpoint.http_options())
 
-    async def items(self, exchange: Exchange[Item], line: AsyncLine | None = None) -> AsyncGenerator[Item | None, None]:
+    async def items(
+        self, exchange: Exchange[Item], call_socket: AsyncCallSocket | None = None
+    ) -> AsyncGenerator[Item | None, None]:
         """`None` says that the server has accepted an attempt. They end early only if `line` is cut."""
-        line = line or Line(asyncio.Event())
-        with self.lines.holding(line):
-            while not line.was_cut.is_set():
+        call_socket = call_socket or CallSocket(asyncio.Event())
+        with self.sockets.holding(call_socket):
+            while not call_socket.was_cut.is_set():
                 try:
-                    request = self._http.build_request(**exchange.attempt(), extensions={"trace": line.trace_async})
+                    request = self._http.build_request(
+                        **exchange.attempt(), extensions={"trace": call_socket.trace_async}
+                    )
                     response = await self._http.send(request, stream=True)
                     try:
                         if exchange.begin(response):
@@ -42,29 +46,29 @@ class AsyncDriver:
                         return
                     finally:
                         exchange.end()
-                        line.hang_up()
+                        call_socket.hang_up()
                         await response.aclose()
                 except (httpx.RequestError, HeadraceError) as error:
-                    if not line.was_cut.is_set():
-                        await _sleep(exchange.pause_after(error), line)
-            self.lines.check()
+                    if not call_socket.was_cut.is_set():
+                        await _sleep(exchange.pause_after(error), call_socket)
+            self.sockets.check()
 
     async def collect(self, exchange: Exchange[Item]) -> list[Item]:
         return [item async for item in self.items(exchange) if item is not None]
 
 
-async def _sleep(pause_s: float, line: AsyncLine) -> None:
+async def _sleep(pause_s: float, call_socket: AsyncCallSocket) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(pause_s):
-            await line.was_cut.wait()
+            await call_socket.was_cut.wait()
 
 
 class AsyncStream:
     """The chunks of an answer. Awaiting or entering it sends the request, and raises a refusal; so does iterating."""
 
     def __init__(self, driver: AsyncDriver, exchange: Exchange[Chunk]) -> None:
-        self._line = Line(asyncio.Event())
-        self._items = driver.items(exchange, self._line)
+        self._call_socket = CallSocket(asyncio.Event())
+        self._items = driver.items(exchange, self._call_socket)
         self._has_started = self._is_closed = False
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -84,7 +88,7 @@ class AsyncStream:
     async def close(self) -> None:
         """Safe from any task; a reader that is waiting stops."""
         self._is_closed = True
-        self._line.cut()
+        self._call_socket.cut()
         with contextlib.suppress(RuntimeError):  # that reader is inside it, and leaves by itself
             await self._items.aclose()
 

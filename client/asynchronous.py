@@ -70,7 +70,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Cancel the open calls, which raise `Unavailable`, as later ones do."""
-        self._driver.lines.close()
+        self._driver.sockets.close()
 
     aclose = close
 

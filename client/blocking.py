@@ -21,7 +21,7 @@ from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Completion, JobStatus, join_chunks
 from headrace.bridge.typed_output import with_parsed
-from headrace.client.blocking_io import BlockingLine, CallFuture, Driver, Stream
+from headrace.client.blocking_io import BlockingCallSocket, CallFuture, Driver, RemoteStream
 from headrace.client.endpoint import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, DEFAULT_URL, Endpoint
 from headrace.client.exchanges import Generation, JobCall, JobStream, job_polls
 from headrace.client.replies import JobState
@@ -61,9 +61,9 @@ class Client:
         """Answer a conversation. A text is one message from the user."""
         return self._complete(Generation(self._endpoint, build_chat(messages, sampling)), sampling)
 
-    def stream(self, prompt: Prompt | Messages, **sampling: Any) -> Stream:
+    def stream(self, prompt: Prompt | Messages, **sampling: Any) -> RemoteStream:
         """Iterate over an answer's chunks. A refusal is raised here. Closing or dropping the stream cancels."""
-        return Stream(self._driver, Generation(self._endpoint, build_request(prompt, sampling)))
+        return RemoteStream(self._driver, Generation(self._endpoint, build_request(prompt, sampling)))
 
     def submit(self, prompt: Prompt | Messages, **sampling: Any) -> Future[Completion]:
         """Start an answer and return at once. `cancel()` works until the future is done."""
@@ -93,7 +93,7 @@ class Client:
 
     def close(self) -> None:
         """Cancel the open calls, which raise `Unavailable`, as later ones do."""
-        self._driver.lines.close()
+        self._driver.sockets.close()
         self._pools.clear()
 
     def __enter__(self) -> Self:
@@ -102,8 +102,10 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _complete(self, call: Generation, sampling: dict[str, Any], line: BlockingLine | None = None) -> Completion:
-        return with_parsed(join_chunks(self._driver.collect(call, line)), sampling.get("response_format"))
+    def _complete(
+        self, call: Generation, sampling: dict[str, Any], call_socket: BlockingCallSocket | None = None
+    ) -> Completion:
+        return with_parsed(join_chunks(self._driver.collect(call, call_socket)), sampling.get("response_format"))
 
     def _submit(
         self, pool: Executor, prompt: Prompt | Messages, sampling: dict[str, Any], crowd: Crowd | None
@@ -157,9 +159,9 @@ class RemoteJob:
             pass
         return with_parsed(answer, self._response_format)
 
-    def stream(self) -> Stream:
+    def stream(self) -> RemoteStream:
         """The answer from its beginning. Closing this does not cancel the job."""
-        return Stream(self._driver, JobStream(self._driver.endpoint, self.id))
+        return RemoteStream(self._driver, JobStream(self._driver.endpoint, self.id))
 
     def cancel(self) -> bool:
         """False if the job had already completed or died."""

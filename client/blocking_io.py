@@ -10,37 +10,39 @@ import httpx
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.results import Chunk, Completion
+from headrace.client.call_sockets import CallSocket, OpenSockets
 from headrace.client.endpoint import Endpoint
 from headrace.client.exchanges import Exchange, Item
-from headrace.client.lines import Line, Lines
 
-BlockingLine = Line[threading.Event]
+BlockingCallSocket = CallSocket[threading.Event]
 
 
 class Driver:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-        self.lines = Lines()
+        self.sockets = OpenSockets()
         self._by_pid: dict[int, httpx.Client] = {}  # its lock may be held at a fork
 
-    def items(self, exchange: Exchange[Item], line: BlockingLine | None = None) -> Generator[Item | None, None, None]:
+    def items(
+        self, exchange: Exchange[Item], call_socket: BlockingCallSocket | None = None
+    ) -> Generator[Item | None, None, None]:
         """`None` says that the server has accepted an attempt. They end early only if `line` is cut."""
-        line = line or Line(threading.Event())
-        with self.lines.holding(line):
-            while not line.was_cut.is_set():
+        call_socket = call_socket or CallSocket(threading.Event())
+        with self.sockets.holding(call_socket):
+            while not call_socket.was_cut.is_set():
                 try:
-                    yield from self._attempt(exchange, line)
+                    yield from self._attempt(exchange, call_socket)
                     return
                 except (httpx.RequestError, HeadraceError) as error:
-                    if not line.was_cut.is_set():
-                        line.was_cut.wait(exchange.pause_after(error))
-            self.lines.check()
+                    if not call_socket.was_cut.is_set():
+                        call_socket.was_cut.wait(exchange.pause_after(error))
+            self.sockets.check()
 
-    def collect(self, exchange: Exchange[Item], line: BlockingLine | None = None) -> list[Item]:
-        return [item for item in self.items(exchange, line) if item is not None]
+    def collect(self, exchange: Exchange[Item], call_socket: BlockingCallSocket | None = None) -> list[Item]:
+        return [item for item in self.items(exchange, call_socket) if item is not None]
 
-    def _attempt(self, exchange: Exchange[Item], line: BlockingLine) -> Generator[Item | None, None, None]:
-        with self._http().stream(**exchange.attempt(), extensions={"trace": line.trace}) as response:
+    def _attempt(self, exchange: Exchange[Item], call_socket: BlockingCallSocket) -> Generator[Item | None, None, None]:
+        with self._http().stream(**exchange.attempt(), extensions={"trace": call_socket.trace}) as response:
             try:
                 if exchange.begin(response):
                     yield None
@@ -51,20 +53,20 @@ class Driver:
                 yield exchange.finish()
             finally:
                 exchange.end()
-                line.hang_up()
+                call_socket.hang_up()
 
     def _http(self) -> httpx.Client:
         pid = os.getpid()
         return self._by_pid.get(pid) or self._by_pid.setdefault(pid, httpx.Client(**self.endpoint.http_options()))
 
 
-class Stream:
+class RemoteStream:
     """The chunks of an answer that the server has accepted. Closing or dropping it hangs up."""
 
     def __init__(self, driver: Driver, exchange: Exchange[Chunk]) -> None:
-        self._line = Line(threading.Event())
+        self._call_socket = CallSocket(threading.Event())
         self._reading = threading.Lock()
-        self._items = driver.items(exchange, self._line)
+        self._items = driver.items(exchange, self._call_socket)
         self._is_closed = False
         next(self._items)
 
@@ -82,7 +84,7 @@ class Stream:
     def close(self) -> None:
         """Safe from any thread; a reader that is waiting stops."""
         self._is_closed = True
-        self._line.cut()
+        self._call_socket.cut()
         if self._reading.acquire(blocking=False):
             try:
                 self._items.close()
@@ -99,22 +101,22 @@ class Stream:
 class CallFuture(Future[Completion]):
     """Stays pending until it is done, because a running future could not be cancelled."""
 
-    def __init__(self, pool: Executor, call: Callable[[BlockingLine], Completion]) -> None:
+    def __init__(self, pool: Executor, call: Callable[[BlockingCallSocket], Completion]) -> None:
         super().__init__()
-        self._line = Line(threading.Event())
+        self._call_socket = CallSocket(threading.Event())
         self._is_settled = False
         pool.submit(self._run, call)
 
     def cancel(self) -> bool:
         if self._claim():
-            self._line.cut()
+            self._call_socket.cut()
             super().cancel()
             self.set_running_or_notify_cancel()  # wakes `wait` and `as_completed`
         return self.cancelled()
 
-    def _run(self, call: Callable[[BlockingLine], Completion]) -> None:
+    def _run(self, call: Callable[[BlockingCallSocket], Completion]) -> None:
         try:
-            answer = call(self._line)
+            answer = call(self._call_socket)
         except Exception as error:
             if self._claim():
                 self.set_exception(error)

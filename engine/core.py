@@ -15,10 +15,10 @@ from headrace.bridge.inbox import Inbox, Ticket, too_many_tokens, too_many_waiti
 from headrace.bridge.messages import Accepted, EngineStatus, Event
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import Report
-from headrace.engine.replicas.replica_set import DeviceWait, Fleet
-from headrace.engine.requests.metrics import Meter, outcome_of
-from headrace.engine.requests.request_tracker import Ledger, log_id
-from headrace.engine.text.grammar import Shape
+from headrace.engine.replicas.replica_set import DeviceWait, ReplicaSet
+from headrace.engine.requests.metrics import EngineMetrics, outcome_of
+from headrace.engine.requests.request_tracker import RequestTracker, log_id
+from headrace.engine.text.grammar import OutputConstraint
 
 logger = logging.getLogger("headrace")
 
@@ -43,9 +43,9 @@ class Engine:
         """`slot` tells it from the model's other engines on this host."""
         self.inbox = Inbox(settings.max_waiting)
         self._settings = settings
-        self._meter = Meter(socket.gethostname() + (f"/{slot}" if slot else ""))
-        self._ledger = Ledger(self._meter, logging.INFO if logs_requests else logging.DEBUG)
-        self._fleet = Fleet(settings, self._ledger, report, wait_for_devices)
+        self._metrics = EngineMetrics(socket.gethostname() + (f"/{slot}" if slot else ""))
+        self._tracker = RequestTracker(self._metrics, logging.INFO if logs_requests else logging.DEBUG)
+        self._replica_set = ReplicaSet(settings, self._tracker, report, wait_for_devices)
         # Long prompts and grammars have lanes of their own, so that short prompts never queue behind them.
         self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
@@ -59,7 +59,9 @@ class Engine:
 
         try:
             async with asyncio.TaskGroup() as group:
-                tasks: list[asyncio.Task[None]] = [group.create_task(replica.run()) for replica in self._fleet.replicas]
+                tasks: list[asyncio.Task[None]] = [
+                    group.create_task(replica.run()) for replica in self._replica_set.replicas
+                ]
                 tasks.append(group.create_task(self._take_requests()))
                 await self._stopping.wait()
                 for task in tasks:
@@ -77,7 +79,7 @@ class Engine:
         async def finish() -> None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.drain_timeout):
-                    while self._ledger:
+                    while self._tracker:
                         await asyncio.sleep(DRAIN_POLL_S)
             self.stop()
 
@@ -94,33 +96,33 @@ class Engine:
     @property
     def num_slots(self) -> int:
         """How many requests it could run at once just now."""
-        return 0 if self._draining or self._stopping.is_set() else self._fleet.num_slots
+        return 0 if self._draining or self._stopping.is_set() else self._replica_set.num_slots
 
     @property
     def has_failed(self) -> bool:
-        return self._fleet.error is not None
+        return self._replica_set.error is not None
 
     def cancel(self, ticket: Ticket) -> None:
         ticket.cancelled = True
-        self._ledger.end(ticket, "cancelled")
+        self._tracker.end(ticket, "cancelled")
 
     def note_refusal(self, ticket: Ticket, error: HeadraceError) -> None:
         """Of a request that is not open here."""
-        self._ledger.record(ticket, outcome_of(error), error=error)
+        self._tracker.record(ticket, outcome_of(error), error=error)
 
     def fail_all(self, error: HeadraceError) -> None:
         """After `run`, where no other engine could take over."""
         for ticket in self.inbox.close():
             ticket.fail(error)
-        self._ledger.fail_all(error)
+        self._tracker.fail_all(error)
 
     def status(self) -> list[EngineStatus]:
-        statuses, meter = self._fleet.status(), self._meter
+        statuses, metrics = self._replica_set.status(), self._metrics
         statuses[0] = msgspec.structs.replace(
             statuses[0],
-            prompt_tokens=meter.num_prompt_tokens,
-            generated_tokens=meter.num_generated_tokens,
-            totals=meter.read(self.inbox.num_turned_away),
+            prompt_tokens=metrics.num_prompt_tokens,
+            generated_tokens=metrics.num_generated_tokens,
+            totals=metrics.read(self.inbox.num_turned_away),
         )
         if self._draining or self._stopping.is_set():
             return [msgspec.structs.replace(status, state="draining") for status in statuses]
@@ -132,7 +134,7 @@ class Engine:
 
     def _take(self, ticket: Ticket) -> None:
         if ticket.cancelled:
-            self._ledger.record(ticket, "cancelled")
+            self._tracker.record(ticket, "cancelled")
             return
         if ticket.may_be_refused and (refusal := self._refusal()):
             self.note_refusal(ticket, refusal)
@@ -142,7 +144,7 @@ class Engine:
         preparation = asyncio.create_task(self._prepare(ticket, num_bytes > LONG_PROMPT_BYTES))
         self._count_untokenised(num_bytes)
         preparation.add_done_callback(lambda _: self._count_untokenised(-num_bytes))
-        self._ledger.open(ticket, preparation)
+        self._tracker.open(ticket, preparation)
 
     def _count_untokenised(self, num_bytes: int) -> None:
         self._num_untokenised_bytes += num_bytes
@@ -150,40 +152,40 @@ class Engine:
     def _refusal(self) -> HeadraceError | None:
         if self._draining:
             return Unavailable("the engine is shutting down")
-        if len(self._ledger) - self._fleet.num_running >= self._settings.max_waiting:
-            return self._fleet.error or too_many_waiting(self._settings.max_waiting)
+        if len(self._tracker) - self._replica_set.num_running >= self._settings.max_waiting:
+            return self._replica_set.error or too_many_waiting(self._settings.max_waiting)
         if self._num_untokenised_bytes > MAX_UNTOKENISED_BYTES:
             return Overloaded(f"the engine is full: over {MAX_UNTOKENISED_BYTES >> 20} MiB of prompts await tokenising")
-        return self._fleet.error
+        return self._replica_set.error
 
     async def _prepare(self, ticket: Ticket, is_long: bool) -> None:
-        intake, pool_tokens = await self._fleet.intake()
+        input_processor, pool_tokens = await self._replica_set.input_processor()
         request, run = ticket.request, asyncio.get_running_loop().run_in_executor
         lane = self._long_lane if is_long else self._short_lane
         try:
             if request.task != "generate":
-                return self._answer(ticket, await run(lane, intake.look_up, request))
+                return self._answer(ticket, await run(lane, input_processor.look_up, request))
             prompt = None
-            if Shape.of(request.sampling).is_guided:
-                prompt, lane = await run(lane, intake.read, request), self._grammar_lane
-            generation = await run(lane, intake.prepare, request, pool_tokens, prompt)
+            if OutputConstraint.of(request.sampling).is_guided:
+                prompt, lane = await run(lane, input_processor.read, request), self._grammar_lane
+            state = await run(lane, input_processor.prepare, request, pool_tokens, prompt)
         except HeadraceError as error:
-            return self._ledger.fail(ticket, error)
+            return self._tracker.fail(ticket, error)
         except Exception as error:
             logger.exception("could not prepare request %r", log_id(request))
-            return self._ledger.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
+            return self._tracker.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
         if ticket.only_check:
-            self._ledger.close(ticket)
-            return ticket.deliver(Accepted(ticket.request.id, generation.sequence.choice.num_prompt_tokens))
-        num_ahead, limit = self._fleet.num_waiting_tokens, self._settings.max_waiting_tokens
+            self._tracker.close(ticket)
+            return ticket.deliver(Accepted(ticket.request.id, state.sequence.params.num_prompt_tokens))
+        num_ahead, limit = self._replica_set.num_waiting_tokens, self._settings.max_waiting_tokens
         # With nobody ahead it is let in at any length, since no retry could fare better.
-        if num_ahead and num_ahead + generation.sequence.length > limit and ticket.may_be_refused:
-            return self._ledger.fail(ticket, too_many_tokens(num_ahead, limit))
-        self._ledger.accept(ticket, generation)
-        return self._fleet.place(generation.sequence)
+        if num_ahead and num_ahead + state.sequence.length > limit and ticket.may_be_refused:
+            return self._tracker.fail(ticket, too_many_tokens(num_ahead, limit))
+        self._tracker.accept(ticket, state)
+        return self._replica_set.place(state.sequence)
 
     def _answer(self, ticket: Ticket, events: Iterable[Event]) -> None:
-        self._ledger.close(ticket)
+        self._tracker.close(ticket)
         for event in events:
             if not ticket.cancelled:
                 ticket.deliver(event)

@@ -46,7 +46,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
         return self.host_ranks * self.settings.replicas
 
 
-class Choice(msgspec.Struct, frozen=True, array_like=True):
+class SamplingParams(msgspec.Struct, frozen=True, array_like=True):
     """How one request chooses its tokens, with every default filled in."""
 
     seed: int
@@ -73,7 +73,7 @@ class Row(msgspec.Struct, array_like=True):
     token_ids: list[int]
     start: int
     blocks: bytes  # the block table, as native int32
-    choice: Choice
+    params: SamplingParams
     num_samples: int = 0  # choose a next token after each of the last so many tokens
     history: bytes = b""  # with penalties: the `start` tokens before this row, as native int32
     mask: bytes = b""  # a bit for each allowed token, lowest first, in whole 32-bit words; empty allows all

@@ -18,7 +18,7 @@ from headrace.gateway.api.openai.completions import answer
 from headrace.gateway.api.openai.responses_api.routes import add_response_routes
 from headrace.gateway.api.openai.schemas import ChatBody, CompletionBody
 from headrace.gateway.api.openai.token_routes import add_token_routes
-from headrace.gateway.calls.served_models import Backend, Backends, choose_model
+from headrace.gateway.calls.served_models import ServedModel, ServedModels, choose_model
 from headrace.gateway.calls.trace import Trace
 from headrace.gateway.http.auth import require_api_key, run_auth_hooks
 from headrace.gateway.http.body import read_json_object
@@ -32,36 +32,36 @@ from headrace.gateway.monitoring.page_routes import add_page_routes, is_page_req
 from headrace.gateway.monitoring.status import cause_of, describe_engines
 
 
-def build_blueprint(name: str, backends: Backends, *further: Backends) -> Blueprint:
+def build_blueprint(name: str, served_models: ServedModels, *further: ServedModels) -> Blueprint:
     """Each of `further` adds a model. The keys, checks and limits are those of `backends`."""
     blueprint = Blueprint(name, __name__)
     blueprint.register_error_handler(HeadraceError, _refuse)
-    blueprint.after_request(lambda response: finish_response(response, backends.current().settings))
+    blueprint.after_request(lambda response: finish_response(response, served_models.current().settings))
     created = int(time.time())
 
-    def served() -> list[Backend]:
-        return [each.current() for each in (backends, *further)]
+    def served() -> list[ServedModel]:
+        return [each.current() for each in (served_models, *further)]
 
-    def model_card(backend: Backend) -> dict[str, Any]:
-        return {"id": backend.model_name, "object": "model", "created": created, "owned_by": "headrace"}
+    def model_card(served_model: ServedModel) -> dict[str, Any]:
+        return {"id": served_model.model_name, "object": "model", "created": created, "owned_by": "headrace"}
 
     def complete(schema: type[CompletionBody | ChatBody]) -> Response:
-        backends.server_checks.check_worker_class(request.environ)
-        body = schema.parse(read_json_object(backends.current().settings.max_body_bytes))
+        served_models.server_checks.check_worker_class(request.environ)
+        body = schema.parse(read_json_object(served_models.current().settings.max_body_bytes))
         return answer(choose_model(served(), body.model), body)
 
     @blueprint.before_request
     def guard() -> werkzeug.Response | None:
         Trace.current().is_logged = True
-        api_keys = backends.current().settings.api_keys
-        if not api_keys and not backends.auth_hooks:
-            backends.server_checks.check_exposure(request.environ)
+        api_keys = served_models.current().settings.api_keys
+        if not api_keys and not served_models.auth_hooks:
+            served_models.server_checks.check_exposure(request.environ)
         # A browser's preflight carries no credentials, and Flask answers it without running the view.
         if request.method == "OPTIONS" or request.endpoint == f"{request.blueprint}.health" or is_page_request():
             return None
         if api_keys:
             require_api_key(api_keys)
-        return run_auth_hooks(backends.auth_hooks)
+        return run_auth_hooks(served_models.auth_hooks)
 
     @blueprint.post("/v1/completions")
     @described("Continue a prompt", CompletionBody, replies=(JSON, EVENTS))
@@ -76,7 +76,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     @blueprint.get("/v1/models")
     @described("List the models")
     def models() -> Response:
-        return json_response({"object": "list", "data": [model_card(backend) for backend in served()]})
+        return json_response({"object": "list", "data": [model_card(served_model) for served_model in served()]})
 
     # A folder's name begins with a slash, which the `path` converter alone would not take.
     @blueprint.get("/v1/models/<path:model_id>")
@@ -89,7 +89,7 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     @blueprint.get("/health")
     @described("200 while requests can be served")
     def health() -> Response:
-        verdicts = [(backend.model_name, *_health_of(backend.transport)) for backend in served()]
+        verdicts = [(served_model.model_name, *_health_of(served_model.transport)) for served_model in served()]
         for model_name, state, cause in verdicts:
             if cause is not None:
                 return _unhealthy(state, f"{model_name}: {cause}" if further else cause)
@@ -98,8 +98,8 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     @blueprint.get("/status")
     @described("The state of each engine")
     def status() -> Response:
-        engines = [engine for backend in served() for engine in backend.transport.status()]
-        jobs = [backend.job_store().counts() for backend in served() if backend.has_jobs]
+        engines = [engine for served_model in served() for engine in served_model.transport.status()]
+        jobs = [served_model.job_store().counts() for served_model in served() if served_model.has_jobs]
         return json_response(describe_engines(engines, jobs))
 
     @blueprint.get("/metrics")
@@ -110,16 +110,16 @@ def build_blueprint(name: str, backends: Backends, *further: Backends) -> Bluepr
     @blueprint.get("/openapi.json")
     @described("This description")
     def openapi() -> Response:
-        return json_response(build_document(backends.current().settings))
+        return json_response(build_document(served_models.current().settings))
 
-    add_native_routes(blueprint, served, backends.server_checks)
+    add_native_routes(blueprint, served, served_models.server_checks)
     add_token_routes(blueprint, served)
-    add_response_routes(blueprint, served, backends.server_checks)
-    add_message_routes(blueprint, served, backends.server_checks)
+    add_response_routes(blueprint, served, served_models.server_checks)
+    add_message_routes(blueprint, served, served_models.server_checks)
     add_job_routes(blueprint, served)
     add_file_routes(blueprint, served)
     add_batch_routes(blueprint, served)
-    add_page_routes(blueprint, backends)
+    add_page_routes(blueprint, served_models)
     blueprint.record(give_way_to_the_app)
     return blueprint
 

@@ -21,7 +21,7 @@ from headrace.gateway.calls.call import Call, Stream
 from headrace.gateway.calls.disconnects import ClientWatch
 from headrace.gateway.calls.futures import CallbackThreads, CompletionFuture
 from headrace.gateway.calls.mapping import map_in_order, parse_each
-from headrace.gateway.calls.served_models import Backends
+from headrace.gateway.calls.served_models import ServedModels
 from headrace.gateway.calls.trace import Trace
 from headrace.gateway.http.responses import error_response
 from headrace.gateway.http.sse import chunk_events, sse_response
@@ -54,9 +54,9 @@ class Headrace:
             raise InvalidSettings(f"name: {name!r} must be a letter, then letters, digits and _", param="name")
         prefix = "HEADRACE" if name == DEFAULT_NAME else f"HEADRACE_{name.upper()}"
         self._name = name
-        self._backends = Backends(prefix, settings, transport)
+        self._served_models = ServedModels(prefix, settings, transport)
         self._callback_threads = CallbackThreads()
-        self._blueprint = build_blueprint(name, self._backends)
+        self._blueprint = build_blueprint(name, self._served_models)
         if app is None:
             Settings.load(settings, prefix=prefix)  # A mistyped keyword fails on its own line.
         else:
@@ -67,7 +67,7 @@ class Headrace:
         if self._name in app.extensions:
             message = f"name: this app already has an extension {self._name!r}; give each Headrace its own name"
             raise InvalidSettings(message, param="name")
-        self._backends.add(app)
+        self._served_models.add(app)
         app.extensions[self._name] = self
         if HeadraceError not in app.error_handler_spec[None][None]:
             app.register_error_handler(HeadraceError, error_response)
@@ -88,7 +88,7 @@ class Headrace:
 
         Only `True` lets the request in. A `Response` is sent as it is, and anything else is a 401.
         """
-        self._backends.auth_hooks.append(hook)
+        self._served_models.auth_hooks.append(hook)
         return hook
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
@@ -123,13 +123,13 @@ class Headrace:
 
     def enqueue(self, prompt: Prompt | Messages, *, idempotency_key: str | None = None, **sampling: Any) -> "Job":
         """Store a request in Redis, where it stays until it is answered. A repeated key gives the same job."""
-        store, request = self._backends.current().job_store(), build_request(prompt, sampling)
+        store, request = self._served_models.current().job_store(), build_request(prompt, sampling)
         job_id = store.enqueue(request, sampling.get("seed") is not None, idempotency_key)
         return open_job(store, job_id, sampling.get("response_format"))
 
     def job(self, job_id: str, *, response_format: type | None = None) -> "Job":
         """Find a job that any process has made. Raises `NotFound` once it has expired."""
-        store = self._backends.current().job_store()
+        store = self._served_models.current().job_store()
         return open_job(store, store.read(job_id).id, response_format)
 
     def sse(self, stream: Iterable[Chunk]) -> Response:
@@ -138,7 +138,7 @@ class Headrace:
 
     def start(self, wait: bool = True) -> None:
         """Start the engine ahead of its first use. When waiting, raises the cause if the model cannot load."""
-        transport = self._backends.current().transport
+        transport = self._served_models.current().transport
         if wait:
             wait_until_serving(transport)
         else:
@@ -146,7 +146,7 @@ class Headrace:
 
     def close(self) -> None:
         """Fail open requests and let go of the engine, for every app. A shared engine goes on serving others."""
-        self._backends.close()
+        self._served_models.close()
 
     def __enter__(self) -> Self:
         return self
@@ -160,5 +160,5 @@ class Headrace:
 
     def _transport(self) -> Transport:
         if flask.has_request_context():
-            self._backends.server_checks.check_worker_class(flask.request.environ)
-        return self._backends.current().transport
+            self._served_models.server_checks.check_worker_class(flask.request.environ)
+        return self._served_models.current().transport

@@ -18,8 +18,8 @@ from gpu_check.prompts import random_prompt
 from gpu_check.sizes import Sizes
 from gpu_check.spec import spec_of
 from headrace.bridge.settings import Settings
-from headrace.engine.protocol import Choice, Load, Row, Step
-from headrace.engine.worker.model_runner import Runner
+from headrace.engine.protocol import Load, Row, SamplingParams, Step
+from headrace.engine.worker.model_runner import ModelRunner
 from headrace.kernels.interface import BLOCK_SIZE
 
 # In units of the type's precision, relative to the logits' deviation. Both sides round after every kernel.
@@ -38,7 +38,7 @@ class Driver:
         if kernels == "reference":
             options["max_running"] = sizes.parity_tokens  # its warm-up takes each row in turn
         load = Load(Settings.load(options).for_engine(), str(folder), spec_of(model), model.positions, num_blocks)
-        self.runner = Runner(load, print)
+        self.runner = ModelRunner(load, print)
         if self.runner.ready.warnings:
             raise CheckFailed(" ".join(self.runner.ready.warnings))
         self._free = random.Random(0).sample(range(num_blocks), num_blocks)
@@ -115,4 +115,4 @@ def engine_parity(context: Context) -> None:
 
 
 def _row(token_ids: list[int], start: int, table: bytes, num_samples: int) -> Row:
-    return Row(token_ids, start, table, Choice(seed=0), num_samples)
+    return Row(token_ids, start, table, SamplingParams(seed=0), num_samples)

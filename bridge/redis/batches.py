@@ -8,7 +8,7 @@ import msgspec
 
 from headrace.bridge.errors import Conflict, ErrorRecord
 from headrace.bridge.redis.catalogue import Draft, checked_id, indexed_ids, new_id, parse_record
-from headrace.bridge.redis.records import Part
+from headrace.bridge.redis.records import StoredPart
 from headrace.bridge.redis.server import Scripts, explained
 from headrace.bridge.results import Chunk, Completion, FinishReason, Usage, join_chunks
 
@@ -46,7 +46,7 @@ class Answer(msgspec.Struct, frozen=True):
 
     def completion(self) -> Completion:
         """Without token ids, which a batch does not keep."""
-        part = Part.join(self.parts)
+        part = StoredPart.join(self.parts)
         usage = Usage(self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.reasoning_tokens)
         details = part.reasoning, part.tool_calls, part.logprobs, self.stop_string
         return join_chunks([Chunk(self.text, [], self.finish_reason, usage, *details)])

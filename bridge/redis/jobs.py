@@ -12,8 +12,8 @@ from typing import Any
 from headrace.bridge.calling import checked_job_id, no_such_job
 from headrace.bridge.errors import Conflict, InvalidRequest, Overloaded, RequestTimeout, Unavailable
 from headrace.bridge.messages import Request
-from headrace.bridge.redis.records import READ_FIELDS, JobRecord, Part, encode_job_request
-from headrace.bridge.redis.registry import Roster
+from headrace.bridge.redis.records import READ_FIELDS, JobRecord, StoredPart, encode_job_request
+from headrace.bridge.redis.registry import ConsumerRegistry
 from headrace.bridge.redis.server import Scripts, explained
 from headrace.bridge.redis.transport import RedisTransport
 from headrace.bridge.results import Chunk, Completion, JobStatus, join_chunks
@@ -69,15 +69,15 @@ class JobStore:
             raise no_such_job(job_id)
         return JobRecord.parse(job_id, fields)
 
-    def read_parts(self, record: JobRecord, start: int = 0) -> Part:
+    def read_parts(self, record: JobRecord, start: int = 0) -> StoredPart:
         if start >= record.num_parts:
-            return Part()
+            return StoredPart()
         scripts, names = self.scripts, [f"part:{number}" for number in range(start, record.num_parts)]
         with explained():
             stored = scripts.client.hmget(f"{scripts.prefix}job:{record.id}", names)
         if None in stored:
             raise no_such_job(record.id)
-        return Part.join(stored)
+        return StoredPart.join(stored)
 
     def completion(self, record: JobRecord) -> Completion | None:
         return join_chunks([record.chunk(self.read_parts(record))]) if record.finish_reason else None
@@ -100,9 +100,9 @@ class JobStore:
         by_state = {"queued": queued, "running": running, "dead": dead}
         return JobCounts(by_state, {"completed": completed, "cancelled": cancelled, "dead": died})
 
-    def roster(self) -> Roster:
+    def registry(self) -> ConsumerRegistry:
         with explained():
-            return Roster.read(self.scripts)
+            return ConsumerRegistry.read(self.scripts)
 
     def _run(self, script: str, *arguments: bytes | str | int) -> Any:
         with explained():
@@ -161,7 +161,7 @@ class Job:
     def _wait(self, timeout_s: float | None) -> JobRecord:
         return next(record for record in self._follow(MAX_POLL_S, timeout_s) if record.is_over)
 
-    def _read_parts(self, record: JobRecord, start: int) -> Part:
+    def _read_parts(self, record: JobRecord, start: int) -> StoredPart:
         deadline = time.monotonic() + self._store.settings.recovery_timeout
         while time.monotonic() < deadline:
             with contextlib.suppress(Unavailable):

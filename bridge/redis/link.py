@@ -21,7 +21,7 @@ import redis
 from headrace.bridge.errors import EngineUnreachable, HeadraceError
 from headrace.bridge.inbox import Ticket, engine_stopped, too_many_waiting
 from headrace.bridge.messages import Event, is_last
-from headrace.bridge.redis.registry import Roster
+from headrace.bridge.redis.registry import ConsumerRegistry
 from headrace.bridge.redis.server import BLOCK_MS, Scripts, explain
 from headrace.bridge.resumable import Resumable, fail_each, fail_overdue
 from headrace.bridge.settings import Settings
@@ -161,10 +161,10 @@ class RedisLink:
         if not self._caller:
             self._caller, self._last_reply = caller, b"0"
             threading.Thread(target=self._listen, args=[caller], name="headrace-replies", daemon=True).start()
-        roster = Roster.read(self._scripts)
-        self._refusal = roster.refusal(self._settings.queue_name)
+        registry = ConsumerRegistry.read(self._scripts)
+        self._refusal = registry.refusal(self._settings.queue_name)
         for attempt in list(self._attempts.values()):
-            if attempt.holder not in roster.consumers and (attempt.holder or self._refusal):
+            if attempt.holder not in registry.consumers and (attempt.holder or self._refusal):
                 self._take_back(attempt.call, now)
         if self._refusal:
             self._fail(self._refusal, lambda call: call in self._unsent and not call.is_accepted)

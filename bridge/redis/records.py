@@ -41,7 +41,7 @@ def decode_job_request(stored: bytes, seed: int) -> Request:
     return request
 
 
-class Part(msgspec.Struct, omit_defaults=True):
+class StoredPart(msgspec.Struct, omit_defaults=True):
     """What a stretch of an answer has besides text. Parts are stored one by one, so none is written twice."""
 
     reasoning: str = ""
@@ -97,7 +97,7 @@ class JobRecord:
     def is_over(self) -> bool:
         return self.status not in ("queued", "running")
 
-    def chunk(self, part: Part, num_chars: int = 0, num_tokens: int = 0) -> Chunk:
+    def chunk(self, part: StoredPart, num_chars: int = 0, num_tokens: int = 0) -> Chunk:
         """The answer so far, without the characters and tokens that a reader already has."""
         usage = Usage(self.num_prompt_tokens, len(self.token_ids), self.num_cached_tokens, self.num_reasoning_tokens)
         return Chunk(

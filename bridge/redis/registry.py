@@ -11,13 +11,13 @@ from headrace.bridge.redis.server import Scripts
 
 
 @dataclass(frozen=True)
-class Roster:
+class ConsumerRegistry:
     consumers: dict[bytes, list[EngineStatus]]
     num_unclaimed: int
 
     @classmethod
     def read(cls, scripts: Scripts) -> Self:
-        num_unclaimed, *entries = scripts.run("roster")
+        num_unclaimed, *entries = scripts.run("registry")
         consumers = {name: msgspec.json.decode(status, type=list[EngineStatus]) for name, status in sorted(entries)}
         return cls(consumers, num_unclaimed)
 

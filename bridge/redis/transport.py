@@ -6,7 +6,7 @@ import weakref
 from headrace.bridge.messages import EngineStatus, Request
 from headrace.bridge.per_process import PerProcess
 from headrace.bridge.redis.link import RedisLink
-from headrace.bridge.redis.registry import Roster
+from headrace.bridge.redis.registry import ConsumerRegistry
 from headrace.bridge.redis.server import Scripts, connect, explained
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Cancel, Deliver
@@ -32,10 +32,10 @@ class RedisTransport:
 
     def status(self) -> list[EngineStatus]:
         with explained():
-            roster = Roster.read(self.scripts)
-        if not roster.consumers and (refusal := roster.refusal(self.settings.queue_name)):
+            registry = ConsumerRegistry.read(self.scripts)
+        if not registry.consumers and (refusal := registry.refusal(self.settings.queue_name)):
             raise refusal
-        return roster.statuses()
+        return registry.statuses()
 
     def close(self) -> None:
         self._finalizer()

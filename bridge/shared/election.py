@@ -13,20 +13,20 @@ import msgspec
 from headrace.bridge.children import module_command
 from headrace.bridge.settings import EngineSettings
 from headrace.bridge.shared.locks import FileLock
-from headrace.bridge.shared.runtime_dir import Home
+from headrace.bridge.shared.runtime_dir import EngineDir
 
 
-def start_engine(home: Home, settings: str) -> None:
+def start_engine(engine_dir: EngineDir, settings: str) -> None:
     """The engine inherits the lock and the sockets, so callers can connect before it has even imported."""
-    if lock := FileLock.try_exclusive(home.engine_lock):
-        requests, followers = home.listen()
+    if lock := FileLock.try_exclusive(engine_dir.engine_lock):
+        requests, followers = engine_dir.listen()
         inherited = (lock.descriptor, requests.fileno(), followers.fileno())
         for descriptor in inherited:
             os.set_inheritable(descriptor, True)
-        command = module_command("headrace.engine.daemon.process", home.path, settings, *inherited)
+        command = module_command("headrace.engine.daemon.process", engine_dir.path, settings, *inherited)
         pid = os.posix_spawn(command[0], command, os.environ)
-        home.write_record(pid, msgspec.json.decode(settings, type=EngineSettings).model)
+        engine_dir.write_record(pid, msgspec.json.decode(settings, type=EngineSettings).model)
 
 
 if __name__ == "__main__":
-    start_engine(Home(Path(sys.argv[1])), sys.argv[2])
+    start_engine(EngineDir(Path(sys.argv[1])), sys.argv[2])

@@ -15,7 +15,7 @@ from headrace.bridge.children import detached, module_command
 from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.locks import FileLock, is_held
-from headrace.bridge.shared.runtime_dir import EngineRecord, Home
+from headrace.bridge.shared.runtime_dir import EngineDir, EngineRecord
 
 logger = logging.getLogger("headrace")
 
@@ -31,37 +31,37 @@ class Launcher:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._engine_settings = settings.for_engine()
-        self._own_home = self.home = Home.of(settings)
-        self.home.create()
-        self._lease = FileLock.shared(self.home.path)
+        self._own_dir = self.engine_dir = EngineDir.of(settings)
+        self.engine_dir.create()
+        self._lease = FileLock.shared(self.engine_dir.path)
         self._use: FileLock | None = None
         self._followed: tuple[int, EngineRecord | None] | None = None
 
     def connect(self) -> socket.socket | None:
         """None if there is no engine now and this caller may not start one, or another is starting or ending."""
         if not self.settings.autostart:
-            self.home = self._attachable_home()
-        home = self.home
-        if not (self._use and self._use.is_on(home.users_lock)):
-            home.create()
-            self._lease, self._use = FileLock.shared(home.path), FileLock.shared(home.users_lock)
-        connection = home.connect(CONNECT_TIMEOUT_S)
+            self.engine_dir = self._attachable_dir()
+        engine_dir = self.engine_dir
+        if not (self._use and self._use.is_on(engine_dir.users_lock)):
+            engine_dir.create()
+            self._lease, self._use = FileLock.shared(engine_dir.path), FileLock.shared(engine_dir.users_lock)
+        connection = engine_dir.connect(CONNECT_TIMEOUT_S)
         if connection is None and self.settings.autostart:
             self._start_engine()
-            connection = home.connect(CONNECT_TIMEOUT_S)
-        if connection and (follower := (os.getpid(), home.record())) != self._followed:
+            connection = engine_dir.connect(CONNECT_TIMEOUT_S)
+        if connection and (follower := (os.getpid(), engine_dir.record())) != self._followed:
             self._followed = follower
-            home.follow_log()
+            engine_dir.follow_log()
         return connection
 
     def end_if_frozen(self) -> bool:
         """Whether the engine has stopped turning. One that callers may replace is killed."""
-        home, limit_s = self.home, self.settings.engine_timeout
-        record = home.record()
-        if home.silence_s() <= limit_s or not record or not (process := record.process()):
+        engine_dir, limit_s = self.engine_dir, self.settings.engine_timeout
+        record = engine_dir.record()
+        if engine_dir.silence_s() <= limit_s or not record or not (process := record.process()):
             return False
         time.sleep(4 * HEARTBEAT_S)  # after a suspend or a clock change, a healthy engine needs a moment
-        if home.silence_s() <= limit_s:
+        if engine_dir.silence_s() <= limit_s:
             return False
         if self.settings.autostart:
             with contextlib.suppress(psutil.Error):
@@ -73,7 +73,7 @@ class Launcher:
         if not self.settings.autostart:
             return EngineUnreachable(f"{reason}; autostart is off, so run `headrace engine {self.settings.model}`")
         error = EngineUnreachable(f"{reason}; the server's log has the cause")
-        error.add_note(f"The end of {self.home.log}:\n{self.home.log_tail()}")
+        error.add_note(f"The end of {self.engine_dir.log}:\n{self.engine_dir.log_tail()}")
         logger.error("%s. %s", reason, error.__notes__[0])
         return error
 
@@ -82,27 +82,27 @@ class Launcher:
         if self._use:
             self._use.close()
 
-    def _attachable_home(self) -> Home:
+    def _attachable_dir(self) -> EngineDir:
         """Whoever runs the engine by hand chooses its settings, so any engine of the same model will do."""
-        for home in (self.home, self._own_home, *Home.all(self.settings)):
-            record = home.record()
+        for engine_dir in (self.engine_dir, self._own_dir, *EngineDir.all(self.settings)):
+            record = engine_dir.record()
             if record and record.model == self._engine_settings.model and record.process():
-                return home
-        return self._own_home
+                return engine_dir
+        return self._own_dir
 
     def _start_engine(self) -> None:
         """Of many callers at once, one runs the election and the rest wait for it."""
-        home, deadline = self.home, time.monotonic() + ELECTION_TIMEOUT_S
-        turn = FileLock.try_exclusive(home.election_lock)
+        engine_dir, deadline = self.engine_dir, time.monotonic() + ELECTION_TIMEOUT_S
+        turn = FileLock.try_exclusive(engine_dir.election_lock)
         if turn is None:
-            while is_held(home.election_lock) and time.monotonic() < deadline:
+            while is_held(engine_dir.election_lock) and time.monotonic() < deadline:
                 time.sleep(RETRY_S)
             return
         settings = msgspec.json.encode(self._engine_settings).decode()
         try:
-            with home.log.open("ab") as log:
+            with engine_dir.log.open("ab") as log:
                 subprocess.run(
-                    detached(module_command("headrace.bridge.shared.election", home.path, settings)),
+                    detached(module_command("headrace.bridge.shared.election", engine_dir.path, settings)),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -111,6 +111,6 @@ class Launcher:
                     check=True,
                 )
         except subprocess.SubprocessError as error:
-            raise ChildProcessError(errno.ECHILD, f"its launcher failed; see {home.log}") from error
+            raise ChildProcessError(errno.ECHILD, f"its launcher failed; see {engine_dir.log}") from error
         finally:
             turn.release()

@@ -155,7 +155,7 @@ class Link:
 
     def _connect(self) -> None:
         launcher = self._launcher
-        stopped_at = launcher.home.stopped_at()
+        stopped_at = launcher.engine_dir.stopped_at()
         self._fail(engine_stopped(), lambda call: call.ticket.request.created <= stopped_at)
         if not self._calls:
             return
@@ -186,7 +186,7 @@ class Link:
 
     def _check_limits(self, now: float) -> None:
         """The engine keeps time for the requests that it holds; this is for when it is away."""
-        is_away = not self._connection or not 0 <= self._launcher.home.silence_s() < 4 * TICK_S
+        is_away = not self._connection or not 0 <= self._launcher.engine_dir.silence_s() < 4 * TICK_S
         if not is_away:
             return
         fail_overdue(self._calls.values(), self._withdraw)

@@ -56,7 +56,7 @@ def runtime_root(settings: Settings) -> Path:
 
 
 @dataclass(frozen=True)
-class Home:
+class EngineDir:
     path: Path  # apps lease the engine by a shared lock on the folder itself, which also keeps tmp cleaners off
 
     @classmethod

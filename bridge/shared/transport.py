@@ -32,7 +32,7 @@ class SharedTransport:
             try:
                 launcher.end_if_frozen()
                 connection = launcher.connect()
-                if statuses := query_status(launcher.home, connection):
+                if statuses := query_status(launcher.engine_dir, connection):
                     return statuses
             except OSError as error:
                 raise launcher.unreachable(f"cannot reach or start the engine: {error.strerror}") from error

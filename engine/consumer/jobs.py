@@ -11,7 +11,7 @@ import msgspec
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
 from headrace.bridge.inbox import Ticket
 from headrace.bridge.messages import Accepted, Event, Failed, Output
-from headrace.bridge.redis.records import Part, decode_job_request
+from headrace.bridge.redis.records import StoredPart, decode_job_request
 from headrace.bridge.redis.server import Scripts
 from headrace.bridge.settings import Settings
 from headrace.engine.core import Engine
@@ -21,7 +21,7 @@ WRITE_EVERY_S = 0.05  # a write may cost an fsync, and tokens that were not stor
 
 
 @dataclass(slots=True)
-class Claim:
+class ClaimedJob:
     """A held job, with what is not yet stored."""
 
     delivery: int
@@ -31,7 +31,7 @@ class Claim:
     num_cached_tokens: int = 0
     token_ids: list[int] = field(default_factory=list)
     text: str = ""
-    part: Part = field(default_factory=Part)
+    part: StoredPart = field(default_factory=StoredPart)
     num_reasoning_tokens: int = 0
     stop_string: str = ""
     status: str = "running"
@@ -50,23 +50,23 @@ class Claim:
 
     def take_unstored(self) -> tuple[bytes | str | int, ...]:
         """In the order of job_write.lua."""
-        part = b"" if self.part == Part() else msgspec.json.encode(self.part)
+        part = b"" if self.part == StoredPart() else msgspec.json.encode(self.part)
         new = " ".join(map(str, self.token_ids)), self.text, part
-        self.token_ids, self.text, self.part = [], "", Part()
+        self.token_ids, self.text, self.part = [], "", StoredPart()
         state = self.num_reasoning_tokens, self.stop_string, self.status, self.ending
         return self.delivery, self.num_prompt_tokens, self.num_cached_tokens, *new, *state
 
 
 class JobWork:
     def __init__(self, name: str, settings: Settings, engine: Engine, scripts: Scripts, wake: asyncio.Event) -> None:
-        self.claims: dict[str, Claim] = {}
+        self.claims: dict[str, ClaimedJob] = {}
         self.may_find_work = True
         self._name = name
         self._ttl_ms = math.ceil(1000 * settings.job_ttl)
         self._engine = engine
         self._scripts = scripts
         self._wake = wake
-        self._changed: dict[str, Claim] = {}
+        self._changed: dict[str, ClaimedJob] = {}
         self._has_ending = False
         self._next_write = 0.0
 
@@ -80,7 +80,7 @@ class JobWork:
         for name, delivery, stored, seed, tokens, trace_id in claimed:
             job_id = name.decode()
             self.drop(job_id)
-            claim = self.claims[job_id] = Claim(delivery)
+            claim = self.claims[job_id] = ClaimedJob(delivery)
             try:
                 request = decode_job_request(stored, int(seed))
             except InvalidRequest as error:

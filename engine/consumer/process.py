@@ -18,9 +18,9 @@ from headrace.bridge.settings import Settings
 from headrace.bridge.shared.locks import FileLock
 from headrace.bridge.shared.runtime_dir import runtime_root
 from headrace.engine.consumer.probes import listen_for_probes, serve_probes
-from headrace.engine.consumer.session import EngineFailed, Shift
+from headrace.engine.consumer.session import ConsumerSession, EngineFailed
 from headrace.engine.core import Engine
-from headrace.engine.daemon.device_lock import Claim
+from headrace.engine.daemon.device_lock import DeviceLock
 
 logger = logging.getLogger("headrace")
 
@@ -32,17 +32,17 @@ class Consumer:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         engine_settings = settings.for_engine()
-        claim = Claim(runtime_root(settings), engine_settings, shares_cpu=True)
+        device_lock = DeviceLock(runtime_root(settings), engine_settings, shares_cpu=True)
         slot, self._slot_lock = _take_slot(settings)
         self._engine = Engine(
-            engine_settings, lambda line: logger.info("%s", line), claim.wait, slot=slot, logs_requests=True
+            engine_settings, lambda line: logger.info("%s", line), device_lock.wait, slot=slot, logs_requests=True
         )
         client = redis.asyncio.Redis.from_pool(
             open_pool(redis.asyncio.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
         )
         self._scripts = Scripts(client, settings)
         self._leaving = asyncio.Event()
-        self._shift: Shift | None = None
+        self._session: ConsumerSession | None = None
         self._exit_code = 0
 
     async def run(self, probes: socket.socket | None) -> int:
@@ -61,7 +61,7 @@ class Consumer:
         return self._exit_code
 
     def _is_ready(self) -> bool:
-        has_joined = self._shift is not None and self._shift.has_joined
+        has_joined = self._session is not None and self._session.has_joined
         return has_joined and any(status.is_serving for status in self._engine.status())
 
     async def _stop_if_it_cannot_start(self) -> None:
@@ -80,8 +80,8 @@ class Consumer:
                 told, warnings = warnings, await self._warnings()
                 for warning in sorted({*warnings} - {*told}):
                     logger.warning("%s", warning)
-                self._shift = Shift(self._settings, self._engine, self._scripts, warnings)
-                await self._shift.run(self._leaving)
+                self._session = ConsumerSession(self._settings, self._engine, self._scripts, warnings)
+                await self._session.run(self._leaving)
             except EngineFailed:
                 logger.warning("handing back all work, as the engine has failed")
             except redis.RedisError as error:

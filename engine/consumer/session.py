@@ -1,6 +1,6 @@
 """A consumer under one name, from joining until its first fault.
 
-After any fault nobody can know which writes were made. So the shift drops all that it holds, and callers and other
+After any fault nobody can know which writes were made. So the session drops all that it holds, and callers and other
 consumers go on from what they have, exactly as if this consumer had died.
 """
 
@@ -27,7 +27,7 @@ class EngineFailed(Exception):
     """Other consumers may be able to do the work that this one holds."""
 
 
-class Shift:
+class ConsumerSession:
     def __init__(self, settings: Settings, engine: Engine, scripts: Scripts, warnings: tuple[str, ...]) -> None:
         self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(3)}"
         self._settings = settings

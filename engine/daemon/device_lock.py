@@ -18,7 +18,7 @@ logger = logging.getLogger("headrace")
 POLL_S = 0.1
 
 
-class Claim:
+class DeviceLock:
     """A GPU has one engine. On the CPU or a cluster only engines of one model compete, and only for so long."""
 
     def __init__(self, runtime_root: Path, settings: EngineSettings, *, shares_cpu: bool = False) -> None:

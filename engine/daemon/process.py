@@ -17,9 +17,9 @@ from headrace.bridge.errors import InvalidSettings
 from headrace.bridge.settings import EngineSettings, Settings
 from headrace.bridge.shared.launcher import HEARTBEAT_S
 from headrace.bridge.shared.locks import FileLock, is_held
-from headrace.bridge.shared.runtime_dir import Home
+from headrace.bridge.shared.runtime_dir import EngineDir
 from headrace.engine.core import Engine
-from headrace.engine.daemon.device_lock import Claim
+from headrace.engine.daemon.device_lock import DeviceLock
 from headrace.engine.daemon.listener import Connection
 from headrace.engine.daemon.log_relay import LogRelay
 
@@ -27,17 +27,17 @@ logger = logging.getLogger("headrace")
 
 
 class EngineProcess:
-    def __init__(self, home: Home, settings: EngineSettings, lock: FileLock, *, is_foreground: bool) -> None:
-        self._home = home
+    def __init__(self, engine_dir: EngineDir, settings: EngineSettings, lock: FileLock, *, is_foreground: bool) -> None:
+        self._engine_dir = engine_dir
         self._settings = settings
         self._lock = lock
         self._is_foreground = is_foreground
-        self._claim = Claim(home.path.parent, settings)
-        self._engine = Engine(settings, lambda line: logger.info("%s", line), self._claim.wait)
+        self._device_lock = DeviceLock(engine_dir.path.parent, settings)
+        self._engine = Engine(settings, lambda line: logger.info("%s", line), self._device_lock.wait)
         self._has_served = False
 
     def run(self, requests: socket.socket, followers: socket.socket) -> int:
-        relay = LogRelay(followers, None if self._is_foreground else self._home.log)
+        relay = LogRelay(followers, None if self._is_foreground else self._engine_dir.log)
         logging.getLogger().addHandler(relay)
         logger.setLevel(logging.INFO)
         gc.freeze()
@@ -67,14 +67,14 @@ class EngineProcess:
         return not self._has_served and self._engine.has_failed
 
     async def _watch(self) -> None:
-        home, last_leased = self._home, time.monotonic()
+        engine_dir, last_leased = self._engine_dir, time.monotonic()
         while True:
-            home.beat()
-            self._claim.try_take()
+            engine_dir.beat()
+            self._device_lock.try_take()
             self._has_served |= any(status.is_serving for status in self._engine.status())
-            if is_leased := is_held(home.path):
+            if is_leased := is_held(engine_dir.path):
                 last_leased = time.monotonic()
-            if not self._lock.is_on(home.engine_lock):
+            if not self._lock.is_on(engine_dir.engine_lock):
                 self._engine.drain("its runtime folder was removed")
             elif self._cannot_start() and (self._is_foreground or not is_leased):
                 self._engine.drain("it cannot start")
@@ -82,21 +82,21 @@ class EngineProcess:
                 pass
             elif time.monotonic() - last_leased > self._settings.linger:
                 self._engine.drain(f"no app has leased it for {self._settings.linger:g} s")
-            elif self._claim.is_wanted and not is_held(home.users_lock):
+            elif self._device_lock.is_wanted and not is_held(engine_dir.users_lock):
                 self._engine.drain("nobody uses it, and another engine is waiting for its place")
             await asyncio.sleep(HEARTBEAT_S)
 
 
 def run_foreground(settings: Settings) -> int:
-    home, engine_settings = Home.of(settings), settings.for_engine()
-    home.create()
-    lock = FileLock.try_exclusive(home.engine_lock)
+    engine_dir, engine_settings = EngineDir.of(settings), settings.for_engine()
+    engine_dir.create()
+    lock = FileLock.try_exclusive(engine_dir.engine_lock)
     if lock is None:
-        pid = f" (pid {record.pid})" if (record := home.record()) else ""
+        pid = f" (pid {record.pid})" if (record := engine_dir.record()) else ""
         raise InvalidSettings(f"an engine with these settings is already running{pid}; `headrace stop` ends it")
-    sockets = home.listen()
-    home.write_record(os.getpid(), engine_settings.model)
-    return EngineProcess(home, engine_settings, lock, is_foreground=True).run(*sockets)
+    sockets = engine_dir.listen()
+    engine_dir.write_record(os.getpid(), engine_settings.model)
+    return EngineProcess(engine_dir, engine_settings, lock, is_foreground=True).run(*sockets)
 
 
 def main() -> None:
@@ -106,7 +106,7 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     engine_settings = msgspec.json.decode(settings, type=EngineSettings)
-    process = EngineProcess(Home(Path(folder)), engine_settings, FileLock(lock), is_foreground=False)
+    process = EngineProcess(EngineDir(Path(folder)), engine_settings, FileLock(lock), is_foreground=False)
     # No waiting for a tokeniser thread while callers need the lock for a successor.
     os._exit(process.run(socket.socket(fileno=requests), socket.socket(fileno=followers)))
 

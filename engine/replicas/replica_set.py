@@ -13,26 +13,26 @@ from headrace.engine.checkpoints.spec import ModelSpec, Report, context_length
 from headrace.engine.protocol import DraftModel
 from headrace.engine.replicas.draft_model import find_draft_model
 from headrace.engine.replicas.supervisor import Service, Supervisor
-from headrace.engine.requests.input_processor import Intake
-from headrace.engine.requests.request_tracker import Ledger
+from headrace.engine.requests.input_processor import InputProcessor
+from headrace.engine.requests.request_tracker import RequestTracker
 from headrace.engine.scheduler.sequence import Sequence
 
 DeviceWait = Callable[[Report], Awaitable[None]]
 
 
-class Fleet:
+class ReplicaSet:
     def __init__(
-        self, settings: EngineSettings, ledger: Ledger, report: Report, wait_for_devices: DeviceWait | None
+        self, settings: EngineSettings, tracker: RequestTracker, report: Report, wait_for_devices: DeviceWait | None
     ) -> None:
         self._wait_for_devices = wait_for_devices
         self._settings = settings
-        self._ledger = ledger
+        self._tracker = tracker
         self._model: ModelSpec | None = None
         self._draft: DraftModel | None = None
-        self._intake: Intake | None = None
+        self._input_processor: InputProcessor | None = None
         self._finding = asyncio.Lock()
         self._has_service = asyncio.Event()
-        self.replicas = [Supervisor(index, settings, ledger, self, report) for index in range(settings.replicas)]
+        self.replicas = [Supervisor(index, settings, tracker, self, report) for index in range(settings.replicas)]
 
     @property
     def error(self) -> HeadraceError | None:
@@ -53,7 +53,7 @@ class Fleet:
     def num_waiting_tokens(self) -> int:
         return sum(service.scheduler.waiting.num_tokens for service in self._services())
 
-    async def claim_devices(self, report: Report) -> None:
+    async def lock_devices(self, report: Report) -> None:
         async with self._finding:
             if self._wait_for_devices:
                 await self._wait_for_devices(report)
@@ -67,18 +67,18 @@ class Fleet:
             check_parallel_size(model.decoder, self._settings.tensor_parallel)
             if self._settings.draft_model and self._settings.speculative_tokens and not self._draft:
                 self._draft = await find_draft_model(self._settings.draft_model, model, report)
-            self._intake = self._intake or await asyncio.to_thread(Intake, model, context)
+            self._input_processor = self._input_processor or await asyncio.to_thread(InputProcessor, model, context)
             self._model = model
         return model, context, self._draft
 
-    async def intake(self) -> tuple[Intake, int]:
+    async def input_processor(self) -> tuple[InputProcessor, int]:
         """Waits for the first worker. Also gives the most tokens that every KV pool so far can hold."""
-        while not (self._intake and (services := self._services())):
+        while not (self._input_processor and (services := self._services())):
             await self._has_service.wait()
-        return self._intake, min(service.pool_tokens for service in services)
+        return self._input_processor, min(service.pool_tokens for service in services)
 
     def place(self, sequence: Sequence) -> None:
-        """After `intake`. If no replica is ready, it waits on one that is not."""
+        """After `input_processor`. If no replica is ready, it waits on one that is not."""
         fitting = [
             (replica, service)
             for replica in self.replicas
@@ -88,7 +88,7 @@ class Fleet:
         if len(fitting) > 1:
             replica, service = min(fitting, key=lambda pair: (_distance(pair[0]), pair[1].affinity.cost(sequence)))
             service.affinity.remember(sequence)
-        self._ledger.assign(sequence, service.scheduler)
+        self._tracker.assign(sequence, service.scheduler)
         replica.wake.set()
 
     def note_change(self) -> None:
@@ -96,7 +96,7 @@ class Fleet:
         if self._services():
             self._has_service.set()
         elif error := self.error:
-            self._ledger.fail_all(error, lambda ticket: not ticket.is_resumed)
+            self._tracker.fail_all(error, lambda ticket: not ticket.is_resumed)
         if not any(replica.state == "ready" for replica in self.replicas):
             return
         for replica in self.replicas:
@@ -107,15 +107,15 @@ class Fleet:
 
     def give_up(self, replica: Supervisor, error: HeadraceError) -> None:
         if self.error:
-            self._ledger.fail_all(error)
+            self._tracker.fail_all(error)
         elif replica.service:
             for sequence in list(replica.service.scheduler.waiting):
-                self._ledger.fail_sequence(sequence, error)
+                self._tracker.fail_sequence(sequence, error)
 
     def status(self) -> list[EngineStatus]:
         """One for each replica. Requests that are not yet placed count as waiting on the first."""
         statuses: list[EngineStatus] = []
-        num_unplaced = self._ledger.num_unplaced
+        num_unplaced = self._tracker.num_unplaced
         for replica in self.replicas:
             scheduler, error = replica.service.scheduler if replica.service else None, replica.error
             stepper = replica.service.stepper if replica.service else None

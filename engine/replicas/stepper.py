@@ -10,10 +10,10 @@ from typing import NoReturn
 from headrace.bridge.errors import GenerationFailed, HeadraceError
 from headrace.bridge.logs import as_text
 from headrace.engine.protocol import Fault, Ready, Sampled, Step
-from headrace.engine.replicas.worker_group import Team, WorkerLost
-from headrace.engine.requests.request_tracker import Ledger
+from headrace.engine.replicas.worker_group import WorkerGroup, WorkerLost
+from headrace.engine.requests.request_tracker import RequestTracker
 from headrace.engine.scheduler.scheduler import Plan, Scheduler
-from headrace.engine.scheduler.step_budget import Pace, work_of
+from headrace.engine.scheduler.step_budget import StepBudget, work_of
 
 logger = logging.getLogger("headrace")
 
@@ -25,53 +25,55 @@ def with_traceback(error: HeadraceError, fault: Fault) -> HeadraceError:
 
 
 class Stepper:
-    def __init__(self, scheduler: Scheduler, ledger: Ledger, pace: Pace, on_token: Callable[[], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, tracker: RequestTracker, step_budget: StepBudget, on_token: Callable[[], None]
+    ) -> None:
         self.in_flight: deque[Plan] = deque()
         self.num_steps = self.num_rows = 0
         self._scheduler = scheduler
-        self._ledger = ledger
-        self._pace = pace
+        self._tracker = tracker
+        self._step_budget = step_budget
         self._on_token = on_token
 
-    async def run(self, team: Team, ready: Ready, wake: asyncio.Event) -> NoReturn:
+    async def run(self, worker_group: WorkerGroup, ready: Ready, wake: asyncio.Event) -> NoReturn:
         began = time.monotonic()
         while True:
             while len(self.in_flight) < ready.steps_in_flight and (plan := self._plan(ready)):
-                team.send(Step(plan.rows, plan.uses_draft_model))
+                worker_group.send(Step(plan.rows, plan.uses_draft_model))
                 self.in_flight.append(plan)
-                self._ledger.note_started(sequence for sequence, _ in plan.owners)
+                self._tracker.note_started(sequence for sequence, _ in plan.owners)
             work = work_of(self.in_flight[0].rows) if self.in_flight else 0.0
-            team.limit_s = self._pace.silence_limit_s(work)
-            if not self.in_flight and not team.is_lost:
+            worker_group.limit_s = self._step_budget.silence_limit_s(work)
+            if not self.in_flight and not worker_group.is_lost:
                 wake.clear()
                 await wake.wait()
                 began = time.monotonic()
                 continue
-            reply = await team.receive()
+            reply = await worker_group.receive()
             began, seconds = (now := time.monotonic()), now - began
             if isinstance(reply, Sampled):
                 plan = self.in_flight.popleft()
-                self._pace.note_step(work, seconds, max(row.end - row.start for row in plan.rows))
+                self._step_budget.note_step(work, seconds, max(row.end - row.start for row in plan.rows))
                 self._commit(plan, reply)
             else:
-                await self._shrink(team, reply)
+                await self._shrink(worker_group, reply)
 
     def abandon(self, fault: Fault) -> bool:
         """Take back the steps in flight, and fail any request that is now proven guilty; true if one was."""
-        if ids := self._ledger.log_ids(sequence for plan in self.in_flight for sequence, _ in plan.owners):
+        if ids := self._tracker.log_ids(sequence for plan in self.in_flight for sequence, _ in plan.owners):
             logger.warning("a step was lost: %s", as_text({"request_ids": ",".join(ids)}))
         if fault.kind == "memory" and self.in_flight:
             num_tokens = self.in_flight[0].num_tokens
             logger.warning("a step of %d tokens ran out of memory, so steps shrink: %s", num_tokens, fault.summary)
-            self._pace.note_out_of_memory(num_tokens, time.monotonic())
+            self._step_budget.note_out_of_memory(num_tokens, time.monotonic())
             if num_tokens > 1:  # nobody is to blame while steps can still shrink
                 self.in_flight.clear()
         culprits = self._scheduler.blame(list(self.in_flight))
         for sequence in culprits:
             error = GenerationFailed(f"this request keeps crashing the worker: {fault.summary}")
             logger.error("gave up on a request after %d crashes: %s", sequence.num_crashes, fault.summary)
-            self._ledger.fail_sequence(sequence, with_traceback(error, fault))
-            self._pace.note_culprit_found()
+            self._tracker.fail_sequence(sequence, with_traceback(error, fault))
+            self._step_budget.note_culprit_found()
         self.in_flight.clear()
         self._scheduler.reset()
         return bool(culprits)
@@ -81,29 +83,29 @@ class Stepper:
             return None  # one step at a time, so that a crash points at the right requests
         if any(s.is_guided and s.pending_sample is not None for plan in self.in_flight for s, _ in plan.owners):
             return None
-        budget = self._pace.budget(ready.max_batch_tokens, time.monotonic())
-        return self._scheduler.plan(budget, ready.max_samples, self._pace.gap_work())
+        budget = self._step_budget.budget(ready.max_batch_tokens, time.monotonic())
+        return self._scheduler.plan(budget, ready.max_samples, self._step_budget.gap_work())
 
     def _commit(self, plan: Plan, sampled: Sampled) -> None:
         self.num_steps += 1
         self.num_rows += len(plan.rows)
         for sequence, token_id, score in self._scheduler.commit(plan, sampled):
             if token_id < 0:
-                self._ledger.fail_sequence(sequence, GenerationFailed("the model's logits were not finite numbers"))
+                self._tracker.fail_sequence(sequence, GenerationFailed("the model's logits were not finite numbers"))
             else:
-                self._ledger.emit(sequence, token_id, score)
+                self._tracker.emit(sequence, token_id, score)
         for row, (sequence, _) in zip(plan.rows, plan.owners, strict=True):
             if row.targets:
-                self._ledger.note_prompt_scores(sequence)
+                self._tracker.note_prompt_scores(sequence)
         if sampled.token_ids:
             self._on_token()
         if not self._scheduler.implicated:
-            self._pace.note_recovered()
+            self._step_budget.note_recovered()
 
-    async def _shrink(self, team: Team, fault: Fault) -> None:
+    async def _shrink(self, worker_group: WorkerGroup, fault: Fault) -> None:
         if len(self.in_flight) > 1:
             try:
-                await team.receive()  # it was planned on top of the failed step
+                await worker_group.receive()  # it was planned on top of the failed step
             except WorkerLost as loss:
                 raise WorkerLost(fault) from loss
         self.abandon(fault)

@@ -11,16 +11,16 @@ from headrace.bridge.errors import HeadraceError, ModelError, Unavailable
 from headrace.bridge.messages import EngineState, WorkerStatus
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import ModelSpec, Report
-from headrace.engine.protocol import Choice, DraftModel, Fault, Load, Ready, Row, Step
+from headrace.engine.protocol import DraftModel, Fault, Load, Ready, Row, SamplingParams, Step
 from headrace.engine.replicas.launch import RankProcess, launch_locally
 from headrace.engine.replicas.ray.launch import RayLauncher
 from headrace.engine.replicas.routing import Affinity
 from headrace.engine.replicas.stepper import Stepper, with_traceback
-from headrace.engine.replicas.worker_group import Team, WorkerLost
-from headrace.engine.requests.request_tracker import Ledger
+from headrace.engine.replicas.worker_group import WorkerGroup, WorkerLost
+from headrace.engine.requests.request_tracker import RequestTracker
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.speculation.policy import Speculator
-from headrace.engine.scheduler.step_budget import Pace, work_of
+from headrace.engine.scheduler.step_budget import StepBudget, work_of
 
 logger = logging.getLogger("headrace")
 
@@ -32,7 +32,7 @@ PROGRESS_EVERY_S = 1.0
 
 
 class Owner(Protocol):
-    async def claim_devices(self, report: Report) -> None: ...
+    async def lock_devices(self, report: Report) -> None: ...
 
     async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]: ...
 
@@ -52,7 +52,9 @@ class Service:
 
 
 class Supervisor:
-    def __init__(self, index: int, settings: EngineSettings, ledger: Ledger, owner: Owner, report: Report) -> None:
+    def __init__(
+        self, index: int, settings: EngineSettings, tracker: RequestTracker, owner: Owner, report: Report
+    ) -> None:
         self.index = index
         self.state: EngineState = "starting"
         self.detail = ""
@@ -64,13 +66,13 @@ class Supervisor:
         self.num_restarts = 0
         self.wake = asyncio.Event()
         self._settings = settings
-        self._ledger = ledger
+        self._tracker = tracker
         self._owner = owner
         self._label = f"replica {index}: " if settings.replicas > 1 else ""
         self._show = report
         self._shown_stage, self._shown_at = "", 0.0
         self._launch = RayLauncher(settings, self.report).launch if settings.ray_address else launch_locally
-        self._pace = Pace(settings.stall_timeout)
+        self._step_budget = StepBudget(settings.stall_timeout)
         self._num_strikes = 0  # since the last token: losses that no request explains, and requests given up on
         self._failing_since: float | None = None  # a worker that loads but yields no token does not reset it
         self._give_up: asyncio.TimerHandle | None = None
@@ -86,7 +88,7 @@ class Supervisor:
     async def run(self) -> NoReturn:
         while True:
             try:
-                await self._owner.claim_devices(self.report)
+                await self._owner.lock_devices(self.report)
                 async with self._launch(self._settings.tensor_parallel) as processes:
                     await self._drive(processes)
             except WorkerLost as loss:
@@ -104,14 +106,16 @@ class Supervisor:
         self.workers = tuple(
             WorkerStatus(rank, "", process.pid, process.host) for rank, process in enumerate(processes)
         )
-        async with Team(processes, self._pace.silence_limit_s(), self.report, self.wake).connected() as team:
+        async with WorkerGroup(
+            processes, self._step_budget.silence_limit_s(), self.report, self.wake
+        ).connected() as worker_group:
             model, context, draft = await self._owner.find_model(self.report)  # while the workers import torch
             num_blocks = self.service.scheduler.pool.num_blocks if self.service else None
             load = Load(
                 self._settings, model.folder, model.decoder, context, num_blocks, replica=self.index, draft=draft
             )
-            readies = await team.load(load)
-            await self._probe(team)
+            readies = await worker_group.load(load)
+            await self._probe(worker_group)
             service = self.service = self.service or self._open_service(readies)
             self._become_ready(processes, readies, service.pool_tokens)
             devices = ", ".join(dict.fromkeys(ready.device for ready in readies))
@@ -119,18 +123,18 @@ class Supervisor:
             self._show(f"{self._label}{self._settings.model} is ready on {devices} after {seconds:.1f} s, with {pool}")
             stable = asyncio.get_running_loop().call_later(STABLE_AFTER_S, self._clear_strikes)
             try:
-                await service.stepper.run(team, readies[0], self.wake)
+                await service.stepper.run(worker_group, readies[0], self.wake)
             finally:
                 stable.cancel()
 
-    async def _probe(self, team: Team) -> None:
+    async def _probe(self, worker_group: WorkerGroup) -> None:
         """A step that belongs to no request, so that a worker which can run nothing gets none blamed."""
-        rows = [Row([0], 0, array("i", [0]).tobytes(), Choice(seed=0), num_samples=1)]
+        rows = [Row([0], 0, array("i", [0]).tobytes(), SamplingParams(seed=0), num_samples=1)]
         began = time.monotonic()
-        team.send(Step(rows))
-        if isinstance(reply := await team.receive(), Fault):
+        worker_group.send(Step(rows))
+        if isinstance(reply := await worker_group.receive(), Fault):
             raise WorkerLost(reply)
-        self._pace.note_step(work_of(rows), time.monotonic() - began)
+        self._step_budget.note_step(work_of(rows), time.monotonic() - began)
 
     def _open_service(self, readies: list[Ready]) -> Service:
         settings, first = self._settings, readies[0]
@@ -138,7 +142,7 @@ class Supervisor:
         max_running = min(settings.max_running, first.max_batch_tokens)
         speculator = Speculator.of(first, settings.speculative_tokens) if settings.speculative_tokens else None
         scheduler = Scheduler(num_blocks, block_size, max_running, settings.prefix_cache, speculator)
-        stepper = Stepper(scheduler, self._ledger, self._pace, self._clear_strikes)
+        stepper = Stepper(scheduler, self._tracker, self._step_budget, self._clear_strikes)
         return Service(scheduler, stepper, Affinity(scheduler), num_blocks * block_size)
 
     def _become_ready(self, processes: list[RankProcess], readies: list[Ready], pool_tokens: int) -> None:
@@ -172,7 +176,7 @@ class Supervisor:
             logger.error("%s%s: %s", self._label, what, f"{fault.summary}\n{fault.traceback}".strip())
         self.detail = fault.summary
         if loss.stalled:
-            self._pace.note_stall()
+            self._step_budget.note_stall()
         is_strike = self._is_strike(fault)
         self._num_strikes += is_strike
         if fault.kind == "model":

@@ -50,7 +50,7 @@ class Member(asyncio.Protocol):
         self._on_reply(self, None)
 
 
-class Team:
+class WorkerGroup:
     def __init__(self, processes: Sequence[RankProcess], limit_s: float, report: Report, wake: asyncio.Event) -> None:
         self.limit_s = limit_s  # of silence
         self._members = [Member(process, self._note) for process in processes]
@@ -62,7 +62,7 @@ class Team:
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[Self]:
-        """`wake` is set at every reply, and if the team is lost."""
+        """`wake` is set at every reply, and if the group is lost."""
         loop = asyncio.get_running_loop()
         with contextlib.ExitStack() as stack:
             for member in self._members:

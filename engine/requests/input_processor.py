@@ -8,13 +8,13 @@ from headrace.bridge.errors import InvalidRequest, PromptTooLong
 from headrace.bridge.formats import ChoiceFormat, RegexFormat
 from headrace.bridge.messages import Accepted, Output, Request, Sampling
 from headrace.engine.checkpoints.spec import ModelSpec
-from headrace.engine.protocol import Choice
-from headrace.engine.requests.output_processor import Echo, Generation
+from headrace.engine.protocol import SamplingParams
+from headrace.engine.requests.output_processor import Echo, RequestState
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.text.call_parser import CallParser
 from headrace.engine.text.detokenizer import Detokenizer
-from headrace.engine.text.grammar import Shape, calls_grammar, format_grammar
-from headrace.engine.text.grammar_matcher import Guide, GuideMaker
+from headrace.engine.text.grammar import OutputConstraint, calls_grammar, format_grammar
+from headrace.engine.text.grammar_matcher import GrammarCompiler, GrammarMatcher
 from headrace.engine.text.prompts import Prompt, PromptEncoder
 from headrace.engine.text.reasoning import ReasoningSplitter, Thinking
 from headrace.engine.text.thought_limit import ThoughtLimit, thought_budget
@@ -23,7 +23,7 @@ from headrace.engine.text.vocabulary import Vocabulary
 Number = TypeVar("Number", int, float)
 
 
-class Intake:
+class InputProcessor:
     def __init__(self, model: ModelSpec, context: int) -> None:
         self._context = context
         self._vocab_size = model.decoder.vocab_size
@@ -33,7 +33,9 @@ class Intake:
         self._vocabulary = Vocabulary(encoder.tokenizer)
         # llguidance holds the GIL while it indexes a vocabulary, so that is done now, while no stream is open.
         pool = ThreadPoolExecutor(1, "headrace-vocabulary")
-        self._guides = pool.submit(GuideMaker, encoder.tokenizer, self._vocab_size, self._eos_ids, encoder.markers)
+        self._grammar_compiler = pool.submit(
+            GrammarCompiler, encoder.tokenizer, self._vocab_size, self._eos_ids, encoder.markers
+        )
         pool.shutdown(wait=False)
 
     def look_up(self, request: Request) -> tuple[Accepted, Output]:
@@ -46,29 +48,32 @@ class Intake:
     def read(self, request: Request) -> Prompt:
         return self._encoder.read(request)
 
-    def prepare(self, request: Request, pool_tokens: int, prompt: Prompt | None = None) -> Generation:
+    def prepare(self, request: Request, pool_tokens: int, prompt: Prompt | None = None) -> RequestState:
         sampling, generated = request.sampling, request.generated or []
-        prompt, shape = prompt or self.read(request), Shape.of(sampling)
-        end_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos and not shape.is_guided else self._eos_ids)}
+        prompt, constraint = prompt or self.read(request), OutputConstraint.of(sampling)
+        end_ids = {
+            *sampling.stop_token_ids,
+            *(() if sampling.ignore_eos and not constraint.is_guided else self._eos_ids),
+        }
         thought_limit = self._thought_limit(sampling, prompt.thinking)
-        is_guided = shape.is_guided or thought_limit is not None
-        generation = Generation(
+        is_guided = constraint.is_guided or thought_limit is not None
+        state = RequestState(
             request_id=request.id,
             sequence=self._sequence(request, prompt.token_ids, end_ids, pool_tokens, is_guided=is_guided),
             vocabulary=self._vocabulary,
-            detokenizer=self._detokenizer(request, prompt, shape),
+            detokenizer=self._detokenizer(request, prompt, constraint),
             end_ids=end_ids,
             silent_ids=end_ids | self._eos_ids,
-            guide=self._guide(shape, prompt.thinking, sampling.cache_salt) if shape.is_guided else None,
+            matcher=self._matcher(constraint, prompt.thinking, sampling.cache_salt) if constraint.is_guided else None,
             splitter=None if prompt.thinking == "none" else ReasoningSplitter(prompt.thinking),
             thought_limit=thought_limit,
-            parser=self._parser(request, shape) if shape.functions else None,
+            parser=self._parser(request, constraint) if constraint.functions else None,
         )
         if sampling.echo and not generated:
-            generation.echo = Echo(prompt.text or self._encoder.decode(prompt.token_ids), sampling.max_tokens == 0)
-        if not generation.begin(generated):
+            state.echo = Echo(prompt.text or self._encoder.decode(prompt.token_ids), sampling.max_tokens == 0)
+        if not state.begin(generated):
             raise InvalidRequest("generated: the answer to resume has already ended", param="generated")
-        return generation
+        return state
 
     def _sequence(
         self, request: Request, prompt: list[int], end_ids: set[int], pool_tokens: int, *, is_guided: bool
@@ -80,7 +85,7 @@ class Intake:
         self._check_ids("generated", request.generated or ())
         return Sequence(
             prompt + (request.generated or []),
-            self._choice(sampling, len(prompt)),
+            self._params(sampling, len(prompt)),
             max_len=max_len,
             min_len=len(prompt) + sampling.min_tokens,
             early_mask=self._mask_without(end_ids) if sampling.min_tokens else b"",
@@ -92,7 +97,7 @@ class Intake:
             is_guided=is_guided,
         )
 
-    def _detokenizer(self, request: Request, prompt: Prompt, shape: Shape) -> Detokenizer:
+    def _detokenizer(self, request: Request, prompt: Prompt, constraint: OutputConstraint) -> Detokenizer:
         encoder = self._encoder
         continues_prompt = request.messages is None or request.sampling.continue_final_message
         return Detokenizer(
@@ -101,8 +106,8 @@ class Intake:
             request.sampling.stop,
             continues_prompt=continues_prompt,
             trims_start=encoder.replies_open_with_metadata and not continues_prompt,
-            is_verbatim=not shape.allows_free_text,
-            markers=encoder.markers if shape.is_guided or prompt.thinking != "none" else {},
+            is_verbatim=not constraint.allows_free_text,
+            markers=encoder.markers if constraint.is_guided or prompt.thinking != "none" else {},
         )
 
     def _thought_limit(self, sampling: Sampling, thinking: Thinking) -> ThoughtLimit | None:
@@ -115,23 +120,29 @@ class Intake:
         self._check_ids("reasoning_effort", self._encoder.closing_ids)
         return ThoughtLimit(budget, self._encoder.closing_ids, self._vocab_size)
 
-    def _guide(self, shape: Shape, thinking: Thinking, salt: str | None) -> Guide:
-        maker, style, matchers = self._guides.result(), self._encoder.call_format, {}
-        if shape.functions:
+    def _matcher(self, constraint: OutputConstraint, thinking: Thinking, salt: str | None) -> GrammarMatcher:
+        compiler, style, matchers = self._grammar_compiler.result(), self._encoder.call_format, {}
+        if constraint.functions:
             try:
-                matchers["tools"] = maker.compile("tools", calls_grammar(shape, style, thinking), salt)
+                matchers["tools"] = compiler.compile("tools", calls_grammar(constraint, style, thinking), salt)
             except InvalidRequest:
-                matchers["tools"] = maker.compile("tools", calls_grammar(shape.loosened(), style, thinking), salt)
-        if shape.format:
-            matchers["response_format"] = maker.compile("response_format", format_grammar(shape.format, thinking), salt)
-        guide = maker.guide(matchers, is_json=not isinstance(shape.format, RegexFormat | ChoiceFormat))
-        if shape.must_call:
-            guide.narrow_to("tools")
-        return guide
+                matchers["tools"] = compiler.compile(
+                    "tools", calls_grammar(constraint.loosened(), style, thinking), salt
+                )
+        if constraint.format:
+            matchers["response_format"] = compiler.compile(
+                "response_format", format_grammar(constraint.format, thinking), salt
+            )
+        matcher = compiler.matcher(matchers, is_json=not isinstance(constraint.format, RegexFormat | ChoiceFormat))
+        if constraint.must_call:
+            matcher.narrow_to("tools")
+        return matcher
 
-    def _parser(self, request: Request, shape: Shape) -> CallParser:
-        style, names = self._encoder.call_format, [function.name for function in shape.functions]
-        return CallParser(style, names, request.id, may_follow_text=style.may_follow_text and shape.allows_free_text)
+    def _parser(self, request: Request, constraint: OutputConstraint) -> CallParser:
+        style, names = self._encoder.call_format, [function.name for function in constraint.functions]
+        return CallParser(
+            style, names, request.id, may_follow_text=style.may_follow_text and constraint.allows_free_text
+        )
 
     def _max_len(self, request: Request, num_prompt_tokens: int, pool_tokens: int) -> int:
         sampling, context = request.sampling, self._context
@@ -152,9 +163,9 @@ class Intake:
         by_default = room if request.fills_context else min(self._defaults.max_tokens or room, room)
         return num_prompt_tokens + (sampling.max_tokens or max(by_default, sampling.min_tokens))
 
-    def _choice(self, given: Sampling, num_prompt_tokens: int) -> Choice:
+    def _params(self, given: Sampling, num_prompt_tokens: int) -> SamplingParams:
         defaults = self._defaults
-        return Choice(
+        return SamplingParams(
             seed=given.seed or 0,
             temperature=_first(given.temperature, defaults.temperature, 1.0),
             top_k=max(_first(given.top_k, defaults.top_k, 0), 0),

@@ -33,7 +33,7 @@ class Buckets:
         return Histogram(self._bounds, tuple(self._counts), self._sum)
 
 
-class Meter:
+class EngineMetrics:
     def __init__(self, name: str) -> None:
         self.outcomes: dict[str, int] = dict.fromkeys(get_args(Outcome), 0)
         self.num_prompt_tokens = self.num_cached_tokens = self.num_generated_tokens = 0

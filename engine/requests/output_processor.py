@@ -10,7 +10,7 @@ from headrace.engine.protocol import Score
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.text.call_parser import CallParser
 from headrace.engine.text.detokenizer import Detokenizer
-from headrace.engine.text.grammar_matcher import Guide
+from headrace.engine.text.grammar_matcher import GrammarMatcher
 from headrace.engine.text.logprobs import logprob_of
 from headrace.engine.text.reasoning import ReasoningSplitter
 from headrace.engine.text.thought_limit import ThoughtLimit
@@ -27,7 +27,7 @@ class Echo:
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
-class Generation:
+class RequestState:
     request_id: str
     sequence: Sequence
     vocabulary: Vocabulary
@@ -35,7 +35,7 @@ class Generation:
     end_ids: set[int]
     silent_ids: set[int]
     echo: Echo | None = None
-    guide: Guide | None = None
+    matcher: GrammarMatcher | None = None
     splitter: ReasoningSplitter | None = None
     thought_limit: ThoughtLimit | None = None
     parser: CallParser | None = None
@@ -67,7 +67,7 @@ class Generation:
     def note_prompt_scores(self) -> None:
         """Called as each chunk of the prompt is scored, since all of a long one would hold up the loop."""
         sequence = self.sequence
-        if self.echo and sequence.choice.top_logprobs is not None:
+        if self.echo and sequence.params.top_logprobs is not None:
             logprobs, scores = self.echo.logprobs, sequence.prompt_scores
             for index in range(len(logprobs), len(scores) + 1):
                 score = scores[index - 1] if index else None
@@ -78,7 +78,7 @@ class Generation:
         return self.sequence.num_cached or 0
 
     def _set_mask(self) -> None:
-        self.sequence.guide_mask = self._closing_mask or (self.guide.mask() if self.guide else b"")
+        self.sequence.grammar_mask = self._closing_mask or (self.matcher.mask() if self.matcher else b"")
 
     def _limit_thought(self) -> None:
         if not (self.thought_limit and self.splitter):
@@ -88,7 +88,7 @@ class Generation:
             self._closing_mask = self.thought_limit.mask(self._num_tokens, is_mid_character=is_mid_character)
         elif self.splitter.is_over:
             self.thought_limit, self._closing_mask = None, b""
-            self.sequence.is_guided = self.guide is not None
+            self.sequence.is_guided = self.matcher is not None
 
     def _advance(self, token_id: int, score: Score | None) -> Output:
         self._num_tokens += 1
@@ -98,8 +98,8 @@ class Generation:
         deltas: list[ToolCallDelta] = []
         if parser := self.parser:
             text, deltas = parser.push(text)
-            if deltas and self.guide:
-                self.guide.narrow_to("tools")
+            if deltas and self.matcher:
+                self.matcher.narrow_to("tools")
             if reason:
                 text += parser.flush()
             if reason == "stop" and parser.has_whole_calls:
@@ -119,16 +119,16 @@ class Generation:
 
     def _read(self, token_id: int) -> tuple[str, FinishReason | None]:
         sequence, detokenizer = self.sequence, self.detokenizer
-        length = sequence.choice.num_prompt_tokens + self._num_tokens
+        length = sequence.params.num_prompt_tokens + self._num_tokens
         text = ""
         if token_id not in self.silent_ids:
             text = detokenizer.push(token_id, may_stop=length >= sequence.min_len)
         if detokenizer.stopped:
             return text, "stop"
         has_ended = token_id in self.end_ids
-        if self.guide and not has_ended:
-            self.guide.push(token_id)
-            has_ended = self.guide.is_finished
+        if self.matcher and not has_ended:
+            self.matcher.push(token_id)
+            has_ended = self.matcher.is_finished
         if has_ended or length >= sequence.max_len:
             return text + detokenizer.flush(), "stop" if has_ended else "length"
         return text, None

@@ -11,8 +11,8 @@ from headrace.bridge.inbox import Ticket, timed_out
 from headrace.bridge.logs import log_fields
 from headrace.bridge.messages import Accepted, Outcome, Request
 from headrace.engine.protocol import Score
-from headrace.engine.requests.metrics import Meter, outcome_of
-from headrace.engine.requests.output_processor import Generation
+from headrace.engine.requests.metrics import EngineMetrics, outcome_of
+from headrace.engine.requests.output_processor import RequestState
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import Sequence
 
@@ -24,7 +24,7 @@ def log_id(request: Request) -> str:
 
 
 @dataclass(slots=True)
-class Entry:
+class TrackedRequest:
     ticket: Ticket
     preparation: asyncio.Task[None] | None
     timer: asyncio.TimerHandle | None
@@ -33,18 +33,18 @@ class Entry:
     last_token_at: float | None = None
 
 
-class Ledger:
-    def __init__(self, meter: Meter, log_level: int) -> None:
+class RequestTracker:
+    def __init__(self, metrics: EngineMetrics, log_level: int) -> None:
         """`log_level` is for the line that tells how a request ended, unless it failed."""
-        self._meter = meter
+        self._metrics = metrics
         self._log_level = log_level
         self._unstarted: dict[Sequence, Ticket] = {}  # whose time in the queue is yet to be measured
-        self._entries: dict[Ticket, Entry] = {}
-        self._accepted: dict[Sequence, tuple[Entry, Generation]] = {}
+        self._open: dict[Ticket, TrackedRequest] = {}
+        self._accepted: dict[Sequence, tuple[TrackedRequest, RequestState]] = {}
         self._schedulers: dict[Sequence, Scheduler] = {}
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._open)
 
     @property
     def num_unplaced(self) -> int:
@@ -55,15 +55,15 @@ class Ledger:
         if deadline := ticket.request.deadline:
             loop = asyncio.get_running_loop()
             timer = loop.call_later(deadline - time.time(), self.fail, ticket, timed_out(ticket.request))
-        self._entries[ticket] = Entry(ticket, preparation, timer)
+        self._open[ticket] = TrackedRequest(ticket, preparation, timer)
 
-    def accept(self, ticket: Ticket, generation: Generation) -> None:
-        entry, sequence = self._entries[ticket], generation.sequence
-        entry.preparation, entry.sequence = None, sequence
-        self._accepted[sequence] = entry, generation
+    def accept(self, ticket: Ticket, state: RequestState) -> None:
+        tracked, sequence = self._open[ticket], state.sequence
+        tracked.preparation, tracked.sequence = None, sequence
+        self._accepted[sequence] = tracked, state
         if not (ticket.request.generated or ticket.request.is_background):
             self._unstarted[sequence] = ticket
-        ticket.deliver(Accepted(ticket.request.id, sequence.choice.num_prompt_tokens))
+        ticket.deliver(Accepted(ticket.request.id, sequence.params.num_prompt_tokens))
 
     def assign(self, sequence: Sequence, scheduler: Scheduler) -> None:
         if former := self._schedulers.get(sequence):
@@ -75,26 +75,26 @@ class Ledger:
         if self._unstarted:
             for sequence in sequences:
                 if ticket := self._unstarted.pop(sequence, None):
-                    self._meter.queue_time.add(_age_s(ticket))
+                    self._metrics.queue_time.add(_age_s(ticket))
 
     def log_ids(self, sequences: Iterable[Sequence]) -> list[str]:
-        entries = (self._accepted[sequence][0] for sequence in sequences if sequence in self._accepted)
-        return list(dict.fromkeys(log_id(entry.ticket.request) for entry in entries))
+        open = (self._accepted[sequence][0] for sequence in sequences if sequence in self._accepted)
+        return list(dict.fromkeys(log_id(tracked.ticket.request) for tracked in open))
 
     def emit(self, sequence: Sequence, token_id: int, score: Score | None) -> None:
-        entry, generation = self._accepted[sequence]
-        ticket, meter, now = entry.ticket, self._meter, time.monotonic()
+        tracked, state = self._accepted[sequence]
+        ticket, metrics, now = tracked.ticket, self._metrics, time.monotonic()
         try:
-            output = generation.push(token_id, score)
+            output = state.push(token_id, score)
         except HeadraceError as error:
             return self.fail(ticket, error)
-        if entry.last_token_at is None:
+        if tracked.last_token_at is None:
             self._note_first_token(ticket, sequence)
         elif not sequence.is_background:
-            meter.token_gap.add(now - entry.last_token_at)
-        entry.last_token_at = now
-        entry.num_tokens += len(output.token_ids)
-        meter.num_generated_tokens += len(output.token_ids)
+            metrics.token_gap.add(now - tracked.last_token_at)
+        tracked.last_token_at = now
+        tracked.num_tokens += len(output.token_ids)
+        metrics.num_generated_tokens += len(output.token_ids)
         if output.finish_reason:
             self.end(ticket, output.finish_reason)
         if not ticket.cancelled:
@@ -105,44 +105,48 @@ class Ledger:
         if accepted := self._accepted.get(sequence):
             accepted[1].note_prompt_scores()
 
-    def close(self, ticket: Ticket) -> Entry | None:
+    def close(self, ticket: Ticket) -> TrackedRequest | None:
         """Forget the request and free its blocks, without counting it; `None` if it had ended already."""
-        entry = self._entries.pop(ticket, None)
-        if entry is None:
+        tracked = self._open.pop(ticket, None)
+        if tracked is None:
             return None
-        for pending in (entry.preparation, entry.timer):
+        for pending in (tracked.preparation, tracked.timer):
             if pending:
                 pending.cancel()
-        if entry.sequence:
-            del self._accepted[entry.sequence]
-            self._schedulers.pop(entry.sequence).remove(entry.sequence)
-            self._unstarted.pop(entry.sequence, None)
-        return entry
+        if tracked.sequence:
+            del self._accepted[tracked.sequence]
+            self._schedulers.pop(tracked.sequence).remove(tracked.sequence)
+            self._unstarted.pop(tracked.sequence, None)
+        return tracked
 
     def end(self, ticket: Ticket, outcome: Outcome) -> None:
-        if entry := self.close(ticket):
-            self.record(ticket, outcome, entry)
+        if tracked := self.close(ticket):
+            self.record(ticket, outcome, tracked)
 
     def fail(self, ticket: Ticket, error: HeadraceError) -> None:
-        if entry := self.close(ticket):
-            self.record(ticket, outcome_of(error), entry, error)
+        if tracked := self.close(ticket):
+            self.record(ticket, outcome_of(error), tracked, error)
             ticket.fail(error)
 
     def record(
-        self, ticket: Ticket, outcome: Outcome, entry: Entry | None = None, error: HeadraceError | None = None
+        self,
+        ticket: Ticket,
+        outcome: Outcome,
+        tracked: TrackedRequest | None = None,
+        error: HeadraceError | None = None,
     ) -> None:
         """Count and log a request's end. One without an entry was never let in."""
         request = ticket.request
         if request.task != "generate" or ticket.is_handed_back:
             return
-        self._meter.outcomes[outcome] += 1
-        sequence, has_failed = entry.sequence if entry else None, outcome == "failed"
+        self._metrics.outcomes[outcome] += 1
+        sequence, has_failed = tracked.sequence if tracked else None, outcome == "failed"
         fields = {
             "request_id": log_id(request),
             "id": request.id if request.trace_id else None,
             "outcome": outcome,
-            "prompt_tokens": sequence.choice.num_prompt_tokens if sequence else None,
-            "completion_tokens": len(request.generated or ()) + entry.num_tokens if entry and sequence else None,
+            "prompt_tokens": sequence.params.num_prompt_tokens if sequence else None,
+            "completion_tokens": len(request.generated or ()) + tracked.num_tokens if tracked and sequence else None,
             "error": error.code if error else None,
             "cause": error.message if error and has_failed else None,
         }
@@ -154,16 +158,16 @@ class Ledger:
         self.fail(self._accepted[sequence][0].ticket, error)
 
     def fail_all(self, error: HeadraceError, chosen: Callable[[Ticket], bool] = lambda ticket: True) -> None:
-        for ticket in list(filter(chosen, self._entries)):
+        for ticket in list(filter(chosen, self._open)):
             self.fail(ticket, error)
 
     def _note_first_token(self, ticket: Ticket, sequence: Sequence) -> None:
         if ticket.request.generated:  # the engine that began the answer has counted this
             return
-        self._meter.num_prompt_tokens += sequence.choice.num_prompt_tokens
-        self._meter.num_cached_tokens += sequence.num_cached or 0
+        self._metrics.num_prompt_tokens += sequence.params.num_prompt_tokens
+        self._metrics.num_cached_tokens += sequence.num_cached or 0
         if not sequence.is_background:
-            self._meter.time_to_first_token.add(_age_s(ticket))
+            self._metrics.time_to_first_token.add(_age_s(ticket))
 
 
 def _age_s(ticket: Ticket) -> float:

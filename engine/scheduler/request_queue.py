@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from headrace.engine.scheduler.sequence import Sequence
 
 
-class WaitingLine:
+class RequestQueue:
     def __init__(self) -> None:
         self._heap: list[Sequence] = []
         self._members: set[Sequence] = set()

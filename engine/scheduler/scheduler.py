@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from headrace.engine.protocol import Row, Sampled, Score
 from headrace.engine.scheduler.block_pool import BlockPool
-from headrace.engine.scheduler.request_queue import WaitingLine
+from headrace.engine.scheduler.request_queue import RequestQueue
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.policy import Speculator
 from headrace.engine.scheduler.step_budget import LEAST_CHUNK, token_work, work_of
@@ -55,7 +55,7 @@ class Scheduler:
         self.max_running = max_running
         self.prefix_cache = prefix_cache
         self.running: list[Sequence] = []  # best first
-        self.waiting = WaitingLine()
+        self.waiting = RequestQueue()
         self.implicated: set[Sequence] = set()  # in a step that crashed, and not yet past that point
         self.num_preemptions = 0
         self.num_drafted = self.num_accepted = 0  # tokens
@@ -101,7 +101,7 @@ class Scheduler:
             draft = sampled.drafts[number] if plan.uses_draft_model else row.draft
             count = row.num_samples - row.num_drafts + len(draft)
             samples, scores = sampled.token_ids[index : (index := index + count)], []
-            if row.choice.top_logprobs is not None:
+            if row.params.top_logprobs is not None:
                 scores = sampled.scores[num_scores : (num_scores := num_scores + count)]
             if epoch != sequence.epoch:
                 continue
@@ -228,7 +228,7 @@ class Scheduler:
         bisect.insort(self.running, sequence)
         self._adopt(sequence, cached)
         if sequence.num_cached is None:
-            sequence.num_cached = min(sequence.num_computed, sequence.choice.num_prompt_tokens)
+            sequence.num_cached = min(sequence.num_computed, sequence.params.num_prompt_tokens)
         return self._grow(sequence)
 
     def _num_blocks(self, sequence: Sequence) -> int:
@@ -283,12 +283,12 @@ class Scheduler:
         sequence.num_computed = end
         pending = sequence.pending_sample
         token_ids = sequence.token_ids[start:end].tolist() if pending is None else [~pending]
-        row = Row(token_ids, start, sequence.blocks.tobytes(), sequence.choice, len(targets), targets=targets)
+        row = Row(token_ids, start, sequence.blocks.tobytes(), sequence.params, len(targets), targets=targets)
         if end == sequence.length:
             row.num_samples += 1
-            row.mask = sequence.early_mask if end < sequence.min_len else sequence.guide_mask
+            row.mask = sequence.early_mask if end < sequence.min_len else sequence.grammar_mask
             sequence.pending_sample = plan.num_samples + len(targets)
-        if row.num_samples and sequence.choice.has_penalties:
+        if row.num_samples and sequence.params.has_penalties:
             row.history = sequence.token_ids[:start].tobytes()
         plan.rows.append(row)
         plan.owners.append((sequence, sequence.epoch))

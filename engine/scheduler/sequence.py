@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterable
 
-from headrace.engine.protocol import Choice, Score
+from headrace.engine.protocol import SamplingParams, Score
 from headrace.engine.scheduler.speculation.lookup import Lookup
 from headrace.engine.scheduler.speculation.tally import Tally
 
@@ -22,7 +22,7 @@ class Sequence:
     def __init__(
         self,
         token_ids: Iterable[int],
-        choice: Choice,
+        params: SamplingParams,
         *,
         max_len: int,
         min_len: int = 0,
@@ -35,16 +35,16 @@ class Sequence:
         is_guided: bool = False,
     ) -> None:
         self.token_ids = array("i", token_ids)
-        self.choice = choice
+        self.params = params
         self.max_len = max_len  # of prompt and answer together, like min_len
         self.min_len = min_len
         self.early_mask = early_mask  # applies until min_len
         self.is_guided = is_guided  # its next mask follows from its last token, so no step can be planned ahead
-        self.guide_mask = b""  # for its next token; empty allows all
+        self.grammar_mask = b""  # for its next token; empty allows all
         self.prompt_scores: list[Score] = []  # of its second token and on; complete before the first sample commits
-        self.num_scores_wanted = choice.num_prompt_tokens - 1 if scores_prompt else 0
+        self.num_scores_wanted = params.num_prompt_tokens - 1 if scores_prompt else 0
         self.is_background = is_background
-        self.order = is_background, order_of(arrival, priority, choice.num_prompt_tokens)
+        self.order = is_background, order_of(arrival, priority, params.num_prompt_tokens)
 
         self.blocks = array("i")
         self.num_computed = 0  # counts steps that are planned but not yet committed

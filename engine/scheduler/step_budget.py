@@ -24,7 +24,7 @@ def work_of(rows: list[Row]) -> float:
     return STEP_WORK + sum(len(row.token_ids) * token_work(row.start) for row in rows)
 
 
-class Pace:
+class StepBudget:
     def __init__(self, stall_timeout_s: float) -> None:
         self._stall_timeout_s = stall_timeout_s
         self._seconds_per_work: deque[float] = deque([0.0], maxlen=3)

@@ -32,7 +32,7 @@ _FRAGILE_KEYWORDS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclu
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
+class OutputConstraint:
     """What an answer may be: a text, in `format` if there is one, or calls to `functions`."""
 
     format: ResponseFormat | None
@@ -41,7 +41,7 @@ class Shape:
     may_call_several: bool
 
     @classmethod
-    def of(cls, sampling: Sampling) -> "Shape":
+    def of(cls, sampling: Sampling) -> "OutputConstraint":
         choice, functions = sampling.tool_choice, [tool.function for tool in sampling.tools]
         must_call = choice == "required"
         if isinstance(choice, NamedTool | AllowedTools):
@@ -56,7 +56,7 @@ class Shape:
             sampling.parallel_tool_calls and not isinstance(choice, NamedTool),
         )
 
-    def loosened(self) -> "Shape":
+    def loosened(self) -> "OutputConstraint":
         """Without the patterns and bounds of the tools that are not strict."""
         functions = [
             each if each.strict else msgspec.structs.replace(each, parameters=_without_fragile(each.parameters))
@@ -88,23 +88,23 @@ def format_grammar(response_format: ResponseFormat, thinking: Thinking) -> str:
     return _grammar(rules, thinking, has_regex=isinstance(response_format, RegexFormat))
 
 
-def calls_grammar(shape: Shape, style: CallFormat, thinking: Thinking) -> str:
+def calls_grammar(constraint: OutputConstraint, style: CallFormat, thinking: Thinking) -> str:
     """The lexer is greedy and never backs up, so the text before a call and the call's head are one lexeme."""
-    indexes = range(len(shape.functions))
+    indexes = range(len(constraint.functions))
     calls = f"({' | '.join(f'FIRST_{index} arguments_{index}' for index in indexes)})"
-    if shape.may_call_several:
+    if constraint.may_call_several:
         calls += f" ({' | '.join(f'NEXT_{index} arguments_{index}' for index in indexes)})*"
     if end := style.closing + style.ending:
         calls += f" {_pattern(end)}"
     rules, lead = [f"answer: {calls}"], _pattern(GAP)
-    if shape.allows_free_text:
-        trigger = _pattern(style.trigger_for(function.name for function in shape.functions))
+    if constraint.allows_free_text:
+        trigger = _pattern(style.trigger_for(function.name for function in constraint.functions))
         before = "ANY" if style.may_follow_text else _pattern(GAP)
         rules = [f"answer: TEXT | {calls}", f"TEXT: ANY & ~({before} {trigger} ANY){_no_thought(thinking)}"]
         lead = "TEXT" if style.may_follow_text else lead
     elif thinking == "none":
         lead = ""
-    for index, function in enumerate(shape.functions):
+    for index, function in enumerate(constraint.functions):
         _check_size("tools", function.parameters)
         head = any_name([function.name]) + style.middle
         rules += [

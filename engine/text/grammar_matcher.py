@@ -25,7 +25,7 @@ MASK_ALLOWANCE_S = 0.02
 MASK_RESERVE_S = 1.0
 
 
-class Guide:
+class GrammarMatcher:
     """The answer must fit one of the matchers, which go by the request field that each comes from."""
 
     def __init__(self, matchers: dict[str, LLMatcher], num_mask_bytes: int, numbers: NumberLimit | None) -> None:
@@ -68,7 +68,7 @@ class Guide:
         return self._numbers.restrict(mask, self._num_digits) if self._numbers else mask
 
 
-class GuideMaker:
+class GrammarCompiler:
     """Building one holds the GIL for a while. `compile` releases it, and any number of threads may call that."""
 
     def __init__(
@@ -102,8 +102,8 @@ class GuideMaker:
                     threading.stack_size(usual)
             return compiling.result()
 
-    def guide(self, matchers: dict[str, LLMatcher], *, is_json: bool) -> Guide:
-        return Guide(matchers, self._num_mask_bytes, self._numbers if is_json else None)
+    def matcher(self, matchers: dict[str, LLMatcher], *, is_json: bool) -> GrammarMatcher:
+        return GrammarMatcher(matchers, self._num_mask_bytes, self._numbers if is_json else None)
 
 
 class _Tokens:

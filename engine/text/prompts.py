@@ -15,7 +15,7 @@ from headrace.engine.checkpoints.spec import TokenizerSpec
 from headrace.engine.text.chat import ChatTemplate
 from headrace.engine.text.conversation import normalize_messages
 from headrace.engine.text.reasoning import CLOSING, OPENING, Thinking
-from headrace.engine.text.template_adapter import Dialect
+from headrace.engine.text.template_adapter import ChatTemplateAdapter
 from headrace.engine.text.tool_prompts import Message
 
 SLICE_CHARS = 1 << 17
@@ -43,9 +43,9 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._context = context
         source = spec.chat_template or ""
-        self._dialect = Dialect(self._template, source, is_chatglm=self._chatglm is not None)
+        self._adapter = ChatTemplateAdapter(self._template, source, is_chatglm=self._chatglm is not None)
         self._can_think = OPENING in source or CLOSING in source or self.tokenizer.token_to_id(CLOSING) is not None
-        self.call_format = self._dialect.call_format
+        self.call_format = self._adapter.call_format
         ids = {marker: self.tokenizer.token_to_id(marker) for marker in (*self.call_format.markers, OPENING, CLOSING)}
         self.closing_ids = self._tokenize(f"\n{CLOSING}", add_special_tokens=False) if self._can_think else []
         self.markers = {token_id: marker.encode() for marker, token_id in ids.items() if token_id is not None}
@@ -85,7 +85,7 @@ class PromptEncoder:
             raise _not_continuable("the final message is a tool call or result")
         opens_turn = not is_continued and sampling.add_generation_prompt is not False
         offered = [] if sampling.tool_choice == "none" else msgspec.to_builtins(sampling.tools)
-        messages, tools = self._dialect.adapt(messages, offered)
+        messages, tools = self._adapter.adapt(messages, offered)
         if self._chatglm:
             turns = list(turns_of(messages))
             self._refuse_huge("".join(turn.metadata + turn.content for turn in turns), "messages", limit)

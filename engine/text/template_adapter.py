@@ -10,7 +10,7 @@ from headrace.engine.text.tool_prompts import Message, fitted_to, with_calls_as_
 PROBE = "probe_word"
 
 
-class Dialect:
+class ChatTemplateAdapter:
     def __init__(self, template: ChatTemplate, source: str, *, is_chatglm: bool) -> None:
         def shows_probe(messages: list[Message], tools: list[dict[str, Any]] | None = None) -> bool:
             try:

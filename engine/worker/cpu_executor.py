@@ -5,7 +5,7 @@ from typing import Any
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.spec import Report
-from headrace.engine.protocol import Choice, Load, Row, Step
+from headrace.engine.protocol import Load, Row, SamplingParams, Step
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes
@@ -49,7 +49,9 @@ class CpuExecutor:
         self._reader = SampleReader(self.decoder.sampled, self.decoder.scores, limits.vocab_size)
         self._previous_samples: list[int] = []
         # Whatever a back end leaves to its first call is paid for here, where a pause is not taken for a stall.
-        self.launch(Step([Row([0], 0, array("i", [0]).tobytes(), Choice(seed=0, temperature=1.0), num_samples=1)]))
+        self.launch(
+            Step([Row([0], 0, array("i", [0]).tobytes(), SamplingParams(seed=0, temperature=1.0), num_samples=1)])
+        )
 
     def launch(self, step: Step) -> Pending:
         self._writer.write(step.rows, self._previous_samples)

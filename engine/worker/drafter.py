@@ -103,11 +103,11 @@ class Drafter:
         start = length - 1 if draft.tokens else int(self._is_computed[draft.slots[:length]].argmin())
         slots = draft.slots[start : min(length, start + budget)]
         self._is_computed[slots] = True  # at once, so that a later row leaves a shared prefix to this one
-        biases = tuple(pair for pair in row.choice.logit_bias if pair[0] < self._limits.vocab_size)
-        choice = replace(row.choice, logit_bias=biases, top_logprobs=None)
-        history = self._tokens[draft.slots[:start]].tobytes() if choice.has_penalties else b""
+        biases = tuple(pair for pair in row.params.logit_bias if pair[0] < self._limits.vocab_size)
+        params = replace(row.params, logit_bias=biases, top_logprobs=None)
+        history = self._tokens[draft.slots[:start]].tobytes() if params.has_penalties else b""
         num_samples = int(start + len(slots) == length)
-        return Row(self._tokens[slots].tolist(), start, row.blocks, choice, num_samples, history, row.mask)
+        return Row(self._tokens[slots].tolist(), start, row.blocks, params, num_samples, history, row.mask)
 
 
 def _slots(row: Row) -> NDArray[np.int32]:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from headrace.engine.protocol import Choice, Load, Row
+from headrace.engine.protocol import Load, Row, SamplingParams
 from headrace.engine.worker.model.decoder import Inputs
 from headrace.engine.worker.noise import uniform
 from headrace.kernels.interface import BLOCK_SIZE, MAX_BIASES, Batch, Count, SamplingBatch
@@ -20,7 +20,7 @@ from headrace.kernels.interface import BLOCK_SIZE, MAX_BIASES, Batch, Count, Sam
 GREEDY_BELOW = 1e-5  # a temperature
 LEAST_SAMPLES = 32  # or a small max_running would have a prompt scored a few tokens a step
 NO_TARGET = -1
-PLAIN_ROW = Row([0], 0, bytes(4), Choice(seed=0))
+PLAIN_ROW = Row([0], 0, bytes(4), SamplingParams(seed=0))
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class _SampleWriter:
     def __init__(self, limits: Limits) -> None:
         tables = SampleTables.allocate(limits, _ints)
         self.sampling = sampling_batch(lambda: _ints(limits.samples), tables)
-        self._choices = ChoiceWriter(self.sampling, limits.vocab_size)
+        self._params_writer = ParamsWriter(self.sampling, limits.vocab_size)
         self._history = _row_views(tables.history)
         self._masks = [words.cast("B") for words in _row_views(tables.masks)]
         self._bias_ids = _row_views(tables.bias_ids)
@@ -134,18 +134,18 @@ class _SampleWriter:
     def write(self, index: int, row: Row, token_ids: list[int], target: int) -> None:
         """`token_ids` are those of the row that come before the sample."""
         position = row.start + len(token_ids)
-        row = self._choices.write(index, row, position, target)
-        if row.choice.has_penalties:
+        row = self._params_writer.write(index, row, position, target)
+        if row.params.has_penalties:
             self._history[index][: row.start] = memoryview(row.history).cast("i")
             self._history[index][row.start : position] = array("i", token_ids)
         if row.mask:
             self._masks[index][:] = fitted_mask(row.mask, len(self._masks[index]))
-        if row.choice.logit_bias:
-            ids, biases = split_biases(row.choice)
+        if row.params.logit_bias:
+            ids, biases = split_biases(row.params)
             self._bias_ids[index][: len(ids)], self._biases[index][: len(ids)] = ids, biases
 
 
-class ChoiceWriter:
+class ParamsWriter:
     """Writes the fields of a `SamplingBatch` on the host that hold one number a sample."""
 
     def __init__(self, sampling: SamplingBatch, vocab_size: int) -> None:
@@ -167,33 +167,33 @@ class ChoiceWriter:
 
     def write(self, index: int, row: Row, position: int, target: int = NO_TARGET) -> Row:
         """Returns the row whose penalties, mask and biases apply. For a target, that is one without any."""
-        num_top = row.choice.top_logprobs
+        num_top = row.params.top_logprobs
         if target != NO_TARGET:
             row, num_top = PLAIN_ROW, num_top or 0
-        choice = row.choice
+        params = row.params
         self._targets[index] = target
         self._num_top[index] = -1 if num_top is None else min(num_top, self._vocab_size)
-        self._bias_lens[index] = len(choice.logit_bias)
-        self._write_draw(index, choice, position)
-        self._write_penalties(index, choice, position if choice.has_penalties else 0)
+        self._bias_lens[index] = len(params.logit_bias)
+        self._write_draw(index, params, position)
+        self._write_penalties(index, params, position if params.has_penalties else 0)
         self._has_mask[index] = bool(row.mask)
         return row
 
-    def _write_draw(self, index: int, choice: Choice, position: int) -> None:
+    def _write_draw(self, index: int, params: SamplingParams, position: int) -> None:
         # The best token has at least its even share of the probability, so a top_p below that keeps no other.
-        greedy = choice.temperature < GREEDY_BELOW or choice.top_p * self._vocab_size < 1
-        self._temperature[index] = 0.0 if greedy else choice.temperature
-        self._uniform[index] = 0.0 if greedy else uniform(choice.seed, position)
-        self._top_k[index] = choice.top_k if 0 < choice.top_k < self._vocab_size else 0
-        self._top_p[index] = choice.top_p
-        self._min_p[index] = choice.min_p
+        greedy = params.temperature < GREEDY_BELOW or params.top_p * self._vocab_size < 1
+        self._temperature[index] = 0.0 if greedy else params.temperature
+        self._uniform[index] = 0.0 if greedy else uniform(params.seed, position)
+        self._top_k[index] = params.top_k if 0 < params.top_k < self._vocab_size else 0
+        self._top_p[index] = params.top_p
+        self._min_p[index] = params.min_p
 
-    def _write_penalties(self, index: int, choice: Choice, length: int) -> None:
-        self._repetition_penalty[index] = choice.repetition_penalty
-        self._presence_penalty[index] = choice.presence_penalty
-        self._frequency_penalty[index] = choice.frequency_penalty
+    def _write_penalties(self, index: int, params: SamplingParams, length: int) -> None:
+        self._repetition_penalty[index] = params.repetition_penalty
+        self._presence_penalty[index] = params.presence_penalty
+        self._frequency_penalty[index] = params.frequency_penalty
         self._history_lens[index] = length
-        self._prompt_lens[index] = min(choice.num_prompt_tokens, length)
+        self._prompt_lens[index] = min(params.num_prompt_tokens, length)
 
 
 def sampling_batch(new_ints: Callable[[], Tensor], tables: SampleTables) -> SamplingBatch:
@@ -231,8 +231,8 @@ def samples_of(row: Row) -> Iterator[tuple[int, int]]:
     return zip_longest(lengths, row.targets, fillvalue=NO_TARGET)
 
 
-def split_biases(choice: Choice) -> tuple["array[int]", "array[float]"]:
-    return array("i", [id_ for id_, _ in choice.logit_bias]), array("f", [bias for _, bias in choice.logit_bias])
+def split_biases(params: SamplingParams) -> tuple["array[int]", "array[float]"]:
+    return array("i", [id_ for id_, _ in params.logit_bias]), array("f", [bias for _, bias in params.logit_bias])
 
 
 def fitted_mask(mask: bytes, num_bytes: int) -> bytes:

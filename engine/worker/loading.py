@@ -13,7 +13,7 @@ from headrace.engine.protocol import Load
 from headrace.engine.worker.model.layers import Model, attentions, load_model, shard_of
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.packed_file import Contents
-from headrace.engine.worker.weights.weight_cache import Entry, remove_unused
+from headrace.engine.worker.weights.weight_cache import CacheEntry, remove_unused
 from headrace.kernels.interface import Int8Weight, Kernels
 from headrace.sources import source_digest
 
@@ -48,7 +48,7 @@ def _pack(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint) -> Mod
     return load_model(kernels, load.decoder, checkpoint, load.max_model_len, load.rank, size, quantize)
 
 
-def _entry(load: Load, checkpoint: Checkpoint) -> Entry:
+def _entry(load: Load, checkpoint: Checkpoint) -> CacheEntry:
     """The name says what was asked for, and the key adds what can change under it: the files and our code."""
     from headrace.kernels.cpu import target
 
@@ -56,7 +56,7 @@ def _entry(load: Load, checkpoint: Checkpoint) -> Entry:
     asked = checkpoint.folder.resolve(), load.decoder, load.rank, settings.tensor_parallel, settings.quantization
     name = _digest(asked, Path(__file__).resolve(), target.CPU_FEATURES, target.LANES)
     code = source_digest("engine/checkpoints", "engine/worker/model", "engine/worker/weights", "kernels")
-    return Entry(name, _digest(name, checkpoint.first_stamps, torch.__version__, code))
+    return CacheEntry(name, _digest(name, checkpoint.first_stamps, torch.__version__, code))
 
 
 def _stripped(model: Model[Any]) -> Model[Any]:

@@ -20,7 +20,7 @@ from headrace.engine.protocol import Command, Fault, Load, Progress, Reply, Samp
 from headrace.engine.system import die_with_parent
 
 if TYPE_CHECKING:
-    from headrace.engine.worker.model_runner import Runner
+    pass
 
 PULSE_S = 0.25
 HANG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)  # a closed TCP connection shows only as the second
@@ -58,7 +58,7 @@ class Channel:
 class StepServer:
     """Answers steps in order. Where they overlap, a thread waits for each, so that the next is launched meanwhile."""
 
-    def __init__(self, channel: Channel, runner: "Runner") -> None:
+    def __init__(self, channel: Channel, runner: "ModelRunner") -> None:
         self._channel = channel
         self._runner = runner
         self._num_taken = self._num_answered = 0  # each has one writer
@@ -97,11 +97,11 @@ class StepServer:
 
 
 def serve(channel: Channel) -> None:
-    from headrace.engine.worker.model_runner import Runner  # slow, so the pulse starts first
+    from headrace.engine.worker.model_runner import ModelRunner  # slow, so the pulse starts first
 
     for command in channel.commands():
         if isinstance(command, Load):
-            runner = Runner(command, lambda line: channel.send(Progress(line)), channel.send)
+            runner = ModelRunner(command, lambda line: channel.send(Progress(line)), channel.send)
             steps = StepServer(channel, runner)
             channel.work_done = steps.work_done
             gc.freeze()

@@ -22,7 +22,7 @@ from headrace.kernels.interface import BLOCK_SIZE
 from headrace.kernels.selftest import checked
 
 
-class Runner:
+class ModelRunner:
     """Keeps nothing from step to step but the KV pool and the last step's samples.
 
     A step holds at most `ready.max_batch_tokens` tokens, `ready.max_samples` samples and `max_running` rows.

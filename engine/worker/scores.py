@@ -9,7 +9,7 @@ from headrace.kernels.interface import Scores
 
 
 def is_scored(row: Row) -> bool:
-    return row.num_samples > 0 and (row.choice.top_logprobs is not None or bool(row.targets))
+    return row.num_samples > 0 and (row.params.top_logprobs is not None or bool(row.targets))
 
 
 class SampleReader:
@@ -24,7 +24,7 @@ class SampleReader:
         scores, end = [], 0
         for row in rows:
             first, end = end, end + row.num_samples
-            if (count := row.choice.top_logprobs) is not None:
+            if (count := row.params.top_logprobs) is not None:
                 scores += [self._score(index, min(count, self._vocab_size)) for index in range(first, end)]
         return Sampled(self._samples[:end].tolist(), scores)
 

@@ -10,7 +10,7 @@ from headrace.bridge.settings import Settings
 ModelSource = str | os.PathLike[str]
 
 
-def load_lineup(models: Sequence[ModelSource], keywords: Mapping[str, Any]) -> list[Settings]:
+def load_model_settings(models: Sequence[ModelSource], keywords: Mapping[str, Any]) -> list[Settings]:
     """One `Settings` for each model, or for the setting `model` if there are none."""
     if len(models) < 2:
         return [Settings.load({**keywords, "model": models[0]} if models else keywords)]
@@ -26,20 +26,24 @@ def load_lineup(models: Sequence[ModelSource], keywords: Mapping[str, Any]) -> l
             f"tensor_parallel times replicas), got {len(devices)}",
             param="devices",
         )
-    lineup = []
+    model_settings = []
     for index, model in enumerate(models):
         own: dict[str, Any] = {"model": model, "served_model_name": names[index] if names else None}
         if devices:
             own["devices"] = devices[index * share : (index + 1) * share]
         else:
             own["first_device"] = shared.first_device + index * share
-        lineup.append(Settings.load({**keywords, **own}))
-    _refuse_repeats("model", [settings.for_engine().model for settings in lineup], "; for more copies, set replicas")
-    _refuse_repeats("served_model_name", [served_name(settings) for settings in lineup])
-    _refuse_repeats("devices", [f"GPU {index}" for settings in lineup for index in settings.devices])
+        model_settings.append(Settings.load({**keywords, **own}))
+    _refuse_repeats(
+        "model", [settings.for_engine().model for settings in model_settings], "; for more copies, set replicas"
+    )
+    _refuse_repeats("served_model_name", [served_name(settings) for settings in model_settings])
+    _refuse_repeats("devices", [f"GPU {index}" for settings in model_settings for index in settings.devices])
     if shared.uses_redis:
-        _refuse_repeats("queue", [settings.queue_name for settings in lineup], "; leave it unset for several models")
-    return lineup
+        _refuse_repeats(
+            "queue", [settings.queue_name for settings in model_settings], "; leave it unset for several models"
+        )
+    return model_settings
 
 
 def served_name(settings: Settings) -> str:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Backend:
+class ServedModel:
     settings: Settings
     untraced: Transport
     trace: Trace | None = None
@@ -53,16 +53,16 @@ class Backend:
         return JobStore(self.untraced, partial(self.trace.stamp, self.model_name) if self.trace else None)
 
 
-def choose_model(served: list[Backend], name: str) -> Backend:
-    for backend in served:
-        if len(served) == 1 or backend.model_name == name:  # One model answers to any name.
-            return backend
+def choose_model(served: list[ServedModel], name: str) -> ServedModel:
+    for served_model in served:
+        if len(served) == 1 or served_model.model_name == name:  # One model answers to any name.
+            return served_model
     reason = f"{name!r:.200} is not served here" if name else "this server has several"
-    names = ", ".join(backend.model_name for backend in served)
+    names = ", ".join(served_model.model_name for served_model in served)
     raise UnknownModel(f"model: {reason}; choose one of {names}", param="model")
 
 
-class Backends:
+class ServedModels:
     """The state that an extension shares with its blueprint, which would form a cycle if it held the extension."""
 
     def __init__(self, prefix: str, keywords: Mapping[str, Any], transport: Transport | None) -> None:
@@ -72,37 +72,37 @@ class Backends:
         self._prefix = prefix
         self._keywords = keywords
         self._transport = transport
-        self._by_app: WeakKeyDictionary[App, Backend] = WeakKeyDictionary()
-        self._newest: Backend | None = None
+        self._by_app: WeakKeyDictionary[App, ServedModel] = WeakKeyDictionary()
+        self._newest: ServedModel | None = None
         # At most one entry: `setdefault` settles a race for it without a lock, which gevent could not patch later.
-        self._without_app: dict[None, Backend] = {}
+        self._without_app: dict[None, ServedModel] = {}
 
     def add(self, app: Flask) -> None:
         self._newest = self._by_app[app] = self._open(app.config)
 
     def settings_of(self, app: App) -> Settings:
         """Also before `add`: an app may register the blueprint first."""
-        backend = self._by_app.get(app)
-        return backend.settings if backend else Settings.load(self._keywords, app.config, self._prefix)
+        served_model = self._by_app.get(app)
+        return served_model.settings if served_model else Settings.load(self._keywords, app.config, self._prefix)
 
-    def current(self) -> Backend:
+    def current(self) -> ServedModel:
         """The current app's; outside its context the newest app's; with no app at all, one of its own."""
-        backend = self._by_app.get(_current_app()) if has_app_context() else None
-        backend = backend or self._newest or self._without_app.get(None) or self._open_without_app()
-        transport = backend.untraced if self.stand_in is None else self.stand_in
-        return Backend(backend.settings, transport, Trace.if_in_request())
+        served_model = self._by_app.get(_current_app()) if has_app_context() else None
+        served_model = served_model or self._newest or self._without_app.get(None) or self._open_without_app()
+        transport = served_model.untraced if self.stand_in is None else self.stand_in
+        return ServedModel(served_model.settings, transport, Trace.if_in_request())
 
     def close(self) -> None:
-        backends = [*self._by_app.values(), *self._without_app.values(), self._newest]
-        transports = [self._transport, *(backend.untraced for backend in backends if backend)]
+        served_models = [*self._by_app.values(), *self._without_app.values(), self._newest]
+        transports = [self._transport, *(served_model.untraced for served_model in served_models if served_model)]
         for transport in {id(transport): transport for transport in transports if transport is not None}.values():
             transport.close()
 
-    def _open(self, config: Mapping[str, Any]) -> Backend:
+    def _open(self, config: Mapping[str, Any]) -> ServedModel:
         settings = Settings.load(self._keywords, config, self._prefix)
-        return Backend(settings, open_transport(settings) if self._transport is None else self._transport)
+        return ServedModel(settings, open_transport(settings) if self._transport is None else self._transport)
 
-    def _open_without_app(self) -> Backend:
+    def _open_without_app(self) -> ServedModel:
         mine = self._open({})
         winner = self._without_app.setdefault(None, mine)
         if winner.untraced is not mine.untraced:

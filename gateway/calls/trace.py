@@ -17,7 +17,7 @@ _PLAIN_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 @dataclass(slots=True)
-class Progress:
+class AnswerTrace:
     """Of one answer. Only the thread that delivers its events writes here."""
 
     num_prompt_tokens: int | None = None  # until it is accepted
@@ -44,7 +44,7 @@ class Trace:
         self.is_logged = False  # a host app's view is not, and may make any number of calls
         self.model: str | None = None
         self.first: Request | None = None
-        self.answers: list[Progress] = []
+        self.answers: list[AnswerTrace] = []
         self.error: ErrorRecord | None = None  # that became the response
 
     @staticmethod
@@ -74,10 +74,10 @@ class TracedTransport:
         request = self.trace.stamp(self.model, request)
         if not self.trace.is_logged or request.task != "generate":
             return self.transport.submit(request, deliver)
-        self.trace.answers.append(progress := Progress())
+        self.trace.answers.append(answer := AnswerTrace())
 
         def note(event: Event) -> None:
-            progress.add(event)
+            answer.add(event)
             deliver(event)
 
         return self.transport.submit(request, note)

@@ -14,7 +14,7 @@ from prometheus_client.utils import floatToGoString
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.messages import EngineStatus, Histogram, Totals
-from headrace.gateway.calls.served_models import Backend
+from headrace.gateway.calls.served_models import ServedModel
 
 if TYPE_CHECKING:
     from headrace.bridge.redis.jobs import JobCounts
@@ -41,9 +41,9 @@ _HISTOGRAMS = {
 }
 
 
-def metrics_response(served: list[Backend]) -> Response:
+def metrics_response(served: list[ServedModel]) -> Response:
     registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Scrape([_read(backend) for backend in served]))
+    registry.register(_Scrape([_read(served_model) for served_model in served]))
     return Response(generate_latest(registry), content_type=CONTENT_TYPE)
 
 
@@ -55,15 +55,15 @@ class _Model:
     jobs: "JobCounts | None" = None
 
 
-def _read(backend: Backend) -> _Model:
-    model = _Model(backend.model_name)
+def _read(served_model: ServedModel) -> _Model:
+    model = _Model(served_model.model_name)
     with contextlib.suppress(HeadraceError):  # which `headrace_up` shows
-        if backend.has_jobs:
-            store = backend.job_store()
-            roster, model.jobs = store.roster(), store.counts()
-            engines, num_unclaimed = list(roster.consumers.values()), roster.num_unclaimed
+        if served_model.has_jobs:
+            store = served_model.job_store()
+            registry, model.jobs = store.registry(), store.counts()
+            engines, num_unclaimed = list(registry.consumers.values()), registry.num_unclaimed
         else:
-            engines, num_unclaimed = [backend.transport.status()], 0
+            engines, num_unclaimed = [served_model.transport.status()], 0
         model.engines = _by_name([replicas for replicas in engines if replicas])
         model.queue_depth = num_unclaimed + sum(each.waiting for some in model.engines.values() for each in some)
     return model

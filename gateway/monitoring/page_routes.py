@@ -7,7 +7,7 @@ from flask import Blueprint, redirect, request, send_from_directory
 from flask.blueprints import BlueprintSetupState
 from werkzeug import Response
 
-from headrace.gateway.calls.served_models import Backends
+from headrace.gateway.calls.served_models import ServedModels
 
 _FOLDER = Path(__file__).with_name("page")
 _POLICY = (
@@ -16,11 +16,11 @@ _POLICY = (
 )
 
 
-def add_page_routes(blueprint: Blueprint, backends: Backends) -> None:
+def add_page_routes(blueprint: Blueprint, served_models: ServedModels) -> None:
     @blueprint.record
     def add_if_wanted(state: BlueprintSetupState) -> None:
         """Decided for each app, because even a route that answered 404 would shadow the app's own `/`."""
-        if backends.settings_of(state.app).page:
+        if served_models.settings_of(state.app).page:
             state.add_url_rule("/", "page", _index, strict_slashes=False)
             for file in _FOLDER.iterdir():  # by name, or these would take over an app's own /page/<slug>
                 state.add_url_rule(f"/page/{file.name}", "page_file", _file, defaults={"name": file.name})

@@ -11,7 +11,7 @@ from headrace.bridge.errors import Unavailable
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport
 from headrace.gateway.blueprint import build_blueprint, finish_response
-from headrace.gateway.calls.model_settings import ModelSource, load_lineup
+from headrace.gateway.calls.model_settings import ModelSource, load_model_settings
 from headrace.gateway.extension import DEFAULT_NAME, Headrace
 from headrace.gateway.http.precedence import give_way
 from headrace.gateway.http.request_log import show_logs
@@ -25,19 +25,19 @@ def create_app(*models: ModelSource, transport: Transport | None = None, **setti
 
     With several models, `create_app("owner/first", "owner/second")`, a request's `model` chooses among them.
     """
-    return build_app(load_lineup(models, settings), transport)
+    return build_app(load_model_settings(models, settings), transport)
 
 
-def build_app(lineup: list[Settings], transport: Transport | None = None) -> Flask:
-    show_logs(lineup[0].log_format)
+def build_app(model_settings: list[Settings], transport: Transport | None = None) -> Flask:
+    show_logs(model_settings[0].log_format)
     app = Flask(__name__, static_folder=None)
-    lineup = [msgspec.structs.replace(settings, page=settings.page is not False) for settings in lineup]
-    names = [DEFAULT_NAME, *(f"model{number}" for number in range(2, len(lineup) + 1))]
+    model_settings = [msgspec.structs.replace(settings, page=settings.page is not False) for settings in model_settings]
+    names = [DEFAULT_NAME, *(f"model{number}" for number in range(2, len(model_settings) + 1))]
     llms = [
         Headrace(app, name=name, transport=transport, **msgspec.structs.asdict(settings))
-        for name, settings in zip(names, lineup, strict=True)
+        for name, settings in zip(names, model_settings, strict=True)
     ]
-    app.register_blueprint(build_blueprint(DEFAULT_NAME, *(llm._backends for llm in llms)))
+    app.register_blueprint(build_blueprint(DEFAULT_NAME, *(llm._served_models for llm in llms)))
     # For a supervisor, which must not restart or unroute a gateway over its engine's health.
     app.add_url_rule("/live", "headrace_live", lambda: json_response({"state": "live"}))
     give_way(next(app.url_map.iter_rules("headrace_live")))
@@ -45,7 +45,7 @@ def build_app(lineup: list[Settings], transport: Transport | None = None) -> Fla
 
     @app.after_request
     def finish_unrouted(response: Response) -> Response:
-        return response if request.url_rule else finish_response(response, lineup[0])
+        return response if request.url_rule else finish_response(response, model_settings[0])
 
     for llm in llms:
         try:

@@ -9,7 +9,7 @@ from gevent.lock import Semaphore
 BURST = 4
 
 
-class Turnstile:
+class RequestThrottle:
     """Lets a few POSTs start between two polls of the sockets.
 
     gevent serves in order of arrival, so a health check would otherwise wait until every request before it in

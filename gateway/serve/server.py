@@ -43,26 +43,28 @@ class WebOptions:
     threads: int
 
 
-def serve(lineup: list[Settings], web: WebOptions) -> None:
+def serve(model_settings: list[Settings], web: WebOptions) -> None:
     """Runs until a signal or a failed load, and leaves by `SystemExit`."""
-    settings = lineup[0]  # The models differ only in their names and devices.
+    settings = model_settings[0]  # The models differ only in their names and devices.
     if settings.bridge == "thread" and (web.workers > 1 or web.worker_class != "gthread"):
         raise InvalidSettings(
             "bridge: `thread` runs an engine inside the web worker, so it needs `--worker-class gthread --workers 1`",
             param="bridge",
         )
-    application = _Application(lineup, _gunicorn_config(settings, web, len(lineup)))
+    application = _Application(model_settings, _gunicorn_config(settings, web, len(model_settings)))
     if settings.bridge != "shared":
         _Master(application, {}).run()
         return
 
     from headrace.bridge.shared.control import stop_if_unused
-    from headrace.bridge.shared.runtime_dir import Home
+    from headrace.bridge.shared.runtime_dir import EngineDir
 
     master_pid = os.getpid()
     # Their leases keep the engines while workers come and go.
-    transports = {served_name(each): open_transport(each) for each in lineup}
-    homes = [(Home.of(each), each) for each in lineup]  # Now, as an upgrade in place would change their names.
+    transports = {served_name(each): open_transport(each) for each in model_settings}
+    engine_dirs = [
+        (EngineDir.of(each), each) for each in model_settings
+    ]  # Now, as an upgrade in place would change their names.
     loading = {name: StartWatch(transport) for name, transport in transports.items() if settings.autostart}
     try:
         _Master(application, loading).run()
@@ -70,8 +72,8 @@ def serve(lineup: list[Settings], web: WebOptions) -> None:
         if os.getpid() == master_pid:  # Forked workers leave through here too.
             for transport in transports.values():
                 transport.close()
-            for home, each in homes:
-                stop_if_unused(home, each)
+            for engine_dir, each in engine_dirs:
+                stop_if_unused(engine_dir, each)
 
 
 def _gunicorn_config(settings: Settings, web: WebOptions, num_models: int) -> dict[str, Any]:
@@ -134,9 +136,9 @@ def _accept_stop_signals(master: Arbiter, worker: Worker) -> None:
 
 def _prepare_worker(worker: Worker) -> None:
     if worker.cfg.worker_class_str == "gevent" and hasattr(worker.wsgi, "wsgi_app"):
-        from headrace.gateway.serve.request_throttle import Turnstile
+        from headrace.gateway.serve.request_throttle import RequestThrottle
 
-        worker.wsgi.wsgi_app = Turnstile(worker.wsgi.wsgi_app)
+        worker.wsgi.wsgi_app = RequestThrottle(worker.wsgi.wsgi_app)
     gc.freeze()  # A full collection pauses every stream, and need not visit the imported modules.
     # Ctrl-C reaches the whole process group, and a gevent worker told twice to quit prints a traceback.
     signal.signal(signal.SIGINT, lambda signum, frame: None)  # SIG_IGN would pass on to child processes.
@@ -153,8 +155,8 @@ def _fail_open_requests(master: Arbiter, worker: Worker) -> None:
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
-    def __init__(self, lineup: list[Settings], config: dict[str, Any]) -> None:
-        self._lineup = lineup
+    def __init__(self, model_settings: list[Settings], config: dict[str, Any]) -> None:
+        self._model_settings = model_settings
         self._config = config
         super().__init__()
 
@@ -167,8 +169,8 @@ class _Application(BaseApplication):  # type: ignore[misc]
         from headrace.gateway.serve.app import build_app, extensions_of
 
         try:
-            app = build_app(self._lineup)
-            if self._lineup[0].bridge == "thread":
+            app = build_app(self._model_settings)
+            if self._model_settings[0].bridge == "thread":
                 for llm in extensions_of(app):
                     llm.start()
         except HeadraceError as error:

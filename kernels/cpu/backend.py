@@ -16,7 +16,7 @@ from headrace.kernels.cpu.ops.kv_cache import KvCache, RotaryStore, Touch
 from headrace.kernels.cpu.ops.packing import PackedMatrix, plan_packing
 from headrace.kernels.cpu.ops.sampling import Sample
 from headrace.kernels.cpu.ops.sampling import scratch_bytes as sampling_scratch_bytes
-from headrace.kernels.cpu.ops.scoring import Score
+from headrace.kernels.cpu.ops.scoring import ScoreOp
 from headrace.kernels.cpu.ops.screen import SAFE_NORM, Screen, Shortlist, Triage, error_bounds
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.runtime.cores import usable_cores
@@ -233,7 +233,7 @@ class CpuKernels:
         check_width(MAX_TOP, top_ids=out.top_ids, top_logprobs=out.top_logprobs)
         buffers = sampling.num_top, sampling.targets, logits, tokens, *vars(out).values()
         with self._program() as program:
-            op = Score(
+            op = ScoreOp(
                 rows=program.live(sampling.rows, *buffers),
                 num_top=Ints(sampling.num_top),
                 targets=Ints(sampling.targets),
@@ -295,7 +295,7 @@ class CpuKernels:
         with self._program() as program:
             live = program.live(rows, delta, residual, out)
             buffers = Floats(delta), Floats(residual), Floats(weight), Floats(bias), Floats(out)
-            program.add(rowwise.Norm(live, *buffers, width, eps))
+            program.add(rowwise.NormOp(live, *buffers, width, eps))
 
     def _curve(self, rows: Count, x: Tensor, cap: float) -> None:
         with self._program() as program:

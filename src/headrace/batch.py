@@ -16,7 +16,7 @@ from typing import BinaryIO
 import click
 import msgspec
 
-from headrace.batch_ledger import Ledger
+from headrace.batch_results import ResultsFile
 from headrace.bridge.connect import open_transport
 from headrace.bridge.errors import (
     EngineUnreachable,
@@ -45,25 +45,25 @@ EXIT_SOME_LINES_FAILED = 3  # click has 1 for an error and 2 for wrong usage
 def run_batch(settings: Settings, source: BinaryIO, output_path: str, max_in_flight: int) -> int:
     """Returns the exit status."""
     try:
-        with _open_output(output_path) as output, contextlib.closing(Ledger(served_name(settings))) as ledger:
+        with _open_output(output_path) as output, contextlib.closing(ResultsFile(served_name(settings))) as results:
             num_bad = 0
             for line in read_batch(iter(functools.partial(source.read, READ_BYTES), b""), settings.max_body_bytes):
                 if isinstance(line, BadLine):
                     num_bad += 1
                     _tell(line.line, line.message)
                 else:
-                    ledger.add(line)
-            if not (ledger.num_lines or num_bad):
+                    results.add(line)
+            if not (results.num_lines or num_bad):
                 raise click.ClickException("the input has no requests")
-            ledger.resume(output)
-            if ledger.num_done < ledger.num_lines:
-                _answer_open_lines(settings, ledger, output, max_in_flight)
+            results.resume(output)
+            if results.num_done < results.num_lines:
+                _answer_open_lines(settings, results, output, max_in_flight)
             os.fsync(output.fileno())
     except (OSError, sqlite3.Error) as error:
         raise click.ClickException(str(error)) from error
-    num_answered = ledger.num_done - ledger.num_failed
-    click.echo(f"{num_answered} answered, {ledger.num_failed} failed, {num_bad} skipped as invalid.", err=True)
-    return EXIT_SOME_LINES_FAILED if num_bad or ledger.num_failed else 0
+    num_answered = results.num_done - results.num_failed
+    click.echo(f"{num_answered} answered, {results.num_failed} failed, {num_bad} skipped as invalid.", err=True)
+    return EXIT_SOME_LINES_FAILED if num_bad or results.num_failed else 0
 
 
 def _tell(number: int | None, message: str) -> None:
@@ -93,13 +93,13 @@ def _open_output(path: str) -> Iterator[BinaryIO]:
         yield output
 
 
-def _answer_open_lines(settings: Settings, ledger: Ledger, output: BinaryIO, max_in_flight: int) -> None:
+def _answer_open_lines(settings: Settings, results: ResultsFile, output: BinaryIO, max_in_flight: int) -> None:
     with (
         contextlib.closing(open_transport(settings)) as transport,
-        click.progressbar(length=ledger.num_lines - ledger.num_done, show_pos=True, file=sys.stderr) as bar,
+        click.progressbar(length=results.num_lines - results.num_done, show_pos=True, file=sys.stderr) as bar,
     ):
         _wait_for_engine(transport, settings.recovery_timeout)
-        outcomes = _outcomes(transport, ledger.open_lines(), max_in_flight, settings.recovery_timeout)
+        outcomes = _outcomes(transport, results.open_lines(), max_in_flight, settings.recovery_timeout)
         for request_id, line, outcome in outcomes:
             if isinstance(outcome, ErrorRecord):
                 _tell(line.number, outcome.message)
@@ -109,7 +109,7 @@ def _answer_open_lines(settings: Settings, ledger: Ledger, output: BinaryIO, max
                 body = whole_answer(request_id, int(time.time()), line.model, outcome, is_chat)
                 output.write(answer_line(request_id, line.custom_id, body))
             output.flush()
-            ledger.count(isinstance(outcome, ErrorRecord))
+            results.count(isinstance(outcome, ErrorRecord))
             bar.update(1)
 
 

@@ -14,7 +14,7 @@ from headrace import __version__
 from headrace.bridge.children import module_command
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.settings import EngineSettings, Settings
-from headrace.gateway.calls.model_settings import load_lineup
+from headrace.gateway.calls.model_settings import load_model_settings
 from headrace.gateway.monitoring.status import cause_of, describe_engines
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -101,7 +101,7 @@ def serve(
     """
     from headrace.gateway.serve import server
 
-    server.serve(load_lineup(models, flags), server.WebOptions(host, port, workers, worker_class, web_threads))
+    server.serve(load_model_settings(models, flags), server.WebOptions(host, port, workers, worker_class, web_threads))
 
 
 @main.command()

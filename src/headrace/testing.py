@@ -85,11 +85,11 @@ class ScriptedTransport:
 def scripted(llm: Headrace, *answers: _Script) -> Iterator[ScriptedTransport]:
     """Put a `ScriptedTransport` behind an existing extension, for the length of a `with` block."""
     transport = ScriptedTransport(*answers)
-    previous, llm._backends.stand_in = llm._backends.stand_in, transport
+    previous, llm._served_models.stand_in = llm._served_models.stand_in, transport
     try:
         yield transport
     finally:
-        llm._backends.stand_in = previous
+        llm._served_models.stand_in = previous
         transport.close()
 
 

@@ -13,7 +13,7 @@ from headrace.bridge.inbox import Inbox, Ticket
 from headrace.bridge.messages import EngineStatus, Event, Output, Request
 from headrace.bridge.per_process import PerProcess
 from headrace.bridge.settings import Settings
-from headrace.bridge.shared.runtime_dir import Home
+from headrace.bridge.shared.runtime_dir import EngineDir
 from headrace.bridge.transport import wait_until_serving
 from headrace.bridge.wire import Unframer, frame
 from support.sources import copy_package
@@ -88,22 +88,22 @@ def test_a_bad_setting_is_named(bad):
 
 
 def test_only_the_engines_settings_choose_the_engine(tmp_path, monkeypatch):
-    def home(**settings):
-        return Home.of(Settings(runtime_dir=str(tmp_path), **settings))
+    def engine_dir(**settings):
+        return EngineDir.of(Settings(runtime_dir=str(tmp_path), **settings))
 
     monkeypatch.chdir(tmp_path)
-    assert home() == home(api_keys=("key",), served_model_name="name") != home(max_running=3)
-    assert home(model="./folder") == home(model=str(tmp_path / "folder"))
+    assert engine_dir() == engine_dir(api_keys=("key",), served_model_name="name") != engine_dir(max_running=3)
+    assert engine_dir(model="./folder") == engine_dir(model=str(tmp_path / "folder"))
 
 
 def test_changed_code_gets_an_engine_of_its_own(tmp_path, monkeypatch):
     settings = Settings(runtime_dir=str(tmp_path / "runtime"))
     source = copy_package(tmp_path, monkeypatch) / "engine" / "worker" / "model" / "decoder.py"
-    homes = []
+    engine_dirs = []
     for code in ("old", "new", "old"):
         source.write_text(code)
-        homes.append(Home.of(settings))
-    assert homes[0] == homes[2] != homes[1]
+        engine_dirs.append(EngineDir.of(settings))
+    assert engine_dirs[0] == engine_dirs[2] != engine_dirs[1]
 
 
 def test_a_runtime_folder_that_others_could_tamper_with_is_refused(tmp_path):
@@ -112,7 +112,7 @@ def test_a_runtime_folder_that_others_could_tamper_with_is_refused(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
     for name in ("open", "link"):
         with pytest.raises(errors.InvalidSettings, match="runtime_dir"):
-            Home.of(Settings(runtime_dir=str(tmp_path / name)))
+            EngineDir.of(Settings(runtime_dir=str(tmp_path / name)))
 
 
 def test_the_thread_bridge_is_refused_under_gevent():

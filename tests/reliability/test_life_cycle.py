@@ -16,7 +16,7 @@ import pytest
 from headrace import Headrace
 from headrace.bridge.errors import EngineUnreachable, Unavailable
 from headrace.bridge.shared.control import list_engines, stop_engines
-from headrace.bridge.shared.runtime_dir import Home
+from headrace.bridge.shared.runtime_dir import EngineDir
 from support.faults import read_all, rig, wait_until_gone
 from support.servers import engines_in, environment, runtime_folder, wait_until
 
@@ -222,7 +222,7 @@ def test_a_deep_runtime_folder_works_and_its_removal_is_survived(tiny_model, tmp
         try:
             engine.llm.start()
             before = engine.status()
-            shutil.rmtree(Home.of(engine.settings).path)
+            shutil.rmtree(EngineDir.of(engine.settings).path)
             wait_until_gone(*pids(before))
             assert engine.llm.generate("one", max_tokens=2).finish_reason == "length"
         finally:

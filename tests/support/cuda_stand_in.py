@@ -35,7 +35,7 @@ def serve_process():
         after_import("headrace.engine.daemon.gpus", lambda gpus: setattr(gpus, "torch_has_cuda", lambda: True))
         after_import("torch", lambda torch: for_life.enter_context(_on_card(**options)))
         after_import(
-            "headrace.engine.worker.model_runner", lambda runner: for_life.enter_context(_guarded(runner.Runner))
+            "headrace.engine.worker.model_runner", lambda runner: for_life.enter_context(_guarded(runner.ModelRunner))
         )
 
 
@@ -50,12 +50,12 @@ def stand_in(**options):
         raise RuntimeError("set TRITON_INTERPRET=1 before triton is imported")
     os.environ["TRITON_INTERPRET"] = "1"  # for good: Triton's own functions read it once, at import
 
-    from headrace.engine.worker.model_runner import Runner
+    from headrace.engine.worker.model_runner import ModelRunner
 
     if card := current_card():
         yield card
     else:
-        with _on_card(**options) as card, _guarded(Runner):
+        with _on_card(**options) as card, _guarded(ModelRunner):
             yield card
 
 

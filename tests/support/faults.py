@@ -11,7 +11,7 @@ import psutil
 
 from headrace import Headrace
 from headrace.bridge.connect import open_transport
-from headrace.bridge.redis.registry import Roster
+from headrace.bridge.redis.registry import ConsumerRegistry
 from headrace.bridge.settings import Settings
 from support.redis_server import RedisServer, consumer
 from support.servers import runtime_folder, wait_until
@@ -77,7 +77,7 @@ def rig(model, always=None, **settings):
         settings = Settings.load({"model": model, "runtime_dir": folder, "drain_timeout": 5} | settings)
         transport = open_transport(settings)
         if uses_redis:
-            wait_until(lambda: Roster.read(transport.scripts).consumers, 120, "the consumer to join")
+            wait_until(lambda: ConsumerRegistry.read(transport.scripts).consumers, 120, "the consumer to join")
         with mock.patch.dict(os.environ, faults.env), Headrace(transport=transport) as llm:
             yield Rig(llm, transport, faults, settings)
 

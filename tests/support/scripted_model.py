@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from headrace.bridge.messages import Request, Sampling
 from headrace.bridge.results import merge_deltas
 from headrace.engine.checkpoints.spec import DecoderSpec, ModelSpec, TokenizerSpec
-from headrace.engine.requests.input_processor import Intake
+from headrace.engine.requests.input_processor import InputProcessor
 from support.schemas import AGE, TEXT, WORD, record
 
 ENDS = (2, 0)
@@ -61,19 +61,19 @@ class Model:
             eos_token_ids=ENDS,
             defaults=Sampling(**defaults),
         )
-        self.intake = Intake(spec, 8192)
+        self.input_processor = InputProcessor(spec, 8192)
         vocabulary = self.start().vocabulary
-        hidden = [marker for marker in MARKERS if marker.encode() not in self.intake._encoder.markers.values()]
+        hidden = [marker for marker in MARKERS if marker.encode() not in self.input_processor._encoder.markers.values()]
         self.ids = {vocabulary.label(i)[1]: i for i in range(3, tokenizer.get_vocab_size())}
         for marker in hidden:
             del self.ids[marker.encode()]
 
     def start(self, generated=None, **options):
         request = Request.build(**({} if "prompt" in options else {"messages": QUESTION}) | options)
-        return self.intake.prepare(replace(request, id="fixed", generated=generated), 8192)
+        return self.input_processor.prepare(replace(request, id="fixed", generated=generated), 8192)
 
     def prompt(self, messages=QUESTION, **options):
-        return self.intake.look_up(Request.build_lookup("tokenize", messages=messages, **options))[1].text
+        return self.input_processor.look_up(Request.build_lookup("tokenize", messages=messages, **options))[1].text
 
     def split(self, text, rng):
         rest, token_ids = text.encode(), []
@@ -101,7 +101,7 @@ class Model:
         generation, outputs = self.start(max_tokens=600, **options), []
         closers = [self.ids[closer] for closer in (b'"', b"}", b"]", b",")] + list(ENDS)
         while not (outputs and outputs[-1].finish_reason):
-            mask = generation.sequence.guide_mask
+            mask = generation.sequence.grammar_mask
             assert len(mask) == -(-self.vocab_size // 32) * 4
             bits = int.from_bytes(mask, "little")
             allowed = [i for i in range(len(mask) * 8) if bits >> i & 1]

@@ -8,12 +8,12 @@ from transformers import AutoModelForCausalLM
 
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.families import decoder_spec
-from headrace.engine.protocol import Choice, Load, Row, Step
-from headrace.engine.worker.model_runner import Runner
+from headrace.engine.protocol import Load, Row, SamplingParams, Step
+from headrace.engine.worker.model_runner import ModelRunner
 from headrace.kernels.interface import BLOCK_SIZE
 
 BACK_ENDS = ["reference", "auto"]
-GREEDY = Choice(seed=0)
+GREEDY = SamplingParams(seed=0)
 
 
 def make_load(folder, *, num_blocks=64, max_model_len=256, device="cpu", **settings):
@@ -23,16 +23,16 @@ def make_load(folder, *, num_blocks=64, max_model_len=256, device="cpu", **setti
 
 
 def open_runner(folder, **options):
-    return Runner(make_load(folder, **options), lambda line: None)
+    return ModelRunner(make_load(folder, **options), lambda line: None)
 
 
 def int32_bytes(values):
     return array("i", values).tobytes()
 
 
-def make_row(token_ids, start=0, blocks=range(16), choice=GREEDY, num_samples=1, history=(), mask=b"", targets=()):
+def make_row(token_ids, start=0, blocks=range(16), params=GREEDY, num_samples=1, history=(), mask=b"", targets=()):
     return Row(
-        list(token_ids), start, int32_bytes(blocks), choice, num_samples, int32_bytes(history), mask, list(targets)
+        list(token_ids), start, int32_bytes(blocks), params, num_samples, int32_bytes(history), mask, list(targets)
     )
 
 
@@ -47,7 +47,7 @@ def run_for_logits(runner, *rows):
     return samples, runner.decoder.logits[: len(samples)].clone()
 
 
-def generate(runner, prompts, num_tokens, choice=GREEDY):
+def generate(runner, prompts, num_tokens, params=GREEDY):
     """Prefill each prompt in chunks, then decode all together. Returns the answers and their logits."""
     chunk = runner.ready.max_batch_tokens
     free_blocks = iter(torch.randperm(runner.ready.num_blocks, generator=torch.Generator().manual_seed(0)).tolist())
@@ -56,7 +56,7 @@ def generate(runner, prompts, num_tokens, choice=GREEDY):
 
     def row(index, start, end):
         sequence = sequences[index]
-        return make_row(sequence[start:end], start, tables[index], choice, int(end == len(sequence)), sequence[:start])
+        return make_row(sequence[start:end], start, tables[index], params, int(end == len(sequence)), sequence[:start])
 
     first_logits = []
     for index, prompt in enumerate(prompts):

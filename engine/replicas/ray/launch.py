@@ -37,7 +37,7 @@ START_TIMEOUT_S = 60  # beyond ray_timeout: for joining the cluster and starting
 GREETING_TIMEOUT_S = 5
 
 
-class Driver:
+class RayDriver:
     """The engine's end of the driver process."""
 
     def __init__(self, process: RankProcess, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -63,7 +63,7 @@ class Driver:
 
 
 class RemoteProcess:
-    def __init__(self, driver: Driver, rank: int, seat: Seat) -> None:
+    def __init__(self, driver: RayDriver, rank: int, seat: Seat) -> None:
         self.pid = 0
         self.host, self.gpu_index = seat.host, seat.gpu_index
         self.connection: socket.socket
@@ -109,7 +109,7 @@ class RayLauncher:
         async with launch_locally(1, DRIVER_MODULE) as (process,), contextlib.AsyncExitStack() as stack:
             reader, writer = await asyncio.open_connection(sock=process.connection)
             stack.callback(writer.transport.abort)
-            driver = Driver(process, reader, writer)
+            driver = RayDriver(process, reader, writer)
             try:
                 ranks = await asyncio.wait_for(self._start(driver, stack), limit_s)
             except TimeoutError:
@@ -123,7 +123,7 @@ class RayLauncher:
             finally:
                 await asyncio.gather(*(rank.end() for rank in ranks))
 
-    async def _start(self, driver: Driver, stack: contextlib.AsyncExitStack) -> list[RemoteProcess]:
+    async def _start(self, driver: RayDriver, stack: contextlib.AsyncExitStack) -> list[RemoteProcess]:
         driver.send(Place(self._settings, self._on_gpus))
         while not isinstance(placed := await driver.receive(), Placed):
             pass
@@ -171,16 +171,16 @@ async def admit(listener: socket.socket, tokens: list[bytes]) -> list[socket.soc
     return connections
 
 
-async def _pass_news(driver: Driver, ranks: list[RemoteProcess]) -> None:
+async def _pass_news(driver: RayDriver, ranks: list[RemoteProcess]) -> None:
     if isinstance(news := await driver.receive(), News):
         ranks[news.rank].note(news)
 
 
-async def _follow(driver: Driver, ranks: list[RemoteProcess]) -> None:
+async def _follow(driver: RayDriver, ranks: list[RemoteProcess]) -> None:
     try:
         while True:
             await _pass_news(driver, ranks)
-    except ModelError as error:  # Ray ends the workers of a lost driver, and the team notices that
+    except ModelError as error:  # Ray ends the workers of a lost driver, and the group notices that
         logger.error("%s", error.message)
         for rank in ranks:
             rank.has_ended.set()

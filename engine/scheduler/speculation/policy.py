@@ -85,7 +85,7 @@ class Speculator:
             length, tally = len(sequence.token_ids), sequence.draft_model_tally
             tally.fade(MODEL_MEMORY)
             behind = length - max(sequence.num_seen_by_draft_model, sequence.num_cached or 0)
-            ahead = min(sequence.max_len - length, max(EXPECTED_ANSWER, length - sequence.choice.num_prompt_tokens))
+            ahead = min(sequence.max_len - length, max(EXPECTED_ANSWER, length - sequence.params.num_prompt_tokens))
             is_worth_catching_up = behind * cost <= CATCH_UP_SHARE * ahead * self._step_rows / len(sequences)
             if is_worth_catching_up and not sequence.is_guided and not _num_unknown(sequence):
                 chances[index] = islice(map(tally.chance(expected).__pow__, count(1)), self._most_drafts(sequence))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from headrace.engine.worker.cuda.packet import Contents, Head, Ragged, aligned, most_carried, packet_words
+from headrace.engine.worker.cuda.packet import Head, PacketLayout, Ragged, aligned, most_carried, packet_words
 from headrace.engine.worker.inputs import Limits, SampleTables
 from headrace.engine.worker.model.decoder import Inputs
 from headrace.kernels.interface import Batch, Count
@@ -25,33 +25,33 @@ class DeviceInputs:
         batch = Batch(Count(), Count(), positions, slots, head.query_starts, head.context_lens, block_tables)
         self.inputs = Inputs(token_ids, batch, head.sample_indices, head.sampling)
 
-    def upload(self, pinned: Tensor, contents: Contents, previous_samples: Tensor) -> None:
+    def upload(self, pinned: Tensor, layout: PacketLayout, previous_samples: Tensor) -> None:
         """`pinned` must stay as it is until the GPU has passed this point."""
-        packet, inputs, num_tokens = self._packet, self.inputs, contents.num_tokens
-        packet[: contents.num_words].copy_(pinned[: contents.num_words], non_blocking=True)
-        if contents.num_carried:
-            self._fill_in_carried(contents, previous_samples)
-        tokens = packet[contents.tokens_at : contents.tokens_at + 3 * num_tokens]
+        packet, inputs, num_tokens = self._packet, self.inputs, layout.num_tokens
+        packet[: layout.num_words].copy_(pinned[: layout.num_words], non_blocking=True)
+        if layout.num_carried:
+            self._fill_in_carried(layout, previous_samples)
+        tokens = packet[layout.tokens_at : layout.tokens_at + 3 * num_tokens]
         self._tokens[:, :num_tokens].copy_(tokens.view(3, num_tokens))
-        self._spread(contents.block_tables, inputs.batch.block_tables)
-        self._spread(contents.history, self._tables.history)
-        self._spread(contents.masks, self._tables.masks)
-        self._spread(contents.bias_ids, self._tables.bias_ids)
-        self._spread(contents.biases, self._tables.biases)
-        self.set_counts(num_tokens, contents.num_sequences, contents.num_samples)
+        self._spread(layout.block_tables, inputs.batch.block_tables)
+        self._spread(layout.history, self._tables.history)
+        self._spread(layout.masks, self._tables.masks)
+        self._spread(layout.bias_ids, self._tables.bias_ids)
+        self._spread(layout.biases, self._tables.biases)
+        self.set_counts(num_tokens, layout.num_sequences, layout.num_samples)
 
     def set_counts(self, num_tokens: int, num_sequences: int, num_samples: int) -> None:
         self.inputs.batch.tokens.value = num_tokens
         self.inputs.batch.sequences.value = num_sequences
         self.inputs.sampling.rows.value = num_samples
 
-    def _fill_in_carried(self, contents: Contents, previous_samples: Tensor) -> None:
-        count = contents.num_carried
+    def _fill_in_carried(self, layout: PacketLayout, previous_samples: Tensor) -> None:
+        count = layout.num_carried
         carried = self._carried[:count]
-        torch.index_select(previous_samples, 0, self._indices(contents.carried_at + 2 * count, count), out=carried)
+        torch.index_select(previous_samples, 0, self._indices(layout.carried_at + 2 * count, count), out=carried)
         # A failed sample, -1, may be carried here before the engine hears of it. Any real id can stand in.
         carried.clamp_(min=0)
-        self._packet[: contents.carried_at].index_copy_(0, self._indices(contents.carried_at, count), carried)
+        self._packet[: layout.carried_at].index_copy_(0, self._indices(layout.carried_at, count), carried)
 
     def _spread(self, rows: Ragged, table: Tensor) -> None:
         """Each row is filled to the longest one's width, with whatever follows it in the packet."""

@@ -16,8 +16,8 @@ from torch import Tensor
 from headrace.engine.protocol import Row
 from headrace.engine.worker.inputs import (
     PLAIN_ROW,
-    ChoiceWriter,
     Limits,
+    ParamsWriter,
     SampleTables,
     fitted_mask,
     samples_of,
@@ -74,7 +74,7 @@ class Ragged:
 
 
 @dataclass(frozen=True, slots=True)
-class Contents:
+class PacketLayout:
     """Where one step's parts lie in its packet, in words. The counts include padding."""
 
     num_words: int
@@ -99,11 +99,11 @@ class PacketWriter:
         self._query_starts = head.query_starts.numpy()
         self._context_lens = head.context_lens.numpy()
         self._sample_indices = head.sample_indices.numpy()
-        self._choices = ChoiceWriter(head.sampling, limits.vocab_size)
+        self._params_writer = ParamsWriter(head.sampling, limits.vocab_size)
         self._head_words = self._end = head.num_words
         self._words[: head.num_words] = 0
 
-    def write(self, rows: Sequence[Row], padded_size: int = 0) -> Contents:
+    def write(self, rows: Sequence[Row], padded_size: int = 0) -> PacketLayout:
         """A step of one token a row may be padded to so many sequences and samples."""
         self._end = self._head_words
         padded = [*rows, *[PLAIN_ROW] * (padded_size - len(rows))]
@@ -133,7 +133,7 @@ class PacketWriter:
 
         targets = np.concatenate(awaiting)
         carried_at = self._append_int64(np.concatenate([targets, ~self._words[targets]]))
-        return Contents(
+        return PacketLayout(
             num_words=self._end,
             num_tokens=starts[-1],
             num_sequences=len(padded),
@@ -166,14 +166,14 @@ class PacketWriter:
         histories, masks, biased = [], [], []
         for row, first in zip(rows, starts, strict=False):
             for length, target in samples_of(row):
-                rules = self._choices.write(len(indices), row, row.start + length, target)
-                has_history, has_biases = rules.choice.has_penalties, bool(rules.choice.logit_bias)
+                rules = self._params_writer.write(len(indices), row, row.start + length, target)
+                has_history, has_biases = rules.params.has_penalties, bool(rules.params.logit_bias)
                 indices.append(first + length - 1)
                 histories.append(row.history + array("i", row.token_ids[:length]).tobytes() if has_history else b"")
                 masks.append(rules.mask and fitted_mask(rules.mask, 4 * self._limits.mask_words))
-                biased.append([part.tobytes() for part in split_biases(rules.choice)] if has_biases else [b"", b""])
+                biased.append([part.tobytes() for part in split_biases(rules.params)] if has_biases else [b"", b""])
         while len(indices) < padded_size:
-            self._choices.write(len(indices), PLAIN_ROW, 1)
+            self._params_writer.write(len(indices), PLAIN_ROW, 1)
             indices.append(0)
         self._sample_indices[: len(indices)] = indices
         return len(indices), histories, masks, biased

@@ -70,9 +70,9 @@ class Pipeline:
             raise RuntimeError(f"a step was launched while {STEPS_IN_FLIGHT} were in flight")
         step = self._for_replay(step)
         size = self._graph_size(step)
-        contents = stage.writer.write(step.rows, size)
+        layout = stage.writer.write(step.rows, size)
         try:
-            self._inputs.upload(stage.packet, contents, self.decoder.sampled)
+            self._inputs.upload(stage.packet, layout, self.decoder.sampled)
             if size:
                 self._graphs[size].replay()
             else:
@@ -123,5 +123,5 @@ def _split(row: Row) -> Iterator[Row]:
         yield row
         return
     for index, token_id in enumerate(row.token_ids):
-        history = row.history + array("i", row.token_ids[:index]).tobytes() if row.choice.has_penalties else b""
-        yield Row([token_id], row.start + index, row.blocks, row.choice, 1, history, row.mask)
+        history = row.history + array("i", row.token_ids[:index]).tobytes() if row.params.has_penalties else b""
+        yield Row([token_id], row.start + index, row.blocks, row.params, 1, history, row.mask)

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from headrace.engine.protocol import Choice, Row, Step
+from headrace.engine.protocol import Row, SamplingParams, Step
 from headrace.engine.worker.cuda.graphs import bucket_sizes
 from headrace.engine.worker.inputs import Limits
 from headrace.kernels.interface import BLOCK_SIZE
 
 CARRIED = ~0
-EVERY_FILTER = Choice(seed=0, temperature=1.0, top_k=2, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
-SCORED = Choice(seed=0, logit_bias=((0, 1.0),), top_logprobs=1)
+EVERY_FILTER = SamplingParams(seed=0, temperature=1.0, top_k=2, top_p=0.9, min_p=0.01, repetition_penalty=1.1)
+SCORED = SamplingParams(seed=0, logit_bias=((0, 1.0),), top_logprobs=1)
 
 
 def warm_up_steps(limits: Limits, row_thresholds: Iterable[int]) -> list[Step]:

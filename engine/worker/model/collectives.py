@@ -17,7 +17,7 @@ class Ranks(Protocol):
         """Every rank's `x`, stacked in rank order."""
 
 
-class Exchange:
+class Collectives:
     def __init__(self, ranks: Ranks, shard: Shard) -> None:
         self._ranks = ranks
         self._shard = shard

@@ -9,7 +9,7 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from headrace.engine.worker.model.collectives import Exchange, Ranks
+from headrace.engine.worker.model.collectives import Collectives, Ranks
 from headrace.engine.worker.model.layers import Layer, Model, Norm, table_rows
 from headrace.kernels.interface import Batch, Cache, Count, Kernels, Matrix, Paging, SamplingBatch, Scores, Screening
 
@@ -57,7 +57,7 @@ class Decoder(Generic[Matrix, Cache]):
         self._kernels = kernels
         self._model = model
         self._inputs = inputs
-        self._exchange = Exchange(ranks, shard) if ranks else None
+        self._collectives = Collectives(ranks, shard) if ranks else None
         self._caches = [kernels.allocate_cache(num_blocks, num_kv_heads, spec.head_dim) for _ in model.layers]
         self._residual = buffer(max_tokens, spec.hidden_size)
         self._normed = buffer(max_tokens, spec.hidden_size)
@@ -102,10 +102,10 @@ class Decoder(Generic[Matrix, Cache]):
         return partial(_run, stages)
 
     def _logits_calls(self, screen: object) -> Iterator[Call]:
-        kernels, model, inputs, exchange = self._kernels, self._model, self._inputs, self._exchange
+        kernels, model, inputs, collectives = self._kernels, self._model, self._inputs, self._collectives
         tokens, samples = inputs.batch.tokens, inputs.sampling.rows
-        if exchange:
-            yield _TorchCall(partial(exchange.localise, tokens, inputs.token_ids, self._table_ids))
+        if collectives:
+            yield _TorchCall(partial(collectives.localise, tokens, inputs.token_ids, self._table_ids))
         if isinstance(kernels, Paging):
             yield partial(kernels.touch_blocks, inputs.batch, self._caches)
         # Rounded like an activation, as in the models' training: in bfloat16, Gemma-7B's 55.43 is 55.5.
@@ -128,8 +128,8 @@ class Decoder(Generic[Matrix, Cache]):
             yield partial(kernels.screened_logits, inputs.sampling, self._normed, model.head, screen, self._own_logits)
         else:
             yield partial(kernels.linear, samples, self._normed, model.head, self._own_logits)
-        if exchange:
-            yield _TorchCall(partial(exchange.join_logits, samples, self._own_logits, self.logits))
+        if collectives:
+            yield _TorchCall(partial(collectives.join_logits, samples, self._own_logits, self.logits))
         if model.spec.logit_cap:
             yield partial(kernels.soft_cap, samples, self.logits, model.spec.logit_cap)
 
@@ -166,8 +166,8 @@ class Decoder(Generic[Matrix, Cache]):
         return partial(kernels.add_layer_norm, rows, delta, residual, norm.weight, norm.bias, eps, out)
 
     def _sum(self, rows: Count, x: Tensor) -> Iterator[Call]:
-        if self._exchange:
-            yield _TorchCall(partial(self._exchange.sum, rows, x))
+        if self._collectives:
+            yield _TorchCall(partial(self._collectives.sum, rows, x))
 
 
 def _run(calls: Sequence[Call]) -> None:

@@ -26,7 +26,7 @@ DRAFT = "draft"  # the entry that is being written
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     """One rank's weights. A file under this name with another `key` is out of date, and gets replaced."""
 
     name: str

@@ -15,7 +15,7 @@ from headrace.gateway.api.anthropic.schemas import CountBody, MessageBody
 from headrace.gateway.api.common.answer_parts import ending_of
 from headrace.gateway.calls.call import Call, Stream, num_prompt_tokens
 from headrace.gateway.calls.disconnects import ClientWatch
-from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.calls.server_checks import ServerChecks
 from headrace.gateway.http.body import read_json_object
 from headrace.gateway.http.openapi import EVENTS, JSON, described
@@ -23,7 +23,7 @@ from headrace.gateway.http.responses import error_response, json_response
 from headrace.gateway.http.sse import event_stream
 
 
-def add_message_routes(blueprint: Blueprint, served: Callable[[], list[Backend]], checks: ServerChecks) -> None:
+def add_message_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]], checks: ServerChecks) -> None:
     def read_body() -> dict[str, Any]:
         checks.check_worker_class(request.environ)
         return read_json_object(served()[0].settings.max_body_bytes)
@@ -32,14 +32,16 @@ def add_message_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]
     @described("Answer in the format of Anthropic's Messages", MessageBody, replies=(JSON, EVENTS))
     def create_message() -> Response:
         body = MessageBody.parse(read_body())
-        backend, chat = choose_model(served(), body.model), body.to_request()
+        served_model, chat = choose_model(served(), body.model), body.to_request()
         with body.own_names():
             try:
-                return _answer(backend, body, chat)
+                return _answer(served_model, body, chat)
             except PromptTooLong:
                 # Clients must send a limit, and send one meant for far longer contexts. The context is the limit then.
                 unlimited = replace(chat.sampling, max_tokens=None)
-                return _answer(backend, body, replace(chat, id=f"{chat.id}0", sampling=unlimited, fills_context=True))
+                return _answer(
+                    served_model, body, replace(chat, id=f"{chat.id}0", sampling=unlimited, fills_context=True)
+                )
 
     @blueprint.post("/v1/messages/count_tokens")
     @described("Count the tokens of a message's prompt", CountBody)
@@ -59,9 +61,11 @@ def error_response_for_route(error: HeadraceError) -> Response:
     return response
 
 
-def _answer(backend: Backend, body: MessageBody, chat: Request) -> Response:
-    writer = MessageWriter(body, chat.id, backend.model_name)
+def _answer(served_model: ServedModel, body: MessageBody, chat: Request) -> Response:
+    writer = MessageWriter(body, chat.id, served_model.model_name)
     if body.stream:
-        stream = Stream(backend.transport, chat, ClientWatch.current())
+        stream = Stream(served_model.transport, chat, ClientWatch.current())
         return event_stream(writer.events(stream, num_prompt_tokens(stream)), stream)
-    return json_response(writer.whole(ending_of(Call(backend.transport, chat, ClientWatch.current()).completion())))
+    return json_response(
+        writer.whole(ending_of(Call(served_model.transport, chat, ClientWatch.current()).completion()))
+    )

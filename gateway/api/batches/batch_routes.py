@@ -13,7 +13,7 @@ from headrace.bridge.errors import InvalidRequest, UnknownModel
 from headrace.gateway.api.batches.batch_input import BadLine, Endpoint, Line, read_batch
 from headrace.gateway.api.batches.file_routes import ExpiresAfter, file_stores
 from headrace.gateway.api.common.listing import holder_of, list_page
-from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.http.body import convert_fields, read_json_object
 from headrace.gateway.http.openapi import Json, described
 from headrace.gateway.http.responses import json_response
@@ -39,21 +39,21 @@ class _Order(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     output_expires_after: ExpiresAfter | None = None
 
 
-def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
+def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]]) -> None:
     def stores() -> list["BatchStore"]:
-        return [_batch_store(backend) for backend in served()]
+        return [_batch_store(served_model) for served_model in served()]
 
     @blueprint.post("/v1/batches")
     @described("Start a batch", _Order)
     def create_batch() -> Response:
-        backends = served()
-        files, max_bytes = file_stores(backends), backends[0].settings.max_body_bytes
+        served_models = served()
+        files, max_bytes = file_stores(served_models), served_models[0].settings.max_body_bytes
         order = convert_fields(read_json_object(max_bytes), _Order)
         holder = holder_of(files, order.input_file_id)
         if (file := holder.read(order.input_file_id)).purpose != "batch":
             raise InvalidRequest("input_file_id: that file holds results, not requests", param="input_file_id")
         with contextlib.closing(read_batch(holder.entries(file), max_bytes, max_blank=4 * MAX_LINES)) as lines:
-            return json_response(_describe(_Intake(backends, order).run(lines)))
+            return json_response(_describe(_BatchBuilder(served_models, order).run(lines)))
 
     @blueprint.get("/v1/batches")
     @described("List the batches", query={"after": str, "limit": int, "order": Literal["asc", "desc"]})
@@ -71,13 +71,13 @@ def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) 
         return json_response(_describe(holder_of(stores(), batch_id).cancel(batch_id)))
 
 
-class _Intake:
+class _BatchBuilder:
     """Checks a file's lines while it copies them to the queue of their model, which the first good one names."""
 
-    def __init__(self, served: list[Backend], order: _Order) -> None:
+    def __init__(self, served: list[ServedModel], order: _Order) -> None:
         self._served = served
         self._order = order
-        self._backend = served[0]
+        self._served_model = served[0]
         self._batch: NewBatch | None = None
         self._errors: list[BadLine] = []
 
@@ -93,15 +93,15 @@ class _Intake:
                 time.sleep(0)  # lets a gevent worker serve others
         if self._batch is None and not self._errors:
             self._errors.append(BadLine(None, "empty_file", "the file has no requests"))
-        store, order = _batch_store(self._backend), self._order
+        store, order = _batch_store(self._served_model), self._order
         batch = self._batch or store.new()
         if self._errors:
             batch.discard_lines()
         expiry = order.output_expires_after
         batch.start(
-            expiry.seconds if expiry else self._backend.settings.job_ttl,
+            expiry.seconds if expiry else self._served_model.settings.job_ttl,
             {
-                "model": self._backend.model_name,
+                "model": self._served_model.model_name,
                 "endpoint": order.endpoint,
                 "input_file_id": order.input_file_id,
                 "metadata": msgspec.json.encode(order.metadata),
@@ -114,21 +114,21 @@ class _Intake:
         if line.endpoint != self._order.endpoint:
             return BadLine(line.number, "mismatched_url", f"url: the batch's endpoint is {self._order.endpoint}", "url")
         try:
-            backend = choose_model(self._served, line.model)
+            served_model = choose_model(self._served, line.model)
         except UnknownModel as error:
             return BadLine(line.number, error.code, error.message, error.param)
         if self._batch is None:
-            self._backend, self._batch = backend, _batch_store(backend).new()
-        if backend is not self._backend:
-            message = f"model: a batch has one model, and earlier lines name {self._backend.model_name}"
+            self._served_model, self._batch = served_model, _batch_store(served_model).new()
+        if served_model is not self._served_model:
+            message = f"model: a batch has one model, and earlier lines name {self._served_model.model_name}"
             return BadLine(line.number, "mismatched_model", message, "model")
         if not self._errors:
             self._batch.add(line.number, line.custom_id, line.job_request)
         return None
 
 
-def _batch_store(backend: Backend) -> "BatchStore":
-    scripts = backend.job_store().scripts
+def _batch_store(served_model: ServedModel) -> "BatchStore":
+    scripts = served_model.job_store().scripts
     from headrace.bridge.redis.batches import BatchStore  # apps without Redis never import its client
 
     return BatchStore(scripts)

@@ -11,7 +11,7 @@ from headrace.gateway.api.batches.batch_input import CHAT_ENDPOINT
 from headrace.gateway.api.batches.batch_output import answer_line, error_line
 from headrace.gateway.api.common.listing import holder_of, list_page
 from headrace.gateway.api.openai.completions import whole_answer
-from headrace.gateway.calls.served_models import Backend
+from headrace.gateway.calls.served_models import ServedModel
 from headrace.gateway.http.body import convert_fields
 from headrace.gateway.http.openapi import Json, described
 from headrace.gateway.http.responses import json_response
@@ -41,14 +41,14 @@ def _form_schema() -> Json:
     return {"type": "object", "properties": required | expiry, "required": list(required)}
 
 
-def file_stores(served: list[Backend]) -> list["FileStore"]:
-    stores = [backend.job_store() for backend in served]
+def file_stores(served: list[ServedModel]) -> list["FileStore"]:
+    stores = [served_model.job_store() for served_model in served]
     from headrace.bridge.redis.files import FileStore  # apps without Redis never import its client
 
     return [FileStore(store.scripts) for store in stores]
 
 
-def add_file_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
+def add_file_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]]) -> None:
     def find(file_id: str) -> tuple["FileStore", "FileRecord"]:
         store = holder_of(file_stores(served()), file_id)
         return store, store.read(file_id)

@@ -13,7 +13,7 @@ from headrace.gateway.api.common.listing import holder_of
 from headrace.gateway.api.native.schemas import EnqueueBody, native_events
 from headrace.gateway.api.openai.schemas import ChatBody, CompletionBody
 from headrace.gateway.calls.disconnects import ClientWatch
-from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.http.body import read_json_object
 from headrace.gateway.http.openapi import EVENTS, described
 from headrace.gateway.http.responses import describe_error, json_response
@@ -34,9 +34,9 @@ def open_job(store: "JobStore", job_id: str, response_format: object = None) -> 
     return Job(store, job_id, check, response_format)
 
 
-def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
+def add_job_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]]) -> None:
     def store_of(job_id: str) -> "JobStore":
-        return holder_of([backend.job_store() for backend in served()], job_id)
+        return holder_of([served_model.job_store() for served_model in served()], job_id)
 
     def job(job_id: str) -> "Job":
         return open_job(store := store_of(job_id), store.read(job_id).id)
@@ -75,7 +75,7 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) ->
     @blueprint.get("/v1/jobs")
     @described("List the dead jobs", query={"status": Literal["dead"]})
     def list_jobs() -> Response:
-        stores = [backend.job_store() for backend in served()]
+        stores = [served_model.job_store() for served_model in served()]
         if request.args.get("status") != "dead":
             raise InvalidRequest("status: only dead jobs are listed, so send ?status=dead", param="status")
         data = [{"id": job_id, "object": "job", "status": "dead"} for store in stores for job_id in store.dead_ids()]

@@ -9,14 +9,14 @@ from headrace.bridge.transport import Cancel, Deliver, Transport
 from headrace.gateway.api.native.schemas import GenerateBody, chunk_fields, native_events
 from headrace.gateway.calls.call import Stream
 from headrace.gateway.calls.disconnects import ClientWatch
-from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.calls.server_checks import ServerChecks
 from headrace.gateway.http.body import read_json_object
 from headrace.gateway.http.openapi import EVENTS, described
 from headrace.gateway.http.sse import event, sse_response
 
 
-def add_native_routes(blueprint: Blueprint, served: Callable[[], list[Backend]], checks: ServerChecks) -> None:
+def add_native_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]], checks: ServerChecks) -> None:
     @blueprint.post("/v1/generate")
     @described("Stream an answer with its token ids, or go on with one", GenerateBody, replies=(EVENTS,))
     def generate() -> Response:

@@ -16,15 +16,15 @@ from headrace.gateway.api.openai.choices import ChatChoice, TextChoice
 from headrace.gateway.api.openai.schemas import MAX_ANSWERS, ChatBody, CompletionBody
 from headrace.gateway.calls.call import Call, CallGroup, Stream
 from headrace.gateway.calls.disconnects import ClientWatch
-from headrace.gateway.calls.served_models import Backend
+from headrace.gateway.calls.served_models import ServedModel
 from headrace.gateway.http.openapi import Json
 from headrace.gateway.http.responses import json_response, rename_field
 from headrace.gateway.http.sse import TextEvent, event, is_plain, sse_response
 
 
-def answer(backend: Backend, body: CompletionBody | ChatBody) -> Response:
+def answer(served_model: ServedModel, body: CompletionBody | ChatBody) -> Response:
     try:
-        return _answer(backend, body, _fan_out(body))
+        return _answer(served_model, body, _fan_out(body))
     except InvalidRequest as error:
         raise rename_field(error, "response_format", body.format_field) from None
 
@@ -63,13 +63,13 @@ def _further_choice(first: Request, number: int) -> Request:
     return replace(first, id=secrets.token_hex(12), sampling=replace(first.sampling, seed=seed))
 
 
-def _answer(backend: Backend, body: CompletionBody | ChatBody, requests: list[Request]) -> Response:
+def _answer(served_model: ServedModel, body: CompletionBody | ChatBody, requests: list[Request]) -> Response:
     form, first, client = ChatChoice if isinstance(body, ChatBody) else TextChoice, requests[0], ClientWatch.current()
     envelope = {
         "id": f"{form.id_prefix}-{first.id}",
         "object": form.chunk_object if body.stream else form.whole_object,
         "created": int(first.created),
-        "model": backend.model_name,
+        "model": served_model.model_name,
     }
 
     def streamed(chunks: Iterable[tuple[int, Chunk]], source: Iterable[object]) -> Response:
@@ -78,10 +78,10 @@ def _answer(backend: Backend, body: CompletionBody | ChatBody, requests: list[Re
 
     if len(requests) == 1:
         if body.stream:
-            stream = Stream(backend.transport, first, client)
+            stream = Stream(served_model.transport, first, client)
             return streamed(zip(itertools.repeat(0), stream), stream)
-        return json_response(envelope | _whole(form, [Call(backend.transport, first, client).completion()], 1))
-    group = CallGroup(backend.transport, requests, client, is_chunked=body.stream)
+        return json_response(envelope | _whole(form, [Call(served_model.transport, first, client).completion()], 1))
+    group = CallGroup(served_model.transport, requests, client, is_chunked=body.stream)
     if refusal := group.refusal():
         index, error = refusal
         raise rename_field(error, "prompt", f"prompt[{index // body.n}]" if len(requests) > body.n else "prompt")

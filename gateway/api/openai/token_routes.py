@@ -12,7 +12,7 @@ from headrace.bridge.messages import Int32, Request
 from headrace.gateway.api.openai.schemas import Messages
 from headrace.gateway.calls.call import Call
 from headrace.gateway.calls.disconnects import ClientWatch
-from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.http.body import convert_body, read_json_object
 from headrace.gateway.http.openapi import Json, allow_nulls, described
 from headrace.gateway.http.responses import json_response, rename_field
@@ -47,7 +47,7 @@ class DetokenizeBody(_Body, frozen=True, kw_only=True):
     tokens: list[Int32]
 
 
-def add_token_routes(blueprint: Blueprint, served: Callable[[], list[Backend]]) -> None:
+def add_token_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]]) -> None:
     def call(model: str, request: Request) -> Call:
         return Call(choose_model(served(), model).transport, request, ClientWatch.current())
 

@@ -30,7 +30,7 @@ class Embed(NamedTuple):
     scale: float
 
 
-class Norm(NamedTuple):
+class NormOp(NamedTuple):
     rows: Longs
     delta: Floats
     residual: Floats
@@ -102,7 +102,7 @@ def rms_norm(x: Floats, weight: Floats, width: int, eps: float, out: Floats) -> 
 
 
 @native
-def _layer_norm(x: Floats, op: Norm, out: Floats) -> None:
+def _layer_norm(x: Floats, op: NormOp, out: Floats) -> None:
     total = broadcast(0.0)
     for i in range(0, op.width, LANES):
         total = total + load_up_to(x + i, op.width - i, 0.0)
@@ -116,7 +116,7 @@ def _layer_norm(x: Floats, op: Norm, out: Floats) -> None:
 
 
 @native
-def run_norm(op: Norm, task: int) -> None:
+def run_norm(op: NormOp, task: int) -> None:
     for row in task_rows(op.rows, task):
         residual, delta = op.residual + row * op.width, op.delta + row * op.width
         if is_set(op.delta):

@@ -11,7 +11,7 @@ from headrace.kernels.cpu.target import LANES
 from headrace.kernels.interface import MAX_TOP
 
 
-class Score(NamedTuple):
+class ScoreOp(NamedTuple):
     rows: Longs
     num_top: Ints
     targets: Ints
@@ -24,7 +24,7 @@ class Score(NamedTuple):
 
 
 @inline
-def count_score(op: Score) -> int:
+def count_score(op: ScoreOp) -> int:
     rows: int = op.rows[0]
     return rows
 
@@ -49,7 +49,7 @@ def _find_top(logits: Floats, size: int, count: int, ids: Ints) -> None:
 
 
 @native
-def run_score(op: Score, row: int) -> None:
+def run_score(op: ScoreOp, row: int) -> None:
     count, size, logits = op.num_top[row], op.vocabulary, op.logits + row * op.vocabulary
     if count < 0:
         return

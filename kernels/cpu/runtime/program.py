@@ -18,7 +18,7 @@ from headrace.kernels.cpu.ops.rowwise import (
     Curve,
     Embed,
     Gather,
-    Norm,
+    NormOp,
     PickColumns,
     count_row_tasks,
     run_curve,
@@ -28,12 +28,12 @@ from headrace.kernels.cpu.ops.rowwise import (
     run_pick_columns,
 )
 from headrace.kernels.cpu.ops.sampling import Sample, count_sample, run_sample
-from headrace.kernels.cpu.ops.scoring import Score, count_score, run_score
+from headrace.kernels.cpu.ops.scoring import ScoreOp, count_score, run_score
 from headrace.kernels.cpu.ops.screen import Shortlist, Triage, run_shortlist, run_triage
 from headrace.kernels.interface import Count
 
-RowOp: TypeAlias = PickColumns | Embed | Norm | Curve | Gather | RotaryStore | Round  # these begin with `rows`
-Op: TypeAlias = Linear | Attend | Sample | Score | Triage | Shortlist | Touch | Pack | PackInt4 | RowOp
+RowOp: TypeAlias = PickColumns | Embed | NormOp | Curve | Gather | RotaryStore | Round  # these begin with `rows`
+Op: TypeAlias = Linear | Attend | Sample | ScoreOp | Triage | Shortlist | Touch | Pack | PackInt4 | RowOp
 
 _KINDS = get_args(Op)
 _LINEAR, _ATTEND, _SAMPLE, _SCORE, _TRIAGE, _SHORTLIST, _TOUCH, _PACK, _PACK_INT4 = range(9)
@@ -88,7 +88,7 @@ def count_tasks(row: Longs) -> int:
     if kind == _SAMPLE:
         return count_sample(decode_op(Sample, fields))
     if kind == _SCORE:
-        return count_score(decode_op(Score, fields))
+        return count_score(decode_op(ScoreOp, fields))
     if kind == _TRIAGE:
         return 1
     if kind == _SHORTLIST:
@@ -114,7 +114,7 @@ def run_task(row: Longs, task: int, scratch: Floats) -> None:
     elif kind == _SAMPLE:
         run_sample(decode_op(Sample, fields), task, scratch)
     elif kind == _SCORE:
-        run_score(decode_op(Score, fields), task)
+        run_score(decode_op(ScoreOp, fields), task)
     elif kind == _TRIAGE:
         run_triage(decode_op(Triage, fields))
     elif kind == _SHORTLIST:
@@ -132,7 +132,7 @@ def run_task(row: Longs, task: int, scratch: Floats) -> None:
     elif kind == _EMBED:
         run_embed(decode_op(Embed, fields), task, scratch)
     elif kind == _NORM:
-        run_norm(decode_op(Norm, fields), task)
+        run_norm(decode_op(NormOp, fields), task)
     elif kind == _CURVE:
         run_curve(decode_op(Curve, fields), task)
     elif kind == _GATHER:

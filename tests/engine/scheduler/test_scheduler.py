@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from headrace.engine.protocol import Choice, Sampled, Score
+from headrace.engine.protocol import Sampled, SamplingParams, Score
 from headrace.engine.scheduler.block_pool import BlockPool
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import PRIORITY_STEP_S, Sequence
@@ -35,8 +35,10 @@ def score_of(tokens):
 
 
 def sequence(prompt, count=4, **options):
-    choice = Choice(seed=0, num_prompt_tokens=len(prompt), top_logprobs=0 if options.get("scores_prompt") else None)
-    return Sequence(prompt, choice, max_len=len(prompt) + count, **options)
+    params = SamplingParams(
+        seed=0, num_prompt_tokens=len(prompt), top_logprobs=0 if options.get("scores_prompt") else None
+    )
+    return Sequence(prompt, params, max_len=len(prompt) + count, **options)
 
 
 class ListWorker:
@@ -74,7 +76,7 @@ class ListWorker:
             for index in range(row.num_samples):
                 seen = tokens[: end - row.num_samples + index + 1]
                 self.samples.append(row.targets[index] if index < len(row.targets) else next_token(seen))
-                if row.choice.top_logprobs is not None:
+                if row.params.top_logprobs is not None:
                     scores.append(score_of((*seen, self.samples[-1])))
         return Sampled(self.samples, scores, [row.draft for row in rows] if plan.uses_draft_model else [])
 
@@ -155,7 +157,7 @@ class Machine(RuleBasedStateMachine):
     def commit(self):
         plan = self.in_flight.popleft()
         for advanced, _, score in self.scheduler.commit(plan, self.worker.run(plan)):
-            assert score == (None if advanced.choice.top_logprobs is None else score_of(advanced.token_ids.tolist()))
+            assert score == (None if advanced.params.top_logprobs is None else score_of(advanced.token_ids.tolist()))
             wanted = range(2, advanced.num_scores_wanted + 2)
             assert advanced.prompt_scores == [score_of(tuple(advanced.token_ids[:end])) for end in wanted]
             expected = self.live[advanced]

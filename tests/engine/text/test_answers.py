@@ -10,9 +10,9 @@ from support.scripted_model import ENDS, PLAIN, Model
 
 
 def test_the_models_default_limit_does_not_hold_for_a_request_that_fills_the_context(byte_fallback):
-    intake, request = Model(byte_fallback, PLAIN, max_tokens=7).intake, Request.build(prompt=[5, 6])
-    assert intake.prepare(request, 100).sequence.max_len == 9
-    assert intake.prepare(replace(request, fills_context=True), 100).sequence.max_len == 100
+    input_processor, request = Model(byte_fallback, PLAIN, max_tokens=7).input_processor, Request.build(prompt=[5, 6])
+    assert input_processor.prepare(request, 100).sequence.max_len == 9
+    assert input_processor.prepare(replace(request, fills_context=True), 100).sequence.max_len == 100
 
 
 def test_logprobs_spell_the_text_and_are_finite(models):

@@ -15,7 +15,7 @@ from headrace.bridge.errors import InvalidRequest, ModelError, PromptTooLong
 from headrace.bridge.messages import Request
 from headrace.engine.checkpoints.inspection import inspect_folder
 from headrace.engine.checkpoints.tokenizer_files import read_tokenizer
-from headrace.engine.requests.input_processor import Intake
+from headrace.engine.requests.input_processor import InputProcessor
 from headrace.engine.text.prompts import PromptEncoder
 from support.checkpoints import write_tiny_model
 from support.faults import rig
@@ -70,7 +70,7 @@ def user(text):
 
 
 def begin(spec, generated=None, **request):
-    return Intake(spec, 2048).prepare(replace(Request.build(**request), generated=generated), 2048)
+    return InputProcessor(spec, 2048).prepare(replace(Request.build(**request), generated=generated), 2048)
 
 
 @pytest.mark.parametrize("text", [*TEXTS, "<|user|>\n<|system|></s>"])

@@ -51,7 +51,7 @@ def test_whitespace_is_bounded_whatever_the_schema_says(models):
 def test_only_a_json_number_has_to_end(models, response_format, text, may_go_on):
     model = models("plain")
     generation = model.start(model.split(text, random.Random(0)), response_format=response_format)
-    allowed = int.from_bytes(generation.sequence.guide_mask, "little")
+    allowed = int.from_bytes(generation.sequence.grammar_mask, "little")
     assert allowed
     assert allowed >> model.ids[b"7"] & 1 == may_go_on
 

@@ -64,13 +64,13 @@ def test_a_thought_is_closed_once_it_has_had_its_tokens(models, opening, options
     generation, outputs = model.start(**options), []
     while not generation.splitter.is_over:
         assert generation.sequence.is_guided
-        mask, generated = generation.sequence.guide_mask, [output.token_ids[0] for output in outputs]
-        assert model.start(generated, **options).sequence.guide_mask == mask
+        mask, generated = generation.sequence.grammar_mask, [output.token_ids[0] for output in outputs]
+        assert model.start(generated, **options).sequence.grammar_mask == mask
         allowed = int.from_bytes(mask, "little")
         is_forced = generation.splitter.is_thinking and allowed.bit_count() == 1
         outputs.append(generation.push(allowed.bit_length() - 1 if is_forced else next(wishes)))
-    assert generation.sequence.is_guided == bool(generation.sequence.guide_mask) == ("response_format" in options)
-    num_free = len(outputs) - len(model.intake._encoder.closing_ids)
+    assert generation.sequence.is_guided == bool(generation.sequence.grammar_mask) == ("response_format" in options)
+    num_free = len(outputs) - len(model.input_processor._encoder.closing_ids)
     if budget := limit.get("thinking_token_budget"):
         assert budget <= num_free < budget + len("🦦".encode())
     answer = Answer(outputs + [generation.push(token_id) for token_id in model.split('{"a": true}', rng)])

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from headrace.bridge.errors import InvalidSettings, ModelError
 from headrace.bridge.settings import EngineSettings, Settings
-from headrace.bridge.shared.runtime_dir import Home
+from headrace.bridge.shared.runtime_dir import EngineDir
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.daemon import gpus
-from headrace.engine.daemon.device_lock import Claim
+from headrace.engine.daemon.device_lock import DeviceLock
 from headrace.engine.worker.devices import choose_device, choose_dtype, choose_threads, doubtful_settings
 from headrace.kernels.cpu.runtime import cores
 from support.checkpoints import write_tiny_llama
@@ -102,11 +102,11 @@ def test_the_cpu_says_that_it_ignores_dtype(tiny_model):
 
 
 def test_callers_that_see_other_gpus_get_another_engine(tmp_path, monkeypatch):
-    homes = set()
+    engine_dirs = set()
     for visible in ("0", "1", "0"):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        homes.add(Home.of(Settings(runtime_dir=str(tmp_path))))
-    assert len(homes) == 2
+        engine_dirs.add(EngineDir.of(Settings(runtime_dir=str(tmp_path))))
+    assert len(engine_dirs) == 2
 
 
 def test_the_build_of_torch_is_known_without_importing_it():
@@ -114,47 +114,47 @@ def test_the_build_of_torch_is_known_without_importing_it():
 
 
 @pytest.fixture
-def claim(tmp_path, monkeypatch):
+def device_lock(tmp_path, monkeypatch):
     """Takes a claim on a host with two GPUs."""
     for name, value in environment(count=2).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(gpus, "torch_has_cuda", lambda: True)
 
-    def claim(visible="0,1", report=lambda line: None, **settings):
+    def device_lock(visible="0,1", report=lambda line: None, **settings):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        claim = Claim(tmp_path, EngineSettings(**settings))
-        asyncio.run(claim.wait(report))
-        return claim
+        device_lock = DeviceLock(tmp_path, EngineSettings(**settings))
+        asyncio.run(device_lock.wait(report))
+        return device_lock
 
-    return claim
+    return device_lock
 
 
-def test_a_gpu_is_not_shared_under_any_index_or_model(claim):
-    first = claim(model="a", devices=(1,))
+def test_a_gpu_is_not_shared_under_any_index_or_model(device_lock):
+    first = device_lock(model="a", devices=(1,))
     with pytest.raises(ModelError, match=f"GPU 0 is held by the engine with pid {os.getpid()}.* after 0.02 s"):
-        claim(visible="1", model="b", **IMPATIENT)
+        device_lock(visible="1", model="b", **IMPATIENT)
     assert first.is_wanted
 
 
-def test_a_claim_covers_the_gpu_of_every_rank(claim):
-    first = claim(model="a", tensor_parallel=2)
+def test_a_claim_covers_the_gpu_of_every_rank(device_lock):
+    first = device_lock(model="a", tensor_parallel=2)
     with pytest.raises(ModelError, match="GPU 1 is held"):
-        claim(model="b", devices=(1,), **IMPATIENT)
+        device_lock(model="b", devices=(1,), **IMPATIENT)
     assert first.is_wanted
 
 
 @pytest.mark.parametrize("other", [{"devices": (1,)}, {"visible": "1"}, {"device": "cpu"}, {"visible": ""}])
-def test_engines_on_other_devices_do_not_compete(claim, other):
-    first = claim()
-    second = claim(**other, **IMPATIENT)
+def test_engines_on_other_devices_do_not_compete(device_lock, other):
+    first = device_lock()
+    second = device_lock(**other, **IMPATIENT)
     assert not first.is_wanted
     assert not second.is_wanted
 
 
-def test_a_new_engine_names_the_old_one_and_takes_over_when_it_leaves(claim):
-    old, seen = [claim()], []
-    new = claim(model="b", report=lambda line: seen.append((line, old.pop().is_wanted)))
+def test_a_new_engine_names_the_old_one_and_takes_over_when_it_leaves(device_lock):
+    old, seen = [device_lock()], []
+    new = device_lock(model="b", report=lambda line: seen.append((line, old.pop().is_wanted)))
     assert seen == [(f"waiting for the engine with pid {os.getpid()}, which holds GPU 0", True)]
     assert not new.is_wanted
     with pytest.raises(ModelError):
-        claim(**IMPATIENT)
+        device_lock(**IMPATIENT)

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from headrace.engine.checkpoints.families import decoder_spec
-from headrace.engine.protocol import Choice, DraftModel, Step
+from headrace.engine.protocol import DraftModel, SamplingParams, Step
 from headrace.engine.worker import draft_loading
 from headrace.engine.worker import model_runner as runner_module
 from headrace.kernels.selftest import SelfTest
@@ -16,7 +16,7 @@ from support.cuda_stand_in import stand_in
 from support.steps import GREEDY, make_load, make_row, random_prompt, run
 
 PROMPT = random_prompt(14)
-SEEDED = Choice(seed=3, temperature=1.0, frequency_penalty=2.0, num_prompt_tokens=len(PROMPT), top_logprobs=1)
+SEEDED = SamplingParams(seed=3, temperature=1.0, frequency_penalty=2.0, num_prompt_tokens=len(PROMPT), top_logprobs=1)
 PASSED = SelfTest((), (), is_deterministic=True, can_capture=True)
 
 
@@ -27,20 +27,20 @@ def open_with_draft(served, draft, **options):
         mock.patch.object(runner_module, "checked", lambda kernels, *_: (kernels, PASSED)),
         mock.patch.object(draft_loading, "checked", lambda kernels, *_: (kernels, PASSED)),
     ):
-        return runner_module.Runner(load, lambda line: None)
+        return runner_module.ModelRunner(load, lambda line: None)
 
 
-def guess(runner, tokens, count, choice=GREEDY, blocks=range(4)):
+def guess(runner, tokens, count, params=GREEDY, blocks=range(4)):
     """The draft and the samples after `tokens`, of which the served model has computed all but the last."""
-    row = make_row(tokens[-1:] + [0] * count, len(tokens) - 1, blocks, choice, 1 + count, tokens[:-1])
+    row = make_row(tokens[-1:] + [0] * count, len(tokens) - 1, blocks, params, 1 + count, tokens[:-1])
     sampled = runner.run(Step([replace(row, num_drafts=count)], uses_draft_model=True))
     return sampled.drafts[0], sampled.token_ids
 
 
-def plain(runner, prompt, count, choice=GREEDY):
-    tokens = prompt + run(runner, make_row(prompt, choice=choice))
+def plain(runner, prompt, count, params=GREEDY):
+    tokens = prompt + run(runner, make_row(prompt, params=params))
     while len(tokens) < len(prompt) + count:
-        tokens += run(runner, make_row(tokens[-1:], len(tokens) - 1, choice=choice, history=tokens[:-1]))
+        tokens += run(runner, make_row(tokens[-1:], len(tokens) - 1, params=params, history=tokens[:-1]))
     return tokens[len(prompt) :]
 
 
@@ -60,11 +60,11 @@ def test_a_model_that_drafts_for_itself_is_always_right_once_it_has_caught_up(tm
 @pytest.mark.parametrize("overrides", [{"vocab_size": 310}, {"vocab_size": 400}, {"max_position_embeddings": 16}])
 def test_a_draft_model_of_other_sizes_guesses_within_both(tmp_path, overrides):
     runner = open_with_draft(write_tiny_llama(tmp_path / "a"), write_tiny_llama(tmp_path / "b", seed=1, **overrides))
-    choice = Choice(seed=1, temperature=5.0, logit_bias=((319, 20.0),), repetition_penalty=1.1)
+    params = SamplingParams(seed=1, temperature=5.0, logit_bias=((319, 20.0),), repetition_penalty=1.1)
     tokens, sizes = [319, *PROMPT[:8]], []
-    expected = tokens + plain(runner, tokens, 20, choice)
+    expected = tokens + plain(runner, tokens, 20, params)
     while len(tokens) < len(expected):
-        draft, samples = guess(runner, tokens, 3, choice)
+        draft, samples = guess(runner, tokens, 3, params)
         assert len(samples) == len(draft) + 1 and all(0 <= token < 320 for token in draft)
         tokens.append(samples[0])
         sizes.append(len(draft))

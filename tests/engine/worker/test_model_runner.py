@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.protocol import Choice, Ready
+from headrace.engine.protocol import Ready, SamplingParams
 from headrace.engine.worker import cpu_executor
-from headrace.engine.worker.model_runner import Runner
+from headrace.engine.worker.model_runner import ModelRunner
 from support.checkpoints import write_tiny_llama
 from support.steps import (
     BACK_ENDS,
@@ -28,8 +28,8 @@ from support.steps import (
 
 BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4  # keys and values, layers, tokens, KV heads, head_dim, float32
 PROMPT = random_prompt(40)
-SEEDED = Choice(seed=-(2**63), temperature=1.0, top_p=0.95)
-PENALISED = Choice(seed=3, temperature=0.8, repetition_penalty=3.0, frequency_penalty=2.0, num_prompt_tokens=40)
+SEEDED = SamplingParams(seed=-(2**63), temperature=1.0, top_p=0.95)
+PENALISED = SamplingParams(seed=3, temperature=0.8, repetition_penalty=3.0, frequency_penalty=2.0, num_prompt_tokens=40)
 CHOICES = {"greedy": GREEDY, "seeded": SEEDED, "penalised": PENALISED}
 
 
@@ -43,13 +43,13 @@ def runner(tiny_model, kernels):
     return open_runner(tiny_model, kernels=kernels)
 
 
-def answer(runner, num_tokens, choice=GREEDY):
-    return generate(runner, [PROMPT], num_tokens, choice)[0][0]
+def answer(runner, num_tokens, params=GREEDY):
+    return generate(runner, [PROMPT], num_tokens, params)[0][0]
 
 
 def test_ready_describes_the_worker_and_the_load_reports_progress(tiny_model, kernels):
     lines = []
-    ready = Runner(make_load(tiny_model, kernels=kernels, num_blocks=9, kv_cache_bytes=1), lines.append).ready
+    ready = ModelRunner(make_load(tiny_model, kernels=kernels, num_blocks=9, kv_cache_bytes=1), lines.append).ready
     assert ready == Ready(
         "cpu", {"auto": "cpu"}.get(kernels, kernels), 9, 16, 256, 9 * 16, deterministic=kernels == "auto"
     )
@@ -85,39 +85,41 @@ def test_a_row_reads_a_prefix_that_another_row_stores_in_the_same_step(tiny_mode
     torch.testing.assert_close(logits[0], logits[1], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("choice", CHOICES.values(), ids=CHOICES)
-def test_a_negative_id_is_a_sample_of_the_step_before(runner, choice):
-    expected = answer(runner, 12, choice)
-    got = run(runner, make_row([7], blocks=[20]), make_row(PROMPT, choice=choice))[1:]
+@pytest.mark.parametrize("params", CHOICES.values(), ids=CHOICES)
+def test_a_negative_id_is_a_sample_of_the_step_before(runner, params):
+    expected = answer(runner, 12, params)
+    got = run(runner, make_row([7], blocks=[20]), make_row(PROMPT, params=params))[1:]
     for count in range(11):
-        row = make_row([~1], 40 + count, choice=choice, history=PROMPT + got[:-1])
+        row = make_row([~1], 40 + count, params=params, history=PROMPT + got[:-1])
         got += run(runner, make_row([7], blocks=[20]), row)[1:]
     assert got == expected
 
 
 def test_a_carried_token_is_penalised(runner):
-    choice = Choice(seed=0, presence_penalty=-1000.0, num_prompt_tokens=40)
+    params = SamplingParams(seed=0, presence_penalty=-1000.0, num_prompt_tokens=40)
     first = run(runner, make_row(PROMPT))
-    assert run(runner, make_row([~0], 40, choice=choice, history=PROMPT)) == first
+    assert run(runner, make_row([~0], 40, params=params, history=PROMPT)) == first
     assert run(runner, make_row(first, 40)) != first
 
 
-@pytest.mark.parametrize("choice", CHOICES.values(), ids=CHOICES)
-def test_several_samples_of_a_row_equal_those_of_single_steps(runner, choice):
-    expected = answer(runner, 24, choice)
+@pytest.mark.parametrize("params", CHOICES.values(), ids=CHOICES)
+def test_several_samples_of_a_row_equal_those_of_single_steps(runner, params):
+    expected = answer(runner, 24, params)
     run(runner, make_row(PROMPT[:30], num_samples=0))
-    row = make_row(PROMPT[30:] + expected[:-1], 30, choice=choice, num_samples=24, history=PROMPT[:30])
+    row = make_row(PROMPT[30:] + expected[:-1], 30, params=params, num_samples=24, history=PROMPT[:30])
     assert run(runner, row) == expected
 
 
 def test_seeds_and_penalties_change_the_answer(runner):
-    choices = [*CHOICES.values(), msgspec.structs.replace(SEEDED, seed=1), Choice(seed=3, temperature=0.8)]
-    assert len({tuple(answer(runner, 24, choice)) for choice in choices}) == len(choices)
+    choices = [*CHOICES.values(), msgspec.structs.replace(SEEDED, seed=1), SamplingParams(seed=3, temperature=0.8)]
+    assert len({tuple(answer(runner, 24, params)) for params in choices}) == len(choices)
 
 
 def test_a_mask_and_penalties_last_for_one_step(runner):
     plain = run(runner, make_row(PROMPT))
-    row = make_row(PROMPT, choice=Choice(seed=0, presence_penalty=-1000.0), mask=(1 << 2).to_bytes(40, "little"))
+    row = make_row(
+        PROMPT, params=SamplingParams(seed=0, presence_penalty=-1000.0), mask=(1 << 2).to_bytes(40, "little")
+    )
     assert run(runner, row) == [2]
     assert run(runner, make_row(PROMPT)) == plain != [2]
 
@@ -141,7 +143,7 @@ def test_any_step_size_gives_the_same_answer(runner, tiny_model, kernels, max_ba
 
 def test_the_last_position_of_the_context_can_be_computed(runner, tiny_model, kernels):
     short = open_runner(tiny_model, kernels=kernels, max_model_len=40, max_running=1, num_blocks=3)
-    assert run(short, make_row(PROMPT, choice=PENALISED)) == answer(runner, 1, PENALISED)
+    assert run(short, make_row(PROMPT, params=PENALISED)) == answer(runner, 1, PENALISED)
 
 
 def test_the_pool_takes_kv_cache_bytes(tiny_model):
@@ -164,7 +166,7 @@ def test_a_pool_that_cannot_be_reserved_names_its_setting(tiny_model, kernels):
 def test_a_large_pool_and_wide_buffers_cost_no_memory_until_used(runner, tiny_model, kernels):
     before = psutil.Process().memory_info().rss
     large = open_runner(tiny_model, kernels=kernels, num_blocks=(1 << 30) // BLOCK_BYTES, max_model_len=1 << 17)
-    assert run(large, make_row(PROMPT, choice=PENALISED)) == answer(runner, 1, PENALISED)
+    assert run(large, make_row(PROMPT, params=PENALISED)) == answer(runner, 1, PENALISED)
     assert psutil.Process().memory_info().rss - before < 64 << 20
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from headrace.engine.protocol import Choice
+from headrace.engine.protocol import SamplingParams
 from headrace.engine.worker.inputs import InputWriter
 from headrace.engine.worker.noise import uniform
 from headrace.kernels.select import open_kernels
@@ -29,12 +29,12 @@ def sample(request):
     return sample
 
 
-def draws(count, **choice):
-    return [make_row([0], choice=Choice(seed, **choice)) for seed in range(count)]
+def draws(count, **params):
+    return [make_row([0], params=SamplingParams(seed, **params)) for seed in range(count)]
 
 
 @pytest.mark.parametrize(
-    "choice",
+    "params",
     [
         {"temperature": 1.0},
         {"temperature": 0.4},
@@ -46,18 +46,19 @@ def draws(count, **choice):
     ],
     ids=str,
 )
-def test_tokens_follow_the_distribution_of_transformers_processors(sample, choice):
+def test_tokens_follow_the_distribution_of_transformers_processors(sample, params):
     generator = torch.Generator().manual_seed(0)
     logits, history = 2 * torch.randn(200, 77, generator=generator), torch.randint(77, (200, 30), generator=generator)
     rows = [
-        make_row(ids[-1:], 29, choice=Choice(i, **choice), history=ids[:-1]) for i, ids in enumerate(history.tolist())
+        make_row(ids[-1:], 29, params=SamplingParams(i, **params), history=ids[:-1])
+        for i, ids in enumerate(history.tolist())
     ]
     processors = [
-        transformers.RepetitionPenaltyLogitsProcessor(choice.get("repetition_penalty", 1.0)),
-        transformers.TemperatureLogitsWarper(choice["temperature"]),
-        transformers.TopKLogitsWarper(choice.get("top_k", 77)),
-        transformers.TopPLogitsWarper(choice.get("top_p", 1.0)),
-        transformers.MinPLogitsWarper(choice.get("min_p", 0.0)),
+        transformers.RepetitionPenaltyLogitsProcessor(params.get("repetition_penalty", 1.0)),
+        transformers.TemperatureLogitsWarper(params["temperature"]),
+        transformers.TopKLogitsWarper(params.get("top_k", 77)),
+        transformers.TopPLogitsWarper(params.get("top_p", 1.0)),
+        transformers.MinPLogitsWarper(params.get("min_p", 0.0)),
     ]
     running = transformers.LogitsProcessorList(processors)(history, logits.clone()).double().softmax(-1).cumsum(-1)
     noise = torch.tensor([[uniform(seed, 30)] for seed in range(200)])
@@ -72,7 +73,7 @@ def test_frequencies_over_seeds_match_the_probabilities(sample):
 
 
 @pytest.mark.parametrize(
-    ("choice", "weights"),
+    ("params", "weights"),
     [
         ({"temperature": 0.5}, [25, 1600, 1, 900, 576]),
         ({"top_k": 3}, [0, 40, 0, 30, 24]),
@@ -84,17 +85,17 @@ def test_frequencies_over_seeds_match_the_probabilities(sample):
     ],
     ids=str,
 )
-def test_frequencies_over_seeds_follow_each_setting(sample, choice, weights):
-    tokens = sample(np.log([0.05, 0.4, 0.01, 0.3, 0.24]), draws(2000, **{"temperature": 1.0} | choice))
+def test_frequencies_over_seeds_follow_each_setting(sample, params, weights):
+    tokens = sample(np.log([0.05, 0.4, 0.01, 0.3, 0.24]), draws(2000, **{"temperature": 1.0} | params))
     counts, expected = np.bincount(tokens, minlength=5), 2000 * np.array(weights) / sum(weights)
     assert not counts[expected == 0].any()
     assert ((counts - expected) ** 2 / np.maximum(expected, 1)).sum() < 18.5
 
 
 def test_a_bias_comes_before_the_penalties_and_yields_to_a_mask(sample):
-    penalised = Choice(0, repetition_penalty=2.0, logit_bias=((0, 2.0),))
-    assert sample([1.0, 2.0, 0.0], [make_row([0], choice=penalised)]) == [1]
-    row = make_row([0], choice=Choice(0, logit_bias=((0, 100.0), (2, -100.0))), mask=b"\x04")
+    penalised = SamplingParams(0, repetition_penalty=2.0, logit_bias=((0, 2.0),))
+    assert sample([1.0, 2.0, 0.0], [make_row([0], params=penalised)]) == [1]
+    row = make_row([0], params=SamplingParams(0, logit_bias=((0, 100.0), (2, -100.0))), mask=b"\x04")
     assert sample([1.0, 2.0, 0.0], [row]) == [2]
 
 
@@ -109,17 +110,17 @@ def test_a_bias_comes_before_the_penalties_and_yields_to_a_mask(sample):
     ],
 )
 def test_presence_and_frequency_count_generated_tokens_alone(sample, penalties, expected):
-    row = make_row([1], 4, choice=Choice(0, num_prompt_tokens=2, **penalties), history=[0, 1, 1, 2])
+    row = make_row([1], 4, params=SamplingParams(0, num_prompt_tokens=2, **penalties), history=[0, 1, 1, 2])
     assert sample([1.0, 1.5, 0.9], [row]) == [expected]
 
 
 @pytest.mark.parametrize(
-    "choice",
+    "params",
     [{"temperature": 0.0}, {"temperature": 9e-6}, {"temperature": 1e-60}, {"temperature": 5.0, "top_p": 0.0}],
     ids=str,
 )
-def test_choices_that_mean_greedy_take_the_first_best_token(sample, choice):
-    assert set(sample([0.9, 1.0, 1.0, 0.0], draws(30, **choice))) == {1}
+def test_choices_that_mean_greedy_take_the_first_best_token(sample, params):
+    assert set(sample([0.9, 1.0, 1.0, 0.0], draws(30, **params))) == {1}
 
 
 @pytest.mark.parametrize("top_k", [-1, 0, 3, 2**31 - 1])
@@ -134,14 +135,14 @@ def test_ties_with_the_last_kept_token_stay(sample):
 @pytest.mark.parametrize("num_words", [2, 3, 5])
 def test_only_tokens_in_the_mask_are_drawn(sample, num_words):
     mask = (1 << 3 | 1 << 31 | 1 << 32).to_bytes(4 * num_words, "little")
-    rows = [make_row([0], choice=Choice(seed, temperature=1.0), mask=mask) for seed in range(50)]
+    rows = [make_row([0], params=SamplingParams(seed, temperature=1.0), mask=mask) for seed in range(50)]
     assert set(sample(torch.linspace(0, 1, 70), rows)) == {3, 31, 32}
 
 
-@pytest.mark.parametrize("choice", [GREEDY, Choice(0, temperature=1.0)], ids=["greedy", "drawn"])
-def test_a_row_without_a_usable_logit_fails_alone(sample, choice):
+@pytest.mark.parametrize("params", [GREEDY, SamplingParams(0, temperature=1.0)], ids=["greedy", "drawn"])
+def test_a_row_without_a_usable_logit_fails_alone(sample, params):
     logits = [[0.0, math.nan], [-math.inf, -math.inf], [0.0, 1.0], [-math.inf, 0.0]]
-    rows = [make_row([0], choice=choice, mask=mask) for mask in (b"", b"", bytes(4), b"")]
+    rows = [make_row([0], params=params, mask=mask) for mask in (b"", b"", bytes(4), b"")]
     assert sample(logits, rows) == [-1, -1, -1, 1]
 
 

@@ -154,7 +154,7 @@ def test_two_consumers_jobs_and_a_takeover(tiny_model):
         assert 0 < after("generated_tokens_total") - scrape("generated_tokens_total", engine=stayer) < 400
 
         # The same engine under an earlier name, its killed predecessor, and an engine of a release without totals.
-        prefix = key_prefix(llm._backends.current().settings)
+        prefix = key_prefix(llm._served_models.current().settings)
         ((status,),) = map(json.loads, redis.client.hvals(f"{prefix}statuses"))
         predecessor = status | {"totals": status["totals"] | {"started": 1.0}}
         old = {"model": "m", "state": "ready", "pid": 1, "running": 3}

@@ -10,7 +10,7 @@ from headrace import Headrace, InvalidSettings, cli
 from headrace.bridge.messages import EngineStatus
 from headrace.bridge.shared import control
 from headrace.gateway.calls import served_models
-from headrace.gateway.calls.model_settings import load_lineup
+from headrace.gateway.calls.model_settings import load_model_settings
 from headrace.gateway.serve import server
 from headrace.gateway.serve.app import create_app
 from headrace.testing import ScriptedTransport
@@ -29,10 +29,10 @@ def transports(monkeypatch):
 
 
 def test_gpus_are_dealt_in_order(monkeypatch):
-    by_default = load_lineup(MODELS, {"tensor_parallel": 2, "replicas": 2})
+    by_default = load_model_settings(MODELS, {"tensor_parallel": 2, "replicas": 2})
     assert [(settings.devices, settings.first_device) for settings in by_default] == [((), 0), ((), 4)]
     monkeypatch.setenv("HEADRACE_DEVICES", "3, 1,0,2")
-    assert [settings.devices for settings in load_lineup(MODELS, {"replicas": 2})] == [(3, 1), (0, 2)]
+    assert [settings.devices for settings in load_model_settings(MODELS, {"replicas": 2})] == [(3, 1), (0, 2)]
 
 
 @pytest.mark.parametrize(
@@ -48,13 +48,13 @@ def test_gpus_are_dealt_in_order(monkeypatch):
 )
 def test_a_lineup_that_does_not_add_up_is_refused(models, keywords, message):
     with pytest.raises(InvalidSettings, match=message):
-        load_lineup(models, keywords)
+        load_model_settings(models, keywords)
 
 
 @pytest.mark.parametrize("flags", ["--served-model-name x,y", "--served-model-name x --served-model-name y"])
 def test_the_flag_takes_a_name_for_each_model(monkeypatch, flags):
     lineups = []
-    monkeypatch.setattr(server, "serve", lambda lineup, web: lineups.append(lineup))
+    monkeypatch.setattr(server, "serve", lambda model_settings, web: lineups.append(model_settings))
     CliRunner().invoke(cli.main, ["serve", *MODELS, *flags.split()])
     assert {settings.served_model_name: settings.model for settings in lineups[0]} == {"x": MODELS[0], "y": MODELS[1]}
 

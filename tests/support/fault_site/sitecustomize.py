@@ -66,7 +66,7 @@ def patch_runner(runner_class):
         with Path(os.environ["TEST_FAULTS"]).with_suffix(".steps").open("a") as steps:
             print(len(tokens), file=steps)
         # The marker is a sampling seed, since an innocent request could generate any token.
-        if any(row.choice.seed == faults.get("poison_seed") for row in step.rows):
+        if any(row.params.seed == faults.get("poison_seed") for row in step.rows):
             if faults["how"] == "memory":
                 raise MemoryError("injected shortage")
             misbehave(faults["how"])
@@ -77,7 +77,7 @@ def patch_runner(runner_class):
         time.sleep(faults.get("step_s", 0))
         while is_held():
             time.sleep(0.01)
-        if any(row.choice.seed == faults.get("slow_seed") for row in step.rows):
+        if any(row.params.seed == faults.get("slow_seed") for row in step.rows):
             for _ in range(round(faults["slow_s"] * 10)):
                 extra_progress[0] += faults["shows_progress"]
                 time.sleep(0.1)
@@ -95,7 +95,7 @@ def patch_runner(runner_class):
 def patch_worker(module):
     if how := read_faults().get("at_start"):
         misbehave(how)
-    patch_runner(module.Runner)
+    patch_runner(module.ModelRunner)
 
 
 def tell_ray_its_address(services):

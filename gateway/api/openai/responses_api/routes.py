@@ -10,7 +10,7 @@ from headrace.gateway.api.openai.responses_api.output import ResponseWriter
 from headrace.gateway.api.openai.responses_api.schemas import ResponseBody
 from headrace.gateway.calls.call import Call, Stream
 from headrace.gateway.calls.disconnects import ClientWatch
-from headrace.gateway.calls.served_models import Backend, choose_model
+from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.calls.server_checks import ServerChecks
 from headrace.gateway.http.body import read_json_object
 from headrace.gateway.http.openapi import EVENTS, JSON, described
@@ -18,7 +18,7 @@ from headrace.gateway.http.responses import json_response
 from headrace.gateway.http.sse import event_stream
 
 
-def add_response_routes(blueprint: Blueprint, served: Callable[[], list[Backend]], checks: ServerChecks) -> None:
+def add_response_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]], checks: ServerChecks) -> None:
     @blueprint.post("/v1/responses")
     @described("Answer in the format of OpenAI's Responses", ResponseBody, replies=(JSON, EVENTS))
     def create_response() -> Response:
@@ -28,10 +28,12 @@ def add_response_routes(blueprint: Blueprint, served: Callable[[], list[Backend]
             return _answer(choose_model(served(), body.model), body)
 
 
-def _answer(backend: Backend, body: ResponseBody) -> Response:
+def _answer(served_model: ServedModel, body: ResponseBody) -> Response:
     chat = body.to_request()
-    writer = ResponseWriter(body, chat, backend.model_name)
+    writer = ResponseWriter(body, chat, served_model.model_name)
     if body.stream:
-        stream = Stream(backend.transport, chat, ClientWatch.current())
+        stream = Stream(served_model.transport, chat, ClientWatch.current())
         return event_stream(response_events(stream, writer), stream)
-    return json_response(writer.ending(ending_of(Call(backend.transport, chat, ClientWatch.current()).completion())))
+    return json_response(
+        writer.ending(ending_of(Call(served_model.transport, chat, ClientWatch.current()).completion()))
+    )

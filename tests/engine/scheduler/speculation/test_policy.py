@@ -5,7 +5,7 @@ from array import array
 
 import pytest
 
-from headrace.engine.protocol import Choice, Sampled
+from headrace.engine.protocol import Sampled, SamplingParams
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.lookup import Lookup
@@ -22,22 +22,22 @@ def serve(cases, speculator, *, steps_in_flight=1, model_is_right=True, num_bloc
     """Each case is a prompt and its answer. Returns the scheduler, the plans and how many overlapped another."""
     scheduler, texts = Scheduler(num_blocks, 16, 256, False, speculator), [prompt + rest for prompt, rest in cases]
     for number, (prompt, _) in enumerate(cases):
-        choice = Choice(seed=number, num_prompt_tokens=len(prompt))
-        scheduler.add(Sequence(prompt, choice, max_len=len(texts[number]), arrival=number))
+        params = SamplingParams(seed=number, num_prompt_tokens=len(prompt))
+        scheduler.add(Sequence(prompt, params, max_len=len(texts[number]), arrival=number))
     plans, in_flight, num_overlaps = [], [], 0
     while scheduler.running or scheduler.waiting:
         while len(in_flight) < steps_in_flight and (plan := scheduler.plan(8192, max_work=1)):
             num_overlaps += len(in_flight)
             in_flight.append(plan)
         plans.append(plan := in_flight.pop(0))
-        samples = [texts[row.choice.seed][row.end : row.end + row.num_samples] for row in plan.rows]
+        samples = [texts[row.params.seed][row.end : row.end + row.num_samples] for row in plan.rows]
         if model_is_right is None and plan.uses_draft_model:  # it drafts nothing
             samples = [tokens[:1] for tokens in samples]
         drafts = [[token + (not model_is_right) for token in tokens[:-1]] for tokens in samples]
         sampled = Sampled([token for tokens in samples for token in tokens], drafts=drafts)
         for sequence, *_ in scheduler.commit(plan, sampled):
             if len(sequence.token_ids) == sequence.max_len:
-                assert sequence.token_ids.tolist() == texts[sequence.choice.seed]
+                assert sequence.token_ids.tolist() == texts[sequence.params.seed]
                 scheduler.remove(sequence)
     return scheduler, plans, num_overlaps
 

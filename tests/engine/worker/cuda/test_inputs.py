@@ -6,16 +6,16 @@ import random
 import pytest
 import torch
 
-from headrace.engine.protocol import Choice
+from headrace.engine.protocol import SamplingParams
 from headrace.engine.worker.cuda.inputs import DeviceInputs
 from headrace.engine.worker.cuda.packet import PacketWriter, packet_words
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.kernels.interface import MAX_BIASES
 from support.steps import make_row
 
-PENALISED = Choice(seed=1, temperature=0.5, top_k=4, frequency_penalty=0.5, num_prompt_tokens=2)
-BIASED = Choice(seed=4, logit_bias=((7, -100.0), (0, 0.25)), top_logprobs=3)
-LARGEST = Choice(seed=5, presence_penalty=1.0, logit_bias=tuple((id_, id_ / -7) for id_ in range(MAX_BIASES)))
+PENALISED = SamplingParams(seed=1, temperature=0.5, top_k=4, frequency_penalty=0.5, num_prompt_tokens=2)
+BIASED = SamplingParams(seed=4, logit_bias=((7, -100.0), (0, 0.25)), top_logprobs=3)
+LARGEST = SamplingParams(seed=5, presence_penalty=1.0, logit_bias=tuple((id_, id_ / -7) for id_ in range(MAX_BIASES)))
 LIMITS = [Limits(50, 7, 70, 100), Limits(5, 5, 3, 1000), Limits(1, 1, 33, 1)]
 
 
@@ -33,12 +33,14 @@ def random_rows(rng, limits, is_full):
             token_ids[0] = ~rng.randrange(limits.samples)
         samples = length if is_full else rng.randint(0, min(length, 9, limits.samples - num_samples))
         targets = [] if is_full else rng.choices(range(100), k=rng.choice([0, rng.randint(0, samples)]))
-        choice = (
-            LARGEST if is_full else rng.choice([PENALISED, BIASED, Choice(seed=2), Choice(seed=3, temperature=1.0)])
+        params = (
+            LARGEST
+            if is_full
+            else rng.choice([PENALISED, BIASED, SamplingParams(seed=2), SamplingParams(seed=3, temperature=1.0)])
         )
         mask = rng.randbytes(4 * (limits.mask_words if is_full else rng.choice([0, 1, 40])))
         blocks, history = rng.sample(range(1000), 6), rng.choices(range(100), k=start)
-        rows.append(make_row(token_ids, start, blocks, choice, samples, history, mask, targets))
+        rows.append(make_row(token_ids, start, blocks, params, samples, history, mask, targets))
         num_tokens, num_samples = num_tokens + length, num_samples + samples
     return rows
 

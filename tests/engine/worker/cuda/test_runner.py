@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.protocol import Choice, Ready, Step
+from headrace.engine.protocol import Ready, SamplingParams, Step
 from headrace.engine.worker import model_runner as runner_module
 from headrace.engine.worker.cuda.graphs import bucket_sizes
 from headrace.engine.worker.cuda.memory import ROUNDING_BYTES_PER_LAYER, SPARE_BYTES
@@ -23,7 +23,7 @@ from support.steps import load_oracle, make_row, open_runner, oracle_logits, ran
 MIB = 1 << 20
 BLOCK_BYTES = 2 * 16 * 16 * 2  # keys and values, tokens, head_dim, float16
 PROMPT = random_prompt(18)
-SEEDED = Choice(seed=5, temperature=1.0, top_p=0.95)
+SEEDED = SamplingParams(seed=5, temperature=1.0, top_p=0.95)
 PASSED = SelfTest((), (), is_deterministic=True, can_capture=True)
 SMALLEST = {"max_running": 1, "max_batch_tokens": 1}
 
@@ -48,7 +48,7 @@ def open_on_gpu(model, self_test=PASSED, **options):
 
 
 def decode_rows(count):
-    return [make_row([7 + index], blocks=[1 + index], choice=SEEDED) for index in range(count)]
+    return [make_row([7 + index], blocks=[1 + index], params=SEEDED) for index in range(count)]
 
 
 def pool_bits(runner):
@@ -109,21 +109,24 @@ class TestSteps:
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         allocated = card.allocated_bytes
-        run(runner, make_row(token_ids, blocks=range(1000), choice=Choice(seed=0, presence_penalty=1.0), mask=b"\xff"))
+        run(
+            runner,
+            make_row(token_ids, blocks=range(1000), params=SamplingParams(seed=0, presence_penalty=1.0), mask=b"\xff"),
+        )
         assert card.downloads == [4 * runner.ready.max_samples]
         assert len(card.uploads) == 1
         assert card.uploads[0] < 2300
         assert card.peak_bytes == allocated
 
     def test_the_next_step_is_launched_before_this_one_runs_and_carries_its_sample(self, runner, card):
-        prompt, repeat = PROMPT[:3], Choice(seed=0, presence_penalty=-1000.0, num_prompt_tokens=3)
+        prompt, repeat = PROMPT[:3], SamplingParams(seed=0, presence_penalty=-1000.0, num_prompt_tokens=3)
         first_step = Step([make_row([7], blocks=[6]), make_row(prompt)])
         other, token = runner.run(first_step).token_ids
         (following,) = run(runner, make_row([other], 1, [6]))
         assert run(runner, make_row([token], 3)) != [token]
 
         first = runner.launch(first_step)
-        second = runner.launch(Step([make_row([~1], 3, choice=repeat, history=prompt), make_row([~0], 1, [6])]))
+        second = runner.launch(Step([make_row([~1], 3, params=repeat, history=prompt), make_row([~0], 1, [6])]))
         with pytest.raises(RuntimeError, match="2 were in flight"):
             runner.launch(first_step)
         assert first().token_ids == [other, token]
@@ -140,8 +143,8 @@ class TestSteps:
     def test_scores_match_transformers_and_are_the_same_from_a_graph_with_two_steps_in_flight(
         self, runner, card, model
     ):
-        prompt, choice = PROMPT[:6], Choice(seed=0, logit_bias=((9, 100.0),), top_logprobs=2)
-        whole = runner.run(Step([make_row([*prompt, 9], choice=choice, num_samples=7, targets=[*prompt[1:], 9])]))
+        prompt, params = PROMPT[:6], SamplingParams(seed=0, logit_bias=((9, 100.0),), top_logprobs=2)
+        whole = runner.run(Step([make_row([*prompt, 9], params=params, num_samples=7, targets=[*prompt[1:], 9])]))
         assert whole.token_ids == [*prompt[1:], 9, 9]
         expected = oracle_logits(load_oracle(model), prompt[:1], whole.token_ids).log_softmax(-1)
         logprobs = [score.logprob for score in whole.scores]
@@ -150,8 +153,8 @@ class TestSteps:
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         replays, allocated = card.num_replays, card.allocated_bytes
-        first = runner.launch(Step([make_row(prompt, choice=choice, num_samples=6, targets=prompt[1:])]))
-        second = runner.launch(Step([make_row([7], blocks=[6]), make_row([~5], 6, choice=choice)]))
+        first = runner.launch(Step([make_row(prompt, params=params, num_samples=6, targets=prompt[1:])]))
+        second = runner.launch(Step([make_row([7], blocks=[6]), make_row([~5], 6, params=params)]))
         assert card.num_queued
         assert first().scores + second().scores == whole.scores
         assert (card.num_replays, card.peak_bytes) == (replays + 1, allocated)

@@ -134,7 +134,7 @@ def test_ranks_give_the_logits_of_one(tmp_path, monkeypatch, family, size):
     load = make_load(folder, kernels="reference", tensor_parallel=size)
 
     def run_rank(rank):
-        return generate(runner_module.Runner(replace(load, rank=rank), lambda line: None), PROMPTS[-1:], 2)
+        return generate(runner_module.ModelRunner(replace(load, rank=rank), lambda line: None), PROMPTS[-1:], 2)
 
     with ThreadPoolExecutor(size) as threads:
         for split_answers, split_logits in threads.map(run_rank, range(size)):

@@ -22,7 +22,7 @@ class _Result(msgspec.Struct, frozen=True):
     error: dict[str, object] | None
 
 
-class Ledger:
+class ResultsFile:
     """A result's id is a digest of its request and model, by which a later run knows it for its own."""
 
     def __init__(self, model: str) -> None:

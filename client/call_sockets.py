@@ -13,7 +13,7 @@ from headrace.bridge.errors import Unavailable
 Signal = TypeVar("Signal", threading.Event, asyncio.Event)
 
 
-class Line(Generic[Signal]):
+class CallSocket(Generic[Signal]):
     """One call's connection, whichever attempt it is on."""
 
     def __init__(self, was_cut: Signal) -> None:
@@ -43,21 +43,21 @@ class Line(Generic[Signal]):
                 connection.shutdown(socket.SHUT_RDWR)
 
 
-class Lines:
+class OpenSockets:
     """A client's open calls."""
 
     def __init__(self) -> None:
-        self._open: set[Line[Any]] = set()
+        self._open: set[CallSocket[Any]] = set()
         self._is_closed = False
 
     @contextlib.contextmanager
-    def holding(self, line: Line[Any]) -> Iterator[None]:
-        self._open.add(line)
+    def holding(self, call_socket: CallSocket[Any]) -> Iterator[None]:
+        self._open.add(call_socket)
         try:
             self.check()
             yield
         finally:
-            self._open.discard(line)
+            self._open.discard(call_socket)
 
     def check(self) -> None:
         if self._is_closed:
@@ -65,5 +65,5 @@ class Lines:
 
     def close(self) -> None:
         self._is_closed = True
-        for line in self._open.copy():
-            line.cut()
+        for call_socket in self._open.copy():
+            call_socket.cut()
