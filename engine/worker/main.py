@@ -20,7 +20,7 @@ from headrace.engine.protocol import Command, Fault, Load, Progress, Reply, Samp
 from headrace.engine.system import die_with_parent
 
 if TYPE_CHECKING:
-    pass
+    from headrace.engine.worker.model_runner import ModelRunner
 
 PULSE_S = 0.25
 HANG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)  # a closed TCP connection shows only as the second
