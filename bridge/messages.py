@@ -1,4 +1,7 @@
-"""Requests, the events that answer them, and an engine's status: plain data that any transport can carry."""
+"""Requests, the events that answer them, and an engine's status: plain data that any transport can carry.
+
+An event's tag and the order of its fields cross Redis between releases, so neither may change.
+"""
 
 import secrets
 import time
@@ -185,7 +188,7 @@ def _check_portable(name: str, value: object) -> None:
         raise RequestTooLarge(f"{name}: {num_bytes} bytes is more than the limit of {MAX_REQUEST_BYTES}", param=name)
 
 
-class Accepted(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class Accepted(msgspec.Struct, frozen=True, tag="Accepted", array_like=True):
     """The request is valid and queued. It comes once, before any `Output`."""
 
     request_id: str
@@ -193,7 +196,7 @@ class Accepted(msgspec.Struct, frozen=True, tag=True, array_like=True):
     max_model_len: int = 0  # only for the task "tokenize"
 
 
-class Output(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class Output(msgspec.Struct, frozen=True, tag="Output", array_like=True):
     """New tokens and what they release, which may be nothing. A finish reason ends the request."""
 
     request_id: str
@@ -212,7 +215,7 @@ class Output(msgspec.Struct, frozen=True, tag=True, array_like=True):
         return bool(self.text or self.reasoning or self.tool_calls)
 
 
-class Failed(msgspec.Struct, frozen=True, tag=True, array_like=True):
+class Failed(msgspec.Struct, frozen=True, tag="Failed", array_like=True):
     """Ends the request, before or after `Accepted`."""
 
     request_id: str

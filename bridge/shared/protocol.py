@@ -5,15 +5,15 @@ import msgspec
 from headrace.bridge.messages import Request
 
 
-class Submit(msgspec.Struct, frozen=True, tag=True):
+class Submit(msgspec.Struct, frozen=True, tag="Submit"):
     request: Request
 
 
-class Withdraw(msgspec.Struct, frozen=True, tag=True):
+class Withdraw(msgspec.Struct, frozen=True, tag="Withdraw"):
     request_id: str
 
 
-class StatusQuery(msgspec.Struct, frozen=True, tag=True):
+class StatusQuery(msgspec.Struct, frozen=True, tag="StatusQuery"):
     pass
 
 

@@ -1,0 +1,64 @@
+"""The tagged messages, against the bytes that release 0.1.0 makes of them. Never regenerate these from later code."""
+
+from typing import get_args
+
+import msgspec
+import pytest
+
+from headrace.bridge.errors import ErrorRecord
+from headrace.bridge.messages import Accepted, Event, Failed, Output, Request, Sampling
+from headrace.bridge.results import Logprob, ToolCallDelta
+from headrace.bridge.shared.protocol import CallerMessage, StatusQuery, Submit, Withdraw
+
+# By keyword, and no two fields alike, so that a change of order shows.
+ACCEPTED = Accepted(request_id="r", num_prompt_tokens=1, max_model_len=2)
+OUTPUT = Output(
+    request_id="r",
+    token_ids=[1, 2],
+    text="text",
+    finish_reason="stop",
+    num_cached_tokens=3,
+    reasoning="thought",
+    tool_calls=(ToolCallDelta(index=4, arguments="{}", id="call", name="tool"),),
+    logprobs=(Logprob(token_id=5, token="A", bytes=[65], logprob=-0.5),),
+    stop_string="end",
+    num_reasoning_tokens=6,
+)
+FAILED = Failed(request_id="r", error=ErrorRecord(code="c", message="m", param="p", retry_after=2.0, notes=("n",)))
+SUBMIT = Submit(request=Request(id="r", prompt="hi", sampling=Sampling(seed=1), created=2.0))
+
+RELEASED = [
+    (Event, ACCEPTED, b"\x94\xa8Accepted\xa1r\x01\x02"),
+    (
+        Event,
+        OUTPUT,
+        b"\x9b\xa6Output\xa1r\x92\x01\x02\xa4text\xa4stop\x03\xa7thought"
+        b"\x91\x84\xa5index\x04\xa9arguments\xa2{}\xa2id\xa4call\xa4name\xa4tool"
+        b"\x91\x85\xa8token_id\x05\xa5token\xa1A\xa5bytes\x91A\xa7logprob\xcb\xbf\xe0\x00\x00\x00\x00\x00\x00"
+        b"\xactop_logprobs\x90\xa3end\x06",
+    ),
+    (
+        Event,
+        FAILED,
+        b"\x93\xa6Failed\xa1r\x85\xa4code\xa1c\xa7message\xa1m\xa5param\xa1p"
+        b"\xabretry_after\xcb@\x00\x00\x00\x00\x00\x00\x00\xa5notes\x91\xa1n",
+    ),
+    (
+        CallerMessage,
+        SUBMIT,
+        b"\x82\xa4type\xa6Submit\xa7request\x84\xa2id\xa1r\xa6prompt\xa2hi\xa8sampling\xde\x00\x01\xa4seed\x01"
+        b"\xa7created\xcb@\x00\x00\x00\x00\x00\x00\x00",
+    ),
+    (CallerMessage, Withdraw(request_id="r"), b"\x82\xa4type\xa8Withdraw\xaarequest_id\xa1r"),
+    (CallerMessage, StatusQuery(), b"\x81\xa4type\xabStatusQuery"),
+]
+
+
+@pytest.mark.parametrize(("union", "message", "released"), RELEASED, ids=[type(row[1]).__name__ for row in RELEASED])
+def test_a_message_keeps_its_bytes(union, message, released):
+    assert msgspec.msgpack.encode(message) == released
+    assert msgspec.msgpack.decode(released, type=union) == message
+
+
+def test_every_message_is_pinned():
+    assert {type(message) for _, message, _ in RELEASED} == set(get_args(Event | CallerMessage))
