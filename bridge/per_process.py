@@ -58,6 +58,8 @@ class PerProcess(Generic[Kind]):
             except BaseException:
                 del self._by_pid[pid]
                 raise
+            if self._is_closed:  # `close` may have looked before the carrier was there
+                candidate.close()
         return winner
 
     def close(self) -> None:

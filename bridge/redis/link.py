@@ -55,6 +55,7 @@ class RedisLink:
         self._pid = os.getpid()
         self._mail: queue.SimpleQueue[Ticket | Replies | None] = queue.SimpleQueue()
         self._closed = False
+        self._has_ended = False  # from then on any thread may empty the mail
         self._calls: dict[Ticket, Resumable] = {}
         self._unsent: dict[Resumable, float] = {}  # since when
         self._attempts: dict[str, Attempt] = {}
@@ -70,10 +71,9 @@ class RedisLink:
         threading.Thread(target=self._run, name="headrace-redis", daemon=True).start()
 
     def submit(self, ticket: Ticket) -> None:
-        if self._closed:
-            ticket.fail(engine_stopped())
-        else:
-            self._mail.put(ticket)
+        self._mail.put(ticket)
+        if self._has_ended:
+            self._refuse_late_tickets()
 
     def cancel(self, ticket: Ticket) -> None:
         if os.getpid() == self._pid:
@@ -93,12 +93,18 @@ class RedisLink:
                 self._guarded(self._take, item)
             if self._mail.empty() or time.monotonic() >= self._next_tick:
                 self._guarded(self._exchange, time.monotonic())
-        while not self._mail.empty():
-            self._guarded(self._take, self._mail.get())
+        self._has_ended = True
+        self._refuse_late_tickets()
         self._fail(engine_stopped(), lambda call: True)
         with contextlib.suppress(redis.RedisError):
             self._flush_withdrawals()
         self._caller = None
+
+    def _refuse_late_tickets(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                if isinstance(item := self._mail.get_nowait(), Ticket):
+                    item.fail(engine_stopped())
 
     def _guarded(self, action: Callable[..., None], argument: object) -> None:
         try:
