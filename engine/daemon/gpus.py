@@ -6,7 +6,7 @@ an index. Run as a module, this is that child.
 
 import ctypes
 import importlib.util
-import re
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -42,8 +42,7 @@ def torch_has_cuda() -> bool:
     spec = importlib.util.find_spec("torch")
     if not (spec and spec.origin):
         return False
-    source = Path(spec.origin).with_name("version.py").read_text()
-    return not re.search(r"^cuda\b.*= None$", source, re.MULTILINE)
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] is not None
 
 
 def load_driver() -> ctypes.CDLL:
