@@ -32,8 +32,7 @@ class Launcher:
         self.settings = settings
         self._engine_settings = settings.for_engine()
         self._own_dir = self.engine_dir = EngineDir.of(settings)
-        self.engine_dir.create()
-        self._lease = FileLock.shared(self.engine_dir.path)
+        self._lease = self.engine_dir.lease()
         self._use: FileLock | None = None
         self._followed: tuple[int, EngineRecord | None] | None = None
 
@@ -43,8 +42,8 @@ class Launcher:
             self.engine_dir = self._attachable_dir()
         engine_dir = self.engine_dir
         if not (self._use and self._use.is_on(engine_dir.users_lock)):
-            engine_dir.create()
-            self._lease, self._use = FileLock.shared(engine_dir.path), FileLock.shared(engine_dir.users_lock)
+            self._lease = engine_dir.lease()
+            self._use = FileLock.shared(engine_dir.users_lock)
         connection = engine_dir.connect(CONNECT_TIMEOUT_S)
         if connection is None and self.settings.autostart:
             self._start_engine()

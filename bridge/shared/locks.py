@@ -1,4 +1,4 @@
-"""Locks by `flock`: the kernel releases them at any exit, so none is ever stale. Lock files are never removed."""
+"""Locks by `flock`: the kernel releases them at any exit, so none is ever stale. A file goes only with its folder."""
 
 import fcntl
 import os
@@ -17,7 +17,7 @@ class FileLock:
 
     @classmethod
     def shared(cls, path: Path) -> Self:
-        """Others take these paths exclusively only for the instant of `is_held`, so this hardly waits."""
+        """Others take these paths exclusively only to test or remove them, so this hardly waits."""
         lock = cls(_open(path))
         fcntl.flock(lock.descriptor, fcntl.LOCK_SH)
         return lock

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import shutil
 import socket
 import stat
 import time
@@ -16,10 +17,12 @@ import psutil
 
 from headrace.bridge.errors import InvalidSettings
 from headrace.bridge.settings import Settings
+from headrace.bridge.shared.locks import FileLock, is_held
 from headrace.sources import build_id
 
 MAX_SOCKET_PATH_BYTES = 100
 START_GRACE_S = 20  # for a new engine's imports, before its first heartbeat
+ABANDONED_S = 7 * 86400  # until then someone may want a past engine's log
 
 
 class EngineRecord(msgspec.Struct, frozen=True):
@@ -86,9 +89,14 @@ class EngineDir:
     def log(self) -> Path:
         return self.path / "engine.log"
 
-    def create(self) -> None:
+    def lease(self) -> FileLock:
+        """Make the folder and lock it; again if `remove_abandoned` came in between."""
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path.mkdir(mode=0o700, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            if (lease := FileLock.shared(self.path)).is_on(self.path):
+                return lease
+        return self.lease()
 
     def listen(self) -> tuple[socket.socket, socket.socket]:
         """For the holder of the engine lock: sockets for requests, and for terminals that follow the log."""
@@ -152,8 +160,9 @@ class EngineDir:
 
     def mark_stopped(self) -> None:
         mark = self.path / "stopped"
-        mark.touch()
-        os.utime(mark, (time.time(),) * 2)
+        with contextlib.suppress(FileNotFoundError):  # the folder was abandoned
+            mark.touch()
+            os.utime(mark, (time.time(),) * 2)
 
     def stopped_at(self) -> float:
         """Requests made before this time do not bring up an engine."""
@@ -176,3 +185,14 @@ class EngineDir:
             yield f"/proc/self/fd/{folder}/{name}"
         finally:
             os.close(folder)
+
+
+def remove_abandoned(root: Path) -> None:
+    """Each upgrade or changed setting leaves a folder. Locking it keeps out whoever is about to lease it."""
+    for path in root.glob("engine-" + "[0-9a-f]" * 16):
+        with contextlib.suppress(OSError):
+            idle_s = min(time.time() - path.stat().st_mtime, EngineDir(path).silence_s())
+            if idle_s > ABANDONED_S and (lock := FileLock.try_exclusive(path)):
+                with contextlib.closing(lock):
+                    if lock.is_on(path) and not any(map(is_held, path.glob("*.lock"))):
+                        shutil.rmtree(path)

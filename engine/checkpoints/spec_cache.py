@@ -3,6 +3,7 @@
 import hashlib
 import os
 import secrets
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
@@ -17,6 +18,7 @@ from headrace.engine.checkpoints.spec import ModelSpec
 from headrace.sources import source_digest
 
 RECORD_VERSION = 1
+UNUSED_S = 30 * 86400
 # These decide which folder a hub name stands for.
 HUB_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
@@ -28,8 +30,11 @@ class _Record(msgspec.Struct, frozen=True):
 
 
 def load(model: str, overrides: Mapping[str, Any] = NO_OVERRIDES) -> ModelSpec | None:
+    path = _record_path(model, overrides)
+    with suppress(OSError):
+        os.utime(path)  # its last use
     with suppress(OSError, ValueError, msgspec.DecodeError):
-        record = msgspec.msgpack.decode(_record_path(model, overrides).read_bytes(), type=_Record)
+        record = msgspec.msgpack.decode(path.read_bytes(), type=_Record)
         if record.version == RECORD_VERSION and record.fingerprint == fingerprint(Path(record.spec.folder)):
             return record.spec
     return None
@@ -42,6 +47,9 @@ def store(model: str, fingerprint: str, spec: ModelSpec, overrides: Mapping[str,
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(msgspec.msgpack.encode(_Record(RECORD_VERSION, fingerprint, spec)))
         draft.replace(path)
+        for other in path.parent.iterdir():  # records, and the drafts of killed writers
+            if other.stat().st_mtime < time.time() - UNUSED_S:
+                other.unlink()
     except OSError:
         with suppress(OSError):
             draft.unlink()

@@ -17,7 +17,7 @@ from headrace.bridge.errors import InvalidSettings
 from headrace.bridge.settings import EngineSettings, Settings
 from headrace.bridge.shared.launcher import HEARTBEAT_S
 from headrace.bridge.shared.locks import FileLock, is_held
-from headrace.bridge.shared.runtime_dir import EngineDir
+from headrace.bridge.shared.runtime_dir import EngineDir, remove_abandoned
 from headrace.engine.core import Engine
 from headrace.engine.daemon.device_lock import DeviceLock
 from headrace.engine.daemon.listener import Connection
@@ -40,6 +40,7 @@ class EngineProcess:
         relay = LogRelay(followers, None if self._is_foreground else self._engine_dir.log)
         logging.getLogger().addHandler(relay)
         logger.setLevel(logging.INFO)
+        remove_abandoned(self._engine_dir.path.parent)
         gc.freeze()
         with contextlib.closing(relay):
             try:
@@ -89,8 +90,8 @@ class EngineProcess:
 
 def run_foreground(settings: Settings) -> int:
     engine_dir, engine_settings = EngineDir.of(settings), settings.for_engine()
-    engine_dir.create()
-    lock = FileLock.try_exclusive(engine_dir.engine_lock)
+    with contextlib.closing(engine_dir.lease()):
+        lock = FileLock.try_exclusive(engine_dir.engine_lock)
     if lock is None:
         pid = f" (pid {record.pid})" if (record := engine_dir.record()) else ""
         raise InvalidSettings(f"an engine with these settings is already running{pid}; `headrace stop` ends it")

@@ -1,6 +1,8 @@
 import os
 import shutil
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -72,3 +74,20 @@ def test_a_cache_that_cannot_be_written_makes_a_miss(spec, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", f"{spec.folder}/config.json")
     spec_cache.store(NAME, spec_cache.fingerprint(Path(spec.folder)), spec)
     assert spec_cache.load(NAME) is None
+
+
+def test_storing_removes_the_records_that_no_start_has_used_for_a_month(spec, tmp_path):
+    folder = tmp_path / "cache" / "headrace" / "models"
+    (folder / "unused.msgpack").touch()
+    (folder / "unused.0123.tmp").touch()
+    for path in folder.iterdir():
+        os.utime(path, (time.time() - 31 * 86400,) * 2)
+    assert spec_cache.load(NAME) == spec
+    spec_cache.store("other", spec_cache.fingerprint(Path(spec.folder)), spec)
+    assert not list(folder.glob("unused.*"))
+    assert spec_cache.load(NAME) == spec_cache.load("other") == spec
+
+
+def test_a_read_only_cache_still_makes_a_hit(spec, monkeypatch):
+    monkeypatch.setattr(os, "utime", mock.Mock(side_effect=PermissionError))
+    assert spec_cache.load(NAME) == spec
