@@ -1,12 +1,22 @@
 """The one way into an engine: a bounded queue with a side for threads and a side for the loop."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Literal
 
 import janus
 
 from headrace.bridge.errors import ErrorRecord, HeadraceError, Overloaded, RequestTimeout, Unavailable
 from headrace.bridge.messages import Failed, Request
 from headrace.bridge.transport import Deliver
+
+CancelReason = Literal["withdrawn", "handed_back"]  # the engine that takes over one handed back will count it
+
+
+class Admission(Enum):
+    LIMITED = auto()  # a full or draining engine refuses it
+    EXEMPT = auto()  # Redis applies the limits on waiting, or an earlier engine has promised an answer
+    CHECK_ONLY = auto()  # exempt too, and `Accepted` is its last event
 
 
 @dataclass(eq=False, slots=True)
@@ -15,20 +25,17 @@ class Ticket:
 
     request: Request
     deliver: Deliver
-    is_limited: bool = True  # false where Redis holds the line, and applies the limits on waiting
-    only_check: bool = False  # `Accepted` is then its last event
-    cancelled: bool = False  # set from any thread; it also reaches a ticket that is still in the inbox
-    is_handed_back: bool = False  # cancelled only here: the engine that takes it over will count it
+    admission: Admission = Admission.LIMITED
+    cancelled: CancelReason | None = None  # set from any thread; it also reaches a ticket that is still in the inbox
     submitted: float | None = None  # by its caller's clock, where that is not the request's `created`
+
+    def __post_init__(self) -> None:
+        if self.admission is Admission.LIMITED and self.is_resumed:
+            self.admission = Admission.EXEMPT
 
     @property
     def is_resumed(self) -> bool:
         return self.request.generated is not None and not self.request.awaits_admission
-
-    @property
-    def may_be_refused(self) -> bool:
-        """A resumed request was promised an answer by an earlier engine."""
-        return self.is_limited and not self.is_resumed
 
     def fail(self, error: HeadraceError) -> None:
         if not self.cancelled:

@@ -41,7 +41,7 @@ class EngineThread:
         self.engine.inbox.put(ticket)
 
     def cancel(self, ticket: Ticket) -> None:
-        ticket.cancelled = True
+        ticket.cancelled = "withdrawn"
         if loop := self._loop:
             with contextlib.suppress(RuntimeError):  # the loop has ended
                 loop.call_soon_threadsafe(self.engine.cancel, ticket)

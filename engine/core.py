@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
-from headrace.bridge.inbox import Inbox, Ticket, too_many_tokens, too_many_waiting
+from headrace.bridge.inbox import Admission, CancelReason, Inbox, Ticket, too_many_tokens, too_many_waiting
 from headrace.bridge.messages import Accepted, EngineStatus, Event
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import Report
@@ -102,8 +102,8 @@ class Engine:
     def has_failed(self) -> bool:
         return self._replica_set.error is not None
 
-    def cancel(self, ticket: Ticket) -> None:
-        ticket.cancelled = True
+    def cancel(self, ticket: Ticket, reason: CancelReason = "withdrawn") -> None:
+        ticket.cancelled = reason
         self._tracker.end(ticket, "cancelled")
 
     def note_refusal(self, ticket: Ticket, error: HeadraceError) -> None:
@@ -136,7 +136,7 @@ class Engine:
         if ticket.cancelled:
             self._tracker.record(ticket, "cancelled")
             return
-        if ticket.may_be_refused and (refusal := self._refusal()):
+        if ticket.admission is Admission.LIMITED and (refusal := self._refusal()):
             self.note_refusal(ticket, refusal)
             ticket.fail(refusal)
             return
@@ -174,12 +174,12 @@ class Engine:
         except Exception as error:
             logger.exception("could not prepare request %r", log_id(request))
             return self._tracker.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
-        if ticket.only_check:
+        if ticket.admission is Admission.CHECK_ONLY:
             self._tracker.close(ticket)
             return ticket.deliver(Accepted(ticket.request.id, state.sequence.params.num_prompt_tokens))
         num_ahead, limit = self._replica_set.num_waiting_tokens, self._settings.max_waiting_tokens
         # With nobody ahead it is let in at any length, since no retry could fare better.
-        if num_ahead and num_ahead + state.sequence.length > limit and ticket.may_be_refused:
+        if num_ahead and num_ahead + state.sequence.length > limit and ticket.admission is Admission.LIMITED:
             return self._tracker.fail(ticket, too_many_tokens(num_ahead, limit))
         self._tracker.accept(ticket, state)
         return self._replica_set.place(state.sequence)

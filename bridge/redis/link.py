@@ -77,7 +77,7 @@ class RedisLink:
 
     def cancel(self, ticket: Ticket) -> None:
         if os.getpid() == self._pid:
-            ticket.cancelled = True
+            ticket.cancelled = "withdrawn"
             self._mail.put(ticket)
 
     def close(self) -> None:

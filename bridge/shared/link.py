@@ -65,7 +65,7 @@ class Link:
 
     def cancel(self, ticket: Ticket) -> None:
         if os.getpid() == self._pid:  # a forked child drops its copies of the parent's streams
-            ticket.cancelled = True
+            ticket.cancelled = "withdrawn"
             self.submit(ticket)
 
     def close(self) -> None:

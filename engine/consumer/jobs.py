@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
-from headrace.bridge.inbox import Ticket
+from headrace.bridge.inbox import CancelReason, Ticket
 from headrace.bridge.messages import Accepted, Event, Failed, Output
 from headrace.bridge.redis.records import StoredPart, decode_job_request
 from headrace.bridge.redis.server import Scripts
@@ -110,16 +110,14 @@ class JobWork:
         for lost in await self._scripts.run("job_write", self._name, *arguments):
             self.drop(lost.decode())
 
-    def drop(self, job_id: str) -> None:
+    def drop(self, job_id: str, reason: CancelReason = "withdrawn") -> None:
         self._changed.pop(job_id, None)
         if (claim := self.claims.pop(job_id, None)) and claim.ticket:
-            self._engine.cancel(claim.ticket)
+            self._engine.cancel(claim.ticket, reason)
 
     def hand_back(self) -> None:
-        for job_id, claim in list(self.claims.items()):
-            if claim.ticket:
-                claim.ticket.is_handed_back = True
-            self.drop(job_id)
+        for job_id in list(self.claims):
+            self.drop(job_id, "handed_back")
 
     def _deliver(self, event: Event) -> None:
         claim = self.claims[event.request_id]

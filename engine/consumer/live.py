@@ -7,7 +7,7 @@ from collections import defaultdict
 import msgspec
 
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
-from headrace.bridge.inbox import Ticket, too_many_tokens, too_many_waiting
+from headrace.bridge.inbox import Admission, CancelReason, Ticket, too_many_tokens, too_many_waiting
 from headrace.bridge.messages import Accepted, Event, Failed, Output, Request, is_last
 from headrace.bridge.redis.server import Scripts
 from headrace.bridge.settings import Settings
@@ -33,7 +33,7 @@ class LiveWork:
 
     def count_held(self) -> tuple[int, int]:
         """Foreground and background requests that run here, or are about to."""
-        held = [ticket.request.is_background for ticket in self.tickets.values() if not ticket.only_check]
+        held = [each.request.is_background for each in self.tickets.values() if each.admission is Admission.EXEMPT]
         return held.count(False), held.count(True)
 
     async def claim(self, num_slots: int, num_jobs: int) -> None:
@@ -56,7 +56,8 @@ class LiveWork:
                 continue
             # The caller's clock may differ, and must not buy it a better place.
             submitted, request = request.created, msgspec.structs.replace(request, created=time.time())
-            ticket = self.tickets[attempt] = Ticket(request, self._deliver, is_limited=False, only_check=not may_start)
+            admission = Admission.EXEMPT if may_start else Admission.CHECK_ONLY
+            ticket = self.tickets[attempt] = Ticket(request, self._deliver, admission)
             ticket.submitted = submitted
             (self._unstarted if may_start else self._checking).add(attempt)
             await self._engine.inbox.put_when_free(ticket)
@@ -75,17 +76,16 @@ class LiveWork:
             parts = (part for caller, some in by_caller.items() for part in (caller, msgspec.msgpack.encode(some)))
             await self._scripts.run("live_reply", *parts)
 
-    def drop(self, attempt: str) -> None:
+    def drop(self, attempt: str, reason: CancelReason = "withdrawn") -> None:
         if ticket := self.tickets.pop(attempt, None):
-            self._engine.cancel(ticket)
+            self._engine.cancel(ticket, reason)
             self._checking.discard(attempt)
             self._unstarted.discard(attempt)
             self.note_work()
 
     def hand_back(self) -> None:
-        for attempt, ticket in list(self.tickets.items()):
-            ticket.is_handed_back = True
-            self.drop(attempt)
+        for attempt in list(self.tickets):
+            self.drop(attempt, "handed_back")
 
     def note_work(self) -> None:
         self.may_find_work = True

@@ -137,7 +137,7 @@ class RequestTracker:
     ) -> None:
         """Count and log a request's end. One without an entry was never let in."""
         request = ticket.request
-        if request.task != "generate" or ticket.is_handed_back:
+        if request.task != "generate" or ticket.cancelled == "handed_back":
             return
         self._metrics.outcomes[outcome] += 1
         sequence, has_failed = tracked.sequence if tracked else None, outcome == "failed"
