@@ -5,20 +5,20 @@ import contextlib
 import logging
 import signal
 import socket
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
 from headrace.bridge.inbox import Admission, CancelReason, Inbox, Ticket, too_many_tokens, too_many_waiting
-from headrace.bridge.messages import Accepted, EngineStatus, Event
+from headrace.bridge.messages import Accepted, EngineStatus
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.replicas.replica_set import DeviceWait, ReplicaSet
 from headrace.engine.requests.metrics import EngineMetrics, outcome_of
+from headrace.engine.requests.output_processor import RequestState
 from headrace.engine.requests.request_tracker import RequestTracker, log_id
-from headrace.engine.text.grammar import OutputConstraint
+from headrace.engine.requests.tasks import HANDLERS, Answer, TaskContext
 
 logger = logging.getLogger("headrace")
 
@@ -160,20 +160,18 @@ class Engine:
 
     async def _prepare(self, ticket: Ticket, is_long: bool) -> None:
         input_processor, pool_tokens = await self._replica_set.input_processor()
-        request, run = ticket.request, asyncio.get_running_loop().run_in_executor
-        lane = self._long_lane if is_long else self._short_lane
+        request, lane = ticket.request, self._long_lane if is_long else self._short_lane
+        context = TaskContext(input_processor, pool_tokens, lane, self._grammar_lane)
         try:
-            if request.task != "generate":
-                return self._answer(ticket, await run(lane, input_processor.look_up, request))
-            prompt = None
-            if OutputConstraint.of(request.sampling).is_guided:
-                prompt, lane = await run(lane, input_processor.read, request), self._grammar_lane
-            state = await run(lane, input_processor.prepare, request, pool_tokens, prompt)
+            prepared = await HANDLERS[request.task].prepare(request, context)
         except HeadraceError as error:
             return self._tracker.fail(ticket, error)
         except Exception as error:
             logger.exception("could not prepare request %r", log_id(request))
             return self._tracker.fail(ticket, HeadraceError(f"could not prepare the request: {type(error).__name__}"))
+        return self._answer(ticket, prepared) if isinstance(prepared, tuple) else self._admit(ticket, prepared)
+
+    def _admit(self, ticket: Ticket, state: RequestState) -> None:
         if ticket.admission is Admission.CHECK_ONLY:
             self._tracker.close(ticket)
             return ticket.deliver(Accepted(ticket.request.id, state.sequence.params.num_prompt_tokens))
@@ -184,8 +182,8 @@ class Engine:
         self._tracker.accept(ticket, state)
         return self._replica_set.place(state.sequence)
 
-    def _answer(self, ticket: Ticket, events: Iterable[Event]) -> None:
+    def _answer(self, ticket: Ticket, answer: Answer) -> None:
         self._tracker.close(ticket)
-        for event in events:
+        for event in answer:
             if not ticket.cancelled:
                 ticket.deliver(event)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from headrace.bridge.errors import InvalidRequest, PromptTooLong
 from headrace.bridge.formats import ChoiceFormat, RegexFormat
-from headrace.bridge.messages import Accepted, Output, Request, Sampling
+from headrace.bridge.messages import Request, Sampling
 from headrace.engine.checkpoints.spec import ModelSpec
 from headrace.engine.protocol import SamplingParams
 from headrace.engine.requests.output_processor import Echo, RequestState
@@ -29,7 +29,7 @@ class InputProcessor:
         self._vocab_size = model.decoder.vocab_size
         self._eos_ids = set(model.eos_token_ids)
         self._defaults = model.defaults
-        self._encoder = encoder = PromptEncoder(model.tokenizer, self._vocab_size, context)
+        self.encoder = encoder = PromptEncoder(model.tokenizer, self._vocab_size, context)
         self._vocabulary = Vocabulary(encoder.tokenizer)
         # llguidance holds the GIL while it indexes a vocabulary, so that is done now, while no stream is open.
         pool = ThreadPoolExecutor(1, "headrace-vocabulary")
@@ -38,19 +38,9 @@ class InputProcessor:
         )
         pool.shutdown(wait=False)
 
-    def look_up(self, request: Request) -> tuple[Accepted, Output]:
-        """The whole answer to a task that needs no model."""
-        token_ids, text, _ = self._encoder.read(request)
-        if request.task == "detokenize":
-            text = self._encoder.decode(token_ids)
-        return Accepted(request.id, len(token_ids), self._context), Output(request.id, token_ids, text, "stop")
-
-    def read(self, request: Request) -> Prompt:
-        return self._encoder.read(request)
-
     def prepare(self, request: Request, pool_tokens: int, prompt: Prompt | None = None) -> RequestState:
         sampling, generated = request.sampling, request.generated or []
-        prompt, constraint = prompt or self.read(request), OutputConstraint.of(sampling)
+        prompt, constraint = prompt or self.encoder.read(request), OutputConstraint.of(sampling)
         end_ids = {
             *sampling.stop_token_ids,
             *(() if sampling.ignore_eos and not constraint.is_guided else self._eos_ids),
@@ -70,7 +60,7 @@ class InputProcessor:
             parser=self._parser(request, constraint) if constraint.functions else None,
         )
         if sampling.echo and not generated:
-            state.echo = Echo(prompt.text or self._encoder.decode(prompt.token_ids), sampling.max_tokens == 0)
+            state.echo = Echo(prompt.text or self.encoder.decode(prompt.token_ids), sampling.max_tokens == 0)
         if not state.begin(generated):
             raise InvalidRequest("generated: the answer to resume has already ended", param="generated")
         return state
@@ -98,7 +88,7 @@ class InputProcessor:
         )
 
     def _detokenizer(self, request: Request, prompt: Prompt, constraint: OutputConstraint) -> Detokenizer:
-        encoder = self._encoder
+        encoder = self.encoder
         continues_prompt = request.messages is None or request.sampling.continue_final_message
         return Detokenizer(
             encoder.tokenizer,
@@ -117,11 +107,11 @@ class InputProcessor:
         if sampling.min_tokens > budget:  # a step takes one mask
             reason = f"{sampling.min_tokens} is more than the {budget} tokens that reasoning is limited to"
             raise InvalidRequest(f"min_tokens: {reason}", param="min_tokens")
-        self._check_ids("reasoning_effort", self._encoder.closing_ids)
-        return ThoughtLimit(budget, self._encoder.closing_ids, self._vocab_size)
+        self._check_ids("reasoning_effort", self.encoder.closing_ids)
+        return ThoughtLimit(budget, self.encoder.closing_ids, self._vocab_size)
 
     def _matcher(self, constraint: OutputConstraint, thinking: Thinking, salt: str | None) -> GrammarMatcher:
-        compiler, style, matchers = self._grammar_compiler.result(), self._encoder.call_format, {}
+        compiler, style, matchers = self._grammar_compiler.result(), self.encoder.call_format, {}
         if constraint.functions:
             try:
                 matchers["tools"] = compiler.compile("tools", calls_grammar(constraint, style, thinking), salt)
@@ -139,7 +129,7 @@ class InputProcessor:
         return matcher
 
     def _parser(self, request: Request, constraint: OutputConstraint) -> CallParser:
-        style, names = self._encoder.call_format, [function.name for function in constraint.functions]
+        style, names = self.encoder.call_format, [function.name for function in constraint.functions]
         return CallParser(
             style, names, request.id, may_follow_text=style.may_follow_text and constraint.allows_free_text
         )

@@ -13,6 +13,7 @@ from headrace.bridge.messages import Accepted, Outcome, Request
 from headrace.engine.protocol import Score
 from headrace.engine.requests.metrics import EngineMetrics, outcome_of
 from headrace.engine.requests.output_processor import RequestState
+from headrace.engine.requests.tasks import HANDLERS
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import Sequence
 
@@ -137,7 +138,7 @@ class RequestTracker:
     ) -> None:
         """Count and log a request's end. One without an entry was never let in."""
         request = ticket.request
-        if request.task != "generate" or ticket.cancelled == "handed_back":
+        if not HANDLERS[request.task].is_counted or ticket.cancelled == "handed_back":
             return
         self._metrics.outcomes[outcome] += 1
         sequence, has_failed = tracked.sequence if tracked else None, outcome == "failed"

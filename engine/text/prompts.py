@@ -41,7 +41,7 @@ class PromptEncoder:
         self._chatglm = ChatGlmFormat(spec.chatglm_model) if spec.chatglm_model else None
         self._required_bos_id = spec.required_bos_id
         self._vocab_size = vocab_size
-        self._context = context
+        self.context = context
         source = spec.chat_template or ""
         self._adapter = ChatTemplateAdapter(self._template, source, is_chatglm=self._chatglm is not None)
         self._can_think = OPENING in source or CLOSING in source or self.tokenizer.token_to_id(CLOSING) is not None
@@ -58,10 +58,11 @@ class PromptEncoder:
     def encode(self, request: Request) -> list[int]:
         return self.read(request).token_ids
 
-    def read(self, request: Request) -> Prompt:
+    def read(self, request: Request, *, is_lookup: bool = False) -> Prompt:
+        """A lookup never reaches the model, so it may be empty, or longer than the context."""
         param = "prompt" if request.messages is None else "messages"
-        is_lookup, add_special_tokens = request.task != "generate", request.sampling.add_special_tokens
-        limit = max(self._context, MAX_LOOKUP_TOKENS) if is_lookup else self._context
+        add_special_tokens = request.sampling.add_special_tokens
+        limit = max(self.context, MAX_LOOKUP_TOKENS) if is_lookup else self.context
         if request.messages is not None:
             prompt = self._read_chat(normalize_messages(request.messages), request.sampling, limit)
         elif isinstance(text := request.prompt, str):
@@ -128,7 +129,7 @@ class PromptEncoder:
         for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
             num_tokens += len(self._tokenize(text[end - SLICE_CHARS : end], add_special_tokens=False)) - SEAM_TOKENS
             if num_tokens > limit:
-                where = "the model's context" if limit == self._context else "the limit"
+                where = "the model's context" if limit == self.context else "the limit"
                 reason = f"over {num_tokens} tokens do not fit {where} of {limit} tokens"
                 raise PromptTooLong(f"{param}: {reason}", param=param)
 

@@ -2,17 +2,20 @@
 
 import asyncio
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 import pytest
 from msgspec.structs import replace
 
+from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.inbox import Admission, Ticket
-from headrace.bridge.messages import Accepted, Failed, Request
+from headrace.bridge.messages import Accepted, Failed, Output, Request, Task
 from headrace.bridge.settings import Settings
 from headrace.engine.checkpoints.inspection import inspect_folder
 from headrace.engine.core import Engine
 from headrace.engine.requests.input_processor import InputProcessor
+from headrace.engine.requests.tasks import HANDLERS, TaskHandler
 
 CONTEXT = 64
 
@@ -71,3 +74,29 @@ def test_a_request_that_is_handed_back_is_left_for_the_next_engine_to_count(engi
     ticket, _ = take(engine, Request.build(prompt=[5]))
     engine.cancel(ticket, reason)
     assert (len(engine._tracker), outcomes(engine)) == (0, counted)
+
+
+def test_every_task_has_a_handler():
+    assert set(HANDLERS) == set(get_args(Task))
+
+
+@pytest.mark.parametrize("is_counted", [True, False])
+def test_a_new_task_needs_only_a_handler(engine, monkeypatch, is_counted):
+    async def reverse(request, context):
+        if not request.prompt:
+            raise InvalidRequest("prompt: is empty")
+        return Accepted(request.id, 0), Output(request.id, [], request.prompt[::-1], "stop")
+
+    monkeypatch.setitem(HANDLERS, "reverse", TaskHandler(reverse, is_counted))
+    _, (_, output) = take(engine, Request.build_lookup("reverse", prompt="abc"))
+    _, (refusal,) = take(engine, Request.build_lookup("reverse"))
+    assert (output.text, refusal.error.message, len(engine._tracker)) == ("cba", "prompt: is empty", 0)
+    assert outcomes(engine).get("invalid", 0) == is_counted
+
+
+def test_lookups_are_answered_at_once_and_not_counted(engine):
+    _, (accepted, tokenized) = take(engine, Request.build_lookup("tokenize", prompt="the otter"))
+    _, (_, detokenized) = take(engine, Request.build_lookup("detokenize", prompt=tokenized.token_ids))
+    _, (refusal,) = take(engine, Request.build_lookup("detokenize", prompt=[10**6]))
+    assert (accepted.max_model_len, detokenized.text, refusal.error.param) == (CONTEXT, "the otter", "prompt")
+    assert outcomes(engine) == {}

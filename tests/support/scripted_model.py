@@ -63,7 +63,7 @@ class Model:
         )
         self.input_processor = InputProcessor(spec, 8192)
         vocabulary = self.start().vocabulary
-        hidden = [marker for marker in MARKERS if marker.encode() not in self.input_processor._encoder.markers.values()]
+        hidden = [marker for marker in MARKERS if marker.encode() not in self.input_processor.encoder.markers.values()]
         self.ids = {vocabulary.label(i)[1]: i for i in range(3, tokenizer.get_vocab_size())}
         for marker in hidden:
             del self.ids[marker.encode()]
@@ -73,7 +73,7 @@ class Model:
         return self.input_processor.prepare(replace(request, id="fixed", generated=generated), 8192)
 
     def prompt(self, messages=QUESTION, **options):
-        return self.input_processor.look_up(Request.build_lookup("tokenize", messages=messages, **options))[1].text
+        return self.input_processor.encoder.read(Request.build(messages=messages, **options), is_lookup=True).text
 
     def split(self, text, rng):
         rest, token_ids = text.encode(), []
