@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any
+
+from msgspec.structs import replace
 
 from headrace.bridge.errors import InvalidRequest, PromptTooLong
 from headrace.bridge.formats import ChoiceFormat, RegexFormat
@@ -19,8 +21,6 @@ from headrace.engine.text.prompts import Prompt, PromptEncoder
 from headrace.engine.text.reasoning import ReasoningSplitter, Thinking
 from headrace.engine.text.thought_limit import ThoughtLimit, thought_budget
 from headrace.engine.text.vocabulary import Vocabulary
-
-Number = TypeVar("Number", int, float)
 
 
 class InputProcessor:
@@ -154,17 +154,11 @@ class InputProcessor:
         return num_prompt_tokens + (sampling.max_tokens or max(by_default, sampling.min_tokens))
 
     def _params(self, given: Sampling, num_prompt_tokens: int) -> SamplingParams:
-        defaults = self._defaults
-        return SamplingParams(
-            seed=given.seed or 0,
-            temperature=_first(given.temperature, defaults.temperature, 1.0),
-            top_k=max(_first(given.top_k, defaults.top_k, 0), 0),
-            top_p=_first(given.top_p, defaults.top_p, 1.0),
-            min_p=_first(given.min_p, defaults.min_p, 0.0),
-            repetition_penalty=_first(given.repetition_penalty, defaults.repetition_penalty, 1.0),
-            presence_penalty=given.presence_penalty,
-            frequency_penalty=given.frequency_penalty,
-            num_prompt_tokens=num_prompt_tokens,
+        values = {"seed": 0, "temperature": 1.0} | _set_params(self._defaults) | _set_params(given)
+        params = SamplingParams(**values, num_prompt_tokens=num_prompt_tokens)
+        return replace(  # the fields that a worker takes in another form
+            params,
+            top_k=max(params.top_k, 0),
             logit_bias=tuple(given.logit_bias.items()),
             top_logprobs=given.top_logprobs if given.logprobs else None,
         )
@@ -182,5 +176,7 @@ class InputProcessor:
         return allowed.to_bytes(-(-self._vocab_size // 32) * 4, "little")
 
 
-def _first(given: Number | None, default: Number | None, fallback: Number) -> Number:
-    return given if given is not None else default if default is not None else fallback
+def _set_params(sampling: Sampling) -> dict[str, Any]:
+    """The fields that it sets and shares with `SamplingParams`, whose own defaults hold for the rest."""
+    values = {name: getattr(sampling, name, None) for name in SamplingParams.__struct_fields__}
+    return {name: value for name, value in values.items() if value is not None}
