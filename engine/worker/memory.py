@@ -1,13 +1,13 @@
 """How much host memory is free, and how many KV blocks to take from it."""
 
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import psutil
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.sharding import plan_shard
 from headrace.engine.checkpoints.spec import DecoderSpec
+from headrace.kernels.cgroups import THIS_PROCESS, cgroup_folders, read_lines, read_numbers
 from headrace.kernels.interface import BLOCK_SIZE
 
 DEFAULT_POOL_BYTES = 4 << 30
@@ -40,15 +40,15 @@ def _whole_blocks(block_bytes: int, pool_bytes: int, cause: str, way_out: str) -
     return min(pool_bytes // block_bytes, MAX_BLOCKS)
 
 
-def free_memory_bytes(process: Path = Path("/proc/self")) -> int:
+def free_memory_bytes(process: Path = THIS_PROCESS) -> int:
     """What can still be taken under the host's limit and every cgroup's. Page cache counts as free."""
-    rooms = [room for cgroup in _memory_cgroups(process) if (room := _room_bytes(cgroup)) is not None]
+    rooms = [room for cgroup in cgroup_folders("memory", process) if (room := _room_bytes(cgroup)) is not None]
     return max(0, min([psutil.virtual_memory().available, *rooms]))
 
 
-def memory_limit_bytes(process: Path = Path("/proc/self")) -> int:
+def memory_limit_bytes(process: Path = THIS_PROCESS) -> int:
     """The most that could be free."""
-    limits = [limit for cgroup in _memory_cgroups(process) for limit in _numbers(cgroup, *LIMIT_FILES)]
+    limits = [limit for cgroup in cgroup_folders("memory", process) for limit in read_numbers(cgroup, *LIMIT_FILES)]
     return min([psutil.virtual_memory().total, *limits])
 
 
@@ -56,43 +56,14 @@ def size_text(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
 
 
-def _memory_cgroups(process: Path) -> Iterator[Path]:
-    """The folders of the process's cgroup and of those above it, as far as they are mounted."""
-    paths = {}
-    for line in _lines(process / "cgroup"):
-        _, controllers, path = line.split(":", 2)
-        if not controllers:
-            paths["cgroup2"] = PurePosixPath(path)
-        elif "memory" in controllers.split(","):
-            paths["cgroup"] = PurePosixPath(path)
-    for line in _lines(process / "mountinfo"):
-        _, _, _, root, mount_point, *_, filesystem, _, options = line.split(" ")
-        if filesystem in paths and (filesystem == "cgroup2" or "memory" in options.split(",")):
-            # In a container, the mount may start part of the way down the tree.
-            own = paths[filesystem]
-            below_root = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
-            yield from (Path(mount_point, level) for level in (below_root, *below_root.parents))
-
-
 def _room_bytes(cgroup: Path) -> int | None:
     """None if the cgroup sets no limit. Of each pair of files, version 2 has the first and version 1 the second."""
-    stat = {name: int(value) for name, value in map(str.split, _lines(cgroup / "memory.stat"))}
-    limits = _numbers(cgroup, *LIMIT_FILES)
+    stat = {name: int(value) for name, value in map(str.split, read_lines(cgroup / "memory.stat"))}
+    limits = read_numbers(cgroup, *LIMIT_FILES)
     if "hierarchical_memory_limit" in stat:  # version 1 tells of limits above the mount too
         limits.append(stat["hierarchical_memory_limit"])
     if not limits:
         return None
-    used = sum(_numbers(cgroup, "memory.current", "memory.usage_in_bytes"))
+    used = sum(read_numbers(cgroup, "memory.current", "memory.usage_in_bytes"))
     page_cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
     return min(limits) - max(0, used - page_cache)
-
-
-def _numbers(cgroup: Path, *names: str) -> list[int]:
-    return [int(line) for name in names for line in _lines(cgroup / name) if line.isdigit()]
-
-
-def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text(errors="surrogateescape").splitlines()
-    except OSError:
-        return []

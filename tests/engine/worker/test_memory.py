@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.worker.memory import count_blocks, free_memory_bytes
+from headrace.engine.worker.memory import count_blocks, free_memory_bytes, memory_limit_bytes
 
 GIB = 1 << 30
 HOST_FREE = 10_000
@@ -14,7 +14,7 @@ V1_UNLIMITED = 9223372036854771712
 @pytest.fixture
 def free_bytes(tmp_path, monkeypatch):
     """Free memory as seen through a made-up /proc/self and cgroup tree."""
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST_FREE))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST_FREE, total=2 * HOST_FREE))
 
     def free_bytes(version, own, cgroups, mount_root="/"):
         mount = tmp_path / "memory"
@@ -50,7 +50,7 @@ def test_version_1_counts_the_page_cache_of_the_whole_subtree(free_bytes):
     assert free_bytes(1, "/app", {"app": {"limit_in_bytes": 1000, "usage_in_bytes": 900, "stat": stat}}) == 600
 
 
-def test_the_tightest_of_nested_cgroups_decides(free_bytes):
+def test_the_tightest_of_nested_cgroups_decides(free_bytes, tmp_path):
     cgroups = {
         "pod": {"max": 3000, "current": 2800},
         "pod/app": {"max": 1000, "current": 100},
@@ -58,6 +58,7 @@ def test_the_tightest_of_nested_cgroups_decides(free_bytes):
         "other": {"max": 1, "current": 0},
     }
     assert free_bytes(2, "/pod/app/worker", cgroups) == 200
+    assert memory_limit_bytes(tmp_path) == 1000
 
 
 def test_a_container_may_mount_only_its_own_part_of_the_tree(free_bytes):

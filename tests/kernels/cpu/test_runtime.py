@@ -140,25 +140,40 @@ def test_a_layer_that_does_not_fit_is_refused(cpu):
         cpu.rotary_store(batch, layer, torch.zeros(1, 48), cpu.allocate_cache(1, 1, 8))
 
 
+V2, V1 = "cgroup2 cgroup2 rw", "cgroup cgroup rw,cpu,cpuacct"
+
+
+def v1_quota(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": quota, f"{folder}/cpu.cfs_period_us": 100000}
+
+
 @pytest.mark.parametrize(
-    ("membership", "files", "cores"),
+    ("filesystem", "mount_root", "membership", "files", "cores"),
     [
-        (None, {}, 8),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/", {"cpu.max": "250000 100000"}, 2),
-        ("0::/", {"cpu.max": "10000 100000"}, 1),
-        ("0::/", {"cpu.max": "6400000 100000"}, 8),
-        ("0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "500000 100000"}, 3),
-        ("4:cpu,cpuacct:/not/mounted", {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, 4),
-        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        (V2, "/", "0::/", {"cpu.max": "max 100000"}, 8),
+        (V2, "/", "0::/", {"cpu.max": "250000 100000"}, 2),
+        (V2, "/", "0::/", {"cpu.max": "10000 100000"}, 1),
+        (V2, "/", "0::/", {"cpu.max": "6400000 100000"}, 8),
+        (V2, "/", "0::/a/b", {"a/cpu.max": "300000 100000", "a/b/cpu.max": "500000 100000"}, 3),
+        (V2, "/pod", "0::/pod/app", {"cpu.max": "max 100000", "app/cpu.max": "200000 100000"}, 2),
+        (V1, "/", "4:cpu,cpuacct:/not/mounted", v1_quota(".", 400000), 4),
+        (V1, "/", "4:cpu,cpuacct:/", v1_quota(".", -1), 8),
+        (V1, "/", "4:cpu,cpuacct:/a/b\n3:cpuset:/c", v1_quota("a", 300000) | v1_quota("a/b", -1) | v1_quota("c", 1), 3),
+        ("cgroup cgroup rw,cpuset", "/", "4:cpu,cpuacct:/", v1_quota(".", 100000), 8),
     ],
 )
-def test_the_thread_count_follows_affinity_and_quota(tmp_path, monkeypatch, membership, files, cores):
+def test_the_thread_count_follows_affinity_and_quota(
+    tmp_path, monkeypatch, filesystem, mount_root, membership, files, cores
+):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    for name, text in (files | ({"membership": membership} if membership else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert usable_cores(tmp_path, tmp_path / "membership") == cores
+    assert usable_cores(tmp_path) == 8  # as on a system without cgroups
+    mount = tmp_path / "mount"
+    (tmp_path / "cgroup").write_text(f"{membership}\n")
+    (tmp_path / "mountinfo").write_text(f"31 20 0:26 {mount_root} {mount} rw,nosuid shared:9 - {filesystem}\n")
+    for name, content in files.items():
+        (mount / name).parent.mkdir(parents=True, exist_ok=True)
+        (mount / name).write_text(f"{content}\n")
+    assert usable_cores(tmp_path) == cores
 
 
 def is_resident(tensor):
