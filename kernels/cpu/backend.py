@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, check_width
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Op, check_width, pointer_fields
 from headrace.kernels.cpu.linear_plan import LinearPlanner
 from headrace.kernels.cpu.ops import attention, int8, matmul, rowwise
 from headrace.kernels.cpu.ops.int4_packing import plan_int4_packing
@@ -21,7 +21,7 @@ from headrace.kernels.cpu.ops.screen import SAFE_NORM, Screen, Shortlist, Triage
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.runtime.cores import usable_cores
 from headrace.kernels.cpu.runtime.pool import Pool
-from headrace.kernels.cpu.runtime.program import Op, Program
+from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.interface import (
     MAX_TOP,
     Activation,
@@ -202,23 +202,7 @@ class CpuKernels:
         with self._program() as program:
             op = Sample(
                 rows=program.live(sampling.rows, logits, out, kept, *settings),
-                temperature=Floats(sampling.temperature),
-                top_k=Ints(sampling.top_k),
-                top_p=Floats(sampling.top_p),
-                min_p=Floats(sampling.min_p),
-                uniform=Floats(sampling.uniform),
-                repetition_penalty=Floats(sampling.repetition_penalty),
-                presence_penalty=Floats(sampling.presence_penalty),
-                frequency_penalty=Floats(sampling.frequency_penalty),
-                history=Ints(sampling.history),
-                history_lens=Ints(sampling.history_lens),
-                prompt_lens=Ints(sampling.prompt_lens),
-                masks=Ints(sampling.masks),
-                has_mask=Ints(sampling.has_mask),
-                bias_ids=Ints(sampling.bias_ids),
-                biases=Floats(sampling.biases),
-                bias_lens=Ints(sampling.bias_lens),
-                num_top=Ints(sampling.num_top),
+                **pointer_fields(Sample, sampling),
                 logits=Floats(logits),
                 kept=Floats(kept),
                 out=Ints(out),
@@ -235,13 +219,10 @@ class CpuKernels:
         with self._program() as program:
             op = ScoreOp(
                 rows=program.live(sampling.rows, *buffers),
-                num_top=Ints(sampling.num_top),
-                targets=Ints(sampling.targets),
+                **pointer_fields(ScoreOp, sampling),
+                **pointer_fields(ScoreOp, out),
                 logits=Floats(logits),
                 tokens=Ints(tokens),
-                logprobs=Floats(out.logprobs),
-                top_ids=Ints(out.top_ids),
-                top_logprobs=Floats(out.top_logprobs),
                 vocabulary=logits.shape[1],
             )
             program.add(op)

@@ -2,17 +2,21 @@
 
 import operator
 import struct
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import torch
 from llvmlite import ir
-from numba.core import types
-from numba.core.types.containers import BaseTuple
-from numba.core.types.misc import CPointer
+from numba.core import cgutils, types
+from numba.core.types.containers import BaseTuple, StarArgTuple
+from numba.core.types.misc import CPointer, unliteral
 from numba.extending import lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
+from headrace.kernels.cpu.codegen.emit import I64, when_equal
 from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
+
+Op: TypeAlias = tuple[Any, ...]  # a named tuple of pointers, ints and floats
 
 
 class Pointer:
@@ -116,8 +120,15 @@ def is_set(_: Context, pointer: Type) -> Definition:
     return types.boolean(pointer), emit
 
 
-def encode_op(op: tuple[Any, ...]) -> list[int]:
-    """One int64 for each field of a named tuple of pointers, ints and floats."""
+def pointer_fields(op_class: type[Op], source: object) -> dict[str, Any]:
+    """The tensors of `source` that the op has a field for, each as that field's kind of pointer."""
+    kinds = op_class.__annotations__
+    tensors = {name: value for name, value in vars(source).items() if isinstance(value, Tensor)}
+    return {name: kinds[name](tensor) for name, tensor in tensors.items() if name in kinds}
+
+
+def encode_op(op: Op) -> list[int]:
+    """One int64 for each field."""
     words = []
     for value, kind in zip(op, type(op).__annotations__.values(), strict=True):
         if kind is float:
@@ -127,23 +138,49 @@ def encode_op(op: tuple[Any, ...]) -> list[int]:
     return words
 
 
-@primitive
-def decode_op(_: Context, op_class: Type, words: Type) -> Definition:
-    """The named tuple that `encode_op` wrote at `words`. Its floats are float32."""
+def define_dispatch(functions: Mapping[type[Op], Callable[..., Any]]) -> Callable[..., Any]:
+    """Return the primitive `dispatch(row, *args)`, which gives `functions[type(op)](op, *args)`.
+
+    The row holds the place of the op's class in `functions`, then what `encode_op` wrote.
+    """
+
+    def dispatch(typing: Context, row: Type, *args: Type) -> Definition:
+        callees = [typing.resolve_value_type(function) for function in functions.values()]
+        signatures = [
+            callee.get_call_type(typing, (_op_type(op_class), *args), {})
+            for op_class, callee in zip(functions, callees, strict=True)
+        ]
+        returned = unliteral(signatures[0].return_type)
+
+        def emit(context: Context, builder: Builder, _: Any, values: list[Value]) -> Value:
+            words, rest = values[0], cgutils.unpack_tuple(builder, values[1])
+            kind, result = builder.load(words), cgutils.alloca_once(builder, context.get_value_type(returned))
+            for index, (callee, signature) in enumerate(zip(callees, signatures, strict=True)):
+                with when_equal(builder, kind, index):
+                    op = _decode_op(context, builder, signature.args[0], words)
+                    value = context.get_function(callee, signature)(builder, [op, *rest])
+                    builder.store(context.cast(builder, value, signature.return_type, returned), result)
+            return builder.load(result)
+
+        return returned(row, StarArgTuple.from_types(args)), emit
+
+    return primitive(dispatch)
+
+
+def _op_type(op_class: type[Op]) -> Type:
+    """In native code, an op's floats are float32."""
     scalars = {int: types.int64, float: types.float32}
-    kinds = op_class.instance_class.__annotations__.values()
-    fields = [scalars[kind] if kind in scalars else _pointer_type(kind) for kind in kinds]
-    result = BaseTuple.from_types(fields, op_class.instance_class)
+    fields = [scalars[kind] if kind in scalars else _pointer_type(kind) for kind in op_class.__annotations__.values()]
+    return BaseTuple.from_types(fields, op_class)
 
-    def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
-        values = []
-        for index, field in enumerate(fields):
-            word = builder.load(builder.gep(args[1], [ir.IntType(64)(index)]))
-            if field == types.float32:
-                word = builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
-            elif field != types.int64:
-                word = builder.inttoptr(word, context.get_value_type(field))
-            values.append(word)
-        return context.make_tuple(builder, result, values)
 
-    return result(op_class, words), emit
+def _decode_op(context: Context, builder: Builder, op_type: Type, row: Value) -> Value:
+    values = []
+    for index, field in enumerate(op_type, start=1):
+        word = builder.load(builder.gep(row, [I64(index)]))
+        if field == types.float32:
+            word = builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
+        elif field != types.int64:
+            word = builder.inttoptr(word, context.get_value_type(field))
+        values.append(word)
+    return context.make_tuple(builder, op_type, values)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu.codegen.formats import format_index
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Bytes, Ints, as_ints, as_shorts
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, as_ints, as_shorts
 from headrace.kernels.cpu.ops.int4 import HEADER_BYTES, OVERREAD_BYTES, QUAD, column_offset, group_bytes
 from headrace.kernels.cpu.ops.packing import PackedMatrix, pack_biases
 from headrace.kernels.cpu.pages import Arena
@@ -96,7 +96,7 @@ def count_pack_int4(op: PackInt4) -> int:
 
 
 @native
-def run_pack_int4(op: PackInt4, panel: int) -> None:
+def run_pack_int4(op: PackInt4, panel: int, scratch: Floats) -> None:
     for index in range(op.groups):
         group = op.target + (panel * op.groups + index) * group_bytes(op.group_size)
         for row in range(min(op.width, op.outputs - panel * op.width)):

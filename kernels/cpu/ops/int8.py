@@ -72,7 +72,7 @@ def from_int32_bits(_: Context, vector: Type) -> Definition:
 
 
 @native
-def run_round(op: Round, task: int) -> None:
+def run_round(op: Round, task: int, scratch: Floats) -> None:
     for row in task_rows(op.rows, task):
         x, codes = op.x + row * op.width, as_shorts(op.pairs + row * op.num_pairs)
         peak = total = broadcast(0.0)

@@ -46,8 +46,13 @@ class Touch(NamedTuple):
     block_bytes: int
 
 
+@inline
+def count_touch(op: Touch) -> int:
+    return op.layers
+
+
 @native
-def run_touch(op: Touch, layer: int) -> None:
+def run_touch(op: Touch, layer: int, scratch: Floats) -> None:
     for row in range(op.rows[0]):
         block, offset = divmod(op.slots[row], BLOCK_SIZE)
         if offset == 0:
@@ -105,7 +110,7 @@ def _store_token(op: RotaryStore, keys: Floats, slot: int) -> None:
 
 
 @native
-def run_rotary_store(op: RotaryStore, task: int) -> None:
+def run_rotary_store(op: RotaryStore, task: int, scratch: Floats) -> None:
     for row in task_rows(op.rows, task):
         heads = op.qkv + row * (op.num_heads + 2 * op.num_kv_heads) * op.head_dim
         cos, sin = op.cos + op.positions[row] * op.pairs, op.sin + op.positions[row] * op.pairs

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.kernels.cpu.codegen.formats import FORMATS, format_index
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Bytes, Ints, Shorts, as_ints, as_shorts
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Shorts, as_ints, as_shorts
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.target import LANES, PANEL
 from headrace.kernels.interface import Weight
@@ -99,7 +99,7 @@ def _transpose(op: Pack, panel: int, source: Elements, target: Elements) -> None
 
 
 @native
-def run_pack(op: Pack, panel: int) -> None:
+def run_pack(op: Pack, panel: int, scratch: Floats) -> None:
     if op.element_bytes == 2:
         _transpose(op, panel, as_shorts(op.source), as_shorts(op.target))
     else:

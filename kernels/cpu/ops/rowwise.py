@@ -1,7 +1,7 @@
 """The kernels that treat each row alone: embedding, norms, curves, and picking rows or columns."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from headrace.kernels.cpu.codegen.formats import widen_step
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
@@ -65,9 +65,22 @@ class PickColumns(NamedTuple):
     columns: int
 
 
+class RowOp(Protocol):
+    @property
+    def rows(self) -> Longs: ...
+
+
 @inline
-def count_row_tasks(rows: Longs) -> int:
-    return ceil_div(rows[0], _TASK_ROWS)
+def count_rows(op: RowOp) -> int:
+    """A task for each row."""
+    rows: int = op.rows[0]
+    return rows
+
+
+@inline
+def count_row_tasks(op: RowOp) -> int:
+    """A task for each of `task_rows`."""
+    return ceil_div(op.rows[0], _TASK_ROWS)
 
 
 @inline
@@ -116,7 +129,7 @@ def _layer_norm(x: Floats, op: NormOp, out: Floats) -> None:
 
 
 @native
-def run_norm(op: NormOp, task: int) -> None:
+def run_norm(op: NormOp, task: int, scratch: Floats) -> None:
     for row in task_rows(op.rows, task):
         residual, delta = op.residual + row * op.width, op.delta + row * op.width
         if is_set(op.delta):
@@ -130,7 +143,7 @@ def run_norm(op: NormOp, task: int) -> None:
 
 
 @native
-def run_curve(op: Curve, task: int) -> None:
+def run_curve(op: Curve, task: int, scratch: Floats) -> None:
     """Both curves go through the sigmoid, since 1 + tanh(y) = 2 * sigmoid(2y)."""
     for row in task_rows(op.rows, task):
         x = op.x + row * op.width
@@ -144,7 +157,7 @@ def run_curve(op: Curve, task: int) -> None:
 
 
 @native
-def run_gather(op: Gather, task: int) -> None:
+def run_gather(op: Gather, task: int, scratch: Floats) -> None:
     for row in task_rows(op.rows, task):
         source, out = op.x + op.indices[row] * op.width, op.out + row * op.width
         for i in range(0, op.width, LANES):
@@ -152,7 +165,7 @@ def run_gather(op: Gather, task: int) -> None:
 
 
 @native
-def run_pick_columns(op: PickColumns, task: int) -> None:
+def run_pick_columns(op: PickColumns, task: int, scratch: Floats) -> None:
     for row in task_rows(op.rows, task):
         source, out = op.x + row * op.width, op.out + row * op.columns
         for column in range(op.columns):

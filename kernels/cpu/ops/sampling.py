@@ -58,12 +58,6 @@ def scratch_bytes(vocabulary: int) -> int:
     return max(4 * vocabulary, 8 * (_DIGITS + 1))
 
 
-@inline
-def count_sample(op: Sample) -> int:
-    rows: int = op.rows[0]
-    return rows
-
-
 @native
 def _penalise(op: Sample, row: int, logits: Floats, times_generated: Ints) -> None:
     """Touches the history's tokens only, in the logits and in the scratch alike."""

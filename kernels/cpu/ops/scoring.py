@@ -24,12 +24,6 @@ class ScoreOp(NamedTuple):
 
 
 @inline
-def count_score(op: ScoreOp) -> int:
-    rows: int = op.rows[0]
-    return rows
-
-
-@inline
 def _find_top(logits: Floats, size: int, count: int, ids: Ints) -> None:
     """An insertion sort, which few tokens enter once `ids` is full."""
     found, least = 0, -math.inf
@@ -49,7 +43,7 @@ def _find_top(logits: Floats, size: int, count: int, ids: Ints) -> None:
 
 
 @native
-def run_score(op: ScoreOp, row: int) -> None:
+def run_score(op: ScoreOp, row: int, scratch: Floats) -> None:
     count, size, logits = op.num_top[row], op.vocabulary, op.logits + row * op.vocabulary
     if count < 0:
         return

@@ -79,8 +79,13 @@ def error_bounds(matrix: Tensor, rounded: Int8Weight) -> Tensor:
     return errors * _MARGIN + 1 / SAFE_NORM
 
 
+@inline
+def count_triage(op: Triage) -> int:
+    return 1
+
+
 @native
-def run_triage(op: Triage) -> None:
+def run_triage(op: Triage, task: int, scratch: Floats) -> None:
     rows = op.rows[0]
     for row in range(op.rows[0]):
         if op.temperature[row] > 0 or op.history_lens[row] or op.bias_lens[row] or op.num_top[row] >= 0:
@@ -101,7 +106,7 @@ def _bound(op: Shortlist, row: int, token: int, reach: Vector) -> Vector:
 
 
 @native
-def run_shortlist(op: Shortlist, row: int) -> None:
+def run_shortlist(op: Shortlist, row: int, scratch: Floats) -> None:
     squares = broadcast(0.0)
     for i in range(0, op.width, LANES):
         values = load_up_to(op.x + row * op.width + i, op.width - i, 0.0)

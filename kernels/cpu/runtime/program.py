@@ -1,44 +1,62 @@
 """A program is a table of ops, one row of int64 each: the op's kind, then its fields."""
 
-from typing import TypeAlias, get_args
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.codegen.jit import inline
-from headrace.kernels.cpu.codegen.pointers import Floats, Longs, as_longs, decode_op, encode_op
-from headrace.kernels.cpu.ops.attention import Attend, count_attend, run_attend
-from headrace.kernels.cpu.ops.int4_packing import PackInt4, count_pack_int4, run_pack_int4
-from headrace.kernels.cpu.ops.int8 import Round, run_round
-from headrace.kernels.cpu.ops.kv_cache import RotaryStore, Touch, run_rotary_store, run_touch
-from headrace.kernels.cpu.ops.matmul import Linear, count_linear, run_linear
-from headrace.kernels.cpu.ops.packing import Pack, count_pack, run_pack
-from headrace.kernels.cpu.ops.rowwise import (
-    Curve,
-    Embed,
-    Gather,
-    NormOp,
-    PickColumns,
-    count_row_tasks,
-    run_curve,
-    run_embed,
-    run_gather,
-    run_norm,
-    run_pick_columns,
+from headrace.kernels.cpu.codegen.pointers import Floats, Longs, Op, define_dispatch, encode_op
+from headrace.kernels.cpu.ops import (
+    attention,
+    int4_packing,
+    int8,
+    kv_cache,
+    matmul,
+    packing,
+    rowwise,
+    sampling,
+    scoring,
+    screen,
 )
-from headrace.kernels.cpu.ops.sampling import Sample, count_sample, run_sample
-from headrace.kernels.cpu.ops.scoring import ScoreOp, count_score, run_score
-from headrace.kernels.cpu.ops.screen import Shortlist, Triage, run_shortlist, run_triage
+from headrace.kernels.cpu.ops.rowwise import count_row_tasks, count_rows
 from headrace.kernels.interface import Count
 
-RowOp: TypeAlias = PickColumns | Embed | NormOp | Curve | Gather | RotaryStore | Round  # these begin with `rows`
-Op: TypeAlias = Linear | Attend | Sample | ScoreOp | Triage | Shortlist | Touch | Pack | PackInt4 | RowOp
+OpType = TypeVar("OpType", bound=Op)
 
-_KINDS = get_args(Op)
-_LINEAR, _ATTEND, _SAMPLE, _SCORE, _TRIAGE, _SHORTLIST, _TOUCH, _PACK, _PACK_INT4 = range(9)
-_PICK_COLUMNS, _EMBED, _NORM, _CURVE, _GATHER, _ROTARY_STORE, _ROUND = range(9, len(_KINDS))
-_ROW_WORDS = 1 + max(len(kind._fields) for kind in _KINDS)
+
+@dataclass(frozen=True)
+class OpKind(Generic[OpType]):
+    op: type[OpType]
+    count: Callable[[OpType], int]  # into how many independent tasks it divides, given the rows that are live now
+    run: Callable[[OpType, int, Floats], None]  # does one of them, with its thread's scratch
+
+
+OP_KINDS = (
+    OpKind(matmul.Linear, matmul.count_linear, matmul.run_linear),
+    OpKind(attention.Attend, attention.count_attend, attention.run_attend),
+    OpKind(sampling.Sample, count_rows, sampling.run_sample),
+    OpKind(scoring.ScoreOp, count_rows, scoring.run_score),
+    OpKind(screen.Triage, screen.count_triage, screen.run_triage),
+    OpKind(screen.Shortlist, count_rows, screen.run_shortlist),
+    OpKind(kv_cache.Touch, kv_cache.count_touch, kv_cache.run_touch),
+    OpKind(kv_cache.RotaryStore, count_row_tasks, kv_cache.run_rotary_store),
+    OpKind(packing.Pack, packing.count_pack, packing.run_pack),
+    OpKind(int4_packing.PackInt4, int4_packing.count_pack_int4, int4_packing.run_pack_int4),
+    OpKind(int8.Round, count_row_tasks, int8.run_round),
+    OpKind(rowwise.PickColumns, count_row_tasks, rowwise.run_pick_columns),
+    OpKind(rowwise.Embed, count_row_tasks, rowwise.run_embed),
+    OpKind(rowwise.NormOp, count_row_tasks, rowwise.run_norm),
+    OpKind(rowwise.Curve, count_row_tasks, rowwise.run_curve),
+    OpKind(rowwise.Gather, count_row_tasks, rowwise.run_gather),
+)
+count_tasks = define_dispatch({kind.op: kind.count for kind in OP_KINDS})
+run_task = define_dispatch({kind.op: kind.run for kind in OP_KINDS})
+
+_OP_CLASSES = tuple(dict.fromkeys(kind.op for kind in OP_KINDS))
+_ROW_WORDS = 1 + max(len(op_class.__annotations__) for op_class in _OP_CLASSES)
 ROW_BYTES = 8 * _ROW_WORDS
 
 
@@ -53,7 +71,9 @@ class Program:
         self._capacities: dict[Count, int] = {}
 
     def add(self, op: Op, scratch_bytes: int = 0) -> None:
-        words = [_KINDS.index(type(op)), *encode_op(op)]
+        if type(op) not in _OP_CLASSES:
+            raise TypeError(f"{type(op).__name__} has no row in OP_KINDS")
+        words = [_OP_CLASSES.index(type(op)), *encode_op(op)]
         self.table = np.append(self.table, [words + [0] * (_ROW_WORDS - len(words))], axis=0)
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         self._ops.append(op)
@@ -75,67 +95,3 @@ class Program:
         for count, capacity in self._capacities.items():
             if not 0 <= count.value <= capacity:
                 raise ValueError(f"{count.value} rows are live in a buffer of {capacity}")
-
-
-@inline
-def count_tasks(row: Longs) -> int:
-    """Into how many independent tasks an op divides, given the rows that are live now."""
-    kind, fields = row[0], row + 1
-    if kind == _LINEAR:
-        return count_linear(decode_op(Linear, fields))
-    if kind == _ATTEND:
-        return count_attend(decode_op(Attend, fields))
-    if kind == _SAMPLE:
-        return count_sample(decode_op(Sample, fields))
-    if kind == _SCORE:
-        return count_score(decode_op(ScoreOp, fields))
-    if kind == _TRIAGE:
-        return 1
-    if kind == _SHORTLIST:
-        rows: int = as_longs(fields[0])[0]
-        return rows
-    if kind == _TOUCH:
-        layers: int = decode_op(Touch, fields).layers
-        return layers
-    if kind == _PACK:
-        return count_pack(decode_op(Pack, fields))
-    if kind == _PACK_INT4:
-        return count_pack_int4(decode_op(PackInt4, fields))
-    return count_row_tasks(as_longs(fields[0]))
-
-
-@inline
-def run_task(row: Longs, task: int, scratch: Floats) -> None:
-    kind, fields = row[0], row + 1
-    if kind == _LINEAR:
-        run_linear(decode_op(Linear, fields), task, scratch)
-    elif kind == _ATTEND:
-        run_attend(decode_op(Attend, fields), task, scratch)
-    elif kind == _SAMPLE:
-        run_sample(decode_op(Sample, fields), task, scratch)
-    elif kind == _SCORE:
-        run_score(decode_op(ScoreOp, fields), task)
-    elif kind == _TRIAGE:
-        run_triage(decode_op(Triage, fields))
-    elif kind == _SHORTLIST:
-        run_shortlist(decode_op(Shortlist, fields), task)
-    elif kind == _TOUCH:
-        run_touch(decode_op(Touch, fields), task)
-    elif kind == _ROUND:
-        run_round(decode_op(Round, fields), task)
-    elif kind == _PACK:
-        run_pack(decode_op(Pack, fields), task)
-    elif kind == _PACK_INT4:
-        run_pack_int4(decode_op(PackInt4, fields), task)
-    elif kind == _PICK_COLUMNS:
-        run_pick_columns(decode_op(PickColumns, fields), task)
-    elif kind == _EMBED:
-        run_embed(decode_op(Embed, fields), task, scratch)
-    elif kind == _NORM:
-        run_norm(decode_op(NormOp, fields), task)
-    elif kind == _CURVE:
-        run_curve(decode_op(Curve, fields), task)
-    elif kind == _GATHER:
-        run_gather(decode_op(Gather, fields), task)
-    elif kind == _ROTARY_STORE:
-        run_rotary_store(decode_op(RotaryStore, fields), task)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from headrace.kernels.cpu import target
+from headrace.kernels.cpu import CpuKernels, target
 from headrace.kernels.cpu.codegen import jit
 from support.sources import copy_package, edit_each
 
@@ -52,6 +52,19 @@ def test_the_cache_is_used_until_a_source_or_the_cpu_changes(cache_home, tmp_pat
     monkeypatch.setattr(target, "CPU_NAME", "another")
     assert not was_cached(cache_files())
     assert len(list((cache_home / "headrace").iterdir())) == 3
+
+
+START_WITHOUT_A_COMPILER = """
+from numba.core import compiler
+from headrace.kernels.cpu import CpuKernels
+compiler.compile_extra = None
+CpuKernels(threads=1).close()
+"""
+
+
+def test_a_second_start_loads_the_real_kernels_and_compiles_nothing():
+    CpuKernels(threads=1).close()
+    python("-c", START_WITHOUT_A_COMPILER)
 
 
 def test_an_edit_to_any_kernel_file_names_another_cache(tmp_path, monkeypatch):
@@ -108,11 +121,13 @@ def test_the_kernels_pass_with_4_lanes_and_neither_fma_nor_float16():
 PRINT_MATMUL_ASSEMBLY = """
 import numba
 from headrace.kernels.cpu.ops.matmul import Linear, run_linear
-from headrace.kernels.cpu.codegen.pointers import as_floats, as_longs, decode_op
+from headrace.kernels.cpu.codegen.pointers import as_floats, as_longs, define_dispatch
+
+run_task = define_dispatch({Linear: run_linear})
 
 @numba.njit("void(int64, int64, int64)", error_model="numpy")
 def task(op, index, scratch):
-    run_linear(decode_op(Linear, as_longs(op)), index, as_floats(scratch))
+    run_task(as_longs(op), index, as_floats(scratch))
 
 print(task.inspect_asm(task.signatures[0]))
 """
