@@ -1,11 +1,10 @@
 """A back end in which the reference stands in for some kernels."""
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from torch import Tensor
-
-from headrace.kernels.interface import Activation, AnyWeight, Count, Kernels
+from headrace.kernels.interface import AnyWeight, Kernels, Matrix
 from headrace.kernels.reference import ReferenceKernels
 
 
@@ -22,23 +21,17 @@ class OpenLayouts(Kernels[Any, Any], Protocol):
 
 
 class PatchedKernels:
-    def __init__(self, tuned: OpenLayouts, replaced: Collection[str]) -> None:
+    """`Kernels`, with those named in `kept` from `tuned` and those in `replaced` from the reference."""
+
+    def __init__(self, tuned: OpenLayouts, kept: Collection[str], replaced: Collection[str]) -> None:
         self.name, self.device, self.dtype = tuned.name, tuned.device, tuned.dtype
         self._tuned = tuned
-        self._reference = reference = ReferenceKernels(tuned.device, tuned.dtype)
+        self._reference = ReferenceKernels(tuned.device, tuned.dtype)
         self.pack, self.pack_gated, self.allocate_cache = tuned.pack, tuned.pack_gated, tuned.allocate_cache
-        self.embed = self._embed if "embed" in replaced else tuned.embed
-        self.add_rms_norm = reference.add_rms_norm if "add_rms_norm" in replaced else tuned.add_rms_norm
-        self.add_layer_norm = reference.add_layer_norm if "add_layer_norm" in replaced else tuned.add_layer_norm
-        self.gelu = reference.gelu if "gelu" in replaced else tuned.gelu
-        self.soft_cap = reference.soft_cap if "soft_cap" in replaced else tuned.soft_cap
-        self.linear = self._linear if "linear" in replaced else tuned.linear
-        self.gated_linear = self._gated_linear if "gated_linear" in replaced else tuned.gated_linear
-        self.rotary_store = reference.rotary_store if "rotary_store" in replaced else tuned.rotary_store
-        self.attend = reference.attend if "attend" in replaced else tuned.attend
-        self.gather = reference.gather if "gather" in replaced else tuned.gather
-        self.sample = reference.sample if "sample" in replaced else tuned.sample
-        self.score = reference.score if "score" in replaced else tuned.score
+        for name in kept:
+            setattr(self, name, getattr(tuned, name))
+        for name in replaced:
+            setattr(self, name, self._stand_in(name))
 
     def record(self, forward: Callable[[], None]) -> Callable[[], None]:
         return forward
@@ -46,15 +39,15 @@ class PatchedKernels:
     def progress(self) -> int:
         return self._tuned.progress() + self._reference.progress()
 
-    def _embed(self, rows: Count, token_ids: Tensor, table: Any, scale: float, out: Tensor) -> None:
-        self._reference.embed(rows, token_ids, self._unpacked(table), scale, out)
+    def _stand_in(self, name: str) -> Callable[..., None]:
+        """The reference's kernel, taking the tuned layout wherever the interface declares a `Matrix`."""
+        declared = inspect.signature(getattr(Kernels, name))
+        matrices = [parameter.name for parameter in declared.parameters.values() if parameter.annotation is Matrix]
 
-    def _linear(self, rows: Count, x: Tensor, matrix: Any, out: Tensor) -> None:
-        self._reference.linear(rows, x, self._unpacked(matrix), out)
+        def kernel(*args: Any, **kwargs: Any) -> None:
+            call = declared.bind(self._reference, *args, **kwargs)
+            for matrix in matrices:  # at each call, because keeping the result could double the weights' memory
+                call.arguments[matrix] = self._tuned.unpack(call.arguments[matrix])
+            getattr(ReferenceKernels, name)(*call.args, **call.kwargs)
 
-    def _gated_linear(self, rows: Count, x: Tensor, matrix: Any, activation: Activation, out: Tensor) -> None:
-        self._reference.gated_linear(rows, x, self._unpacked(matrix), activation, out)
-
-    def _unpacked(self, matrix: Any) -> Any:
-        """Done at each call, because keeping the result could double the weights' memory."""
-        return self._tuned.unpack(matrix)
+        return kernel

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from headrace.kernels.interface import AnyWeight, Count, Int4Weight, Int8Weight, Kernels, Weight
 from headrace.kernels.selftest.shapes import LinearShape, Shapes
-from headrace.kernels.selftest.trial import LEAST_PRECISION, Trial
+from headrace.kernels.selftest.trial import ELEMENT_TOLERANCE, LEAST_PRECISION, Trial
 
 # The reference widens a layer to float32, so it gets a large one in slices of so many weights.
 SLICE_WEIGHTS = 1 << 25
@@ -16,6 +16,9 @@ NARROW_OUTPUTS = 64
 NARROW_ROWS = 20
 # A back end may round the inputs of an int8 layer to 16 bits.
 INT8_PRECISION = 5e-4
+# A back end may round int4 scales and weights to the activations' type, which the reference does not. Where one half
+# of a gated layer is large and the other near zero, the first magnifies that error in a product that stays small.
+GATED_INT4_ELEMENT_TOLERANCE = 16
 
 
 def check_embed(trial: Trial, shapes: Shapes) -> None:
@@ -61,6 +64,8 @@ def _check_layer(
     theirs = _expected(trial, shape, parts, x)
     matrix = _packed(trial.kernels, parts)
     precision = INT8_PRECISION if isinstance(parts[0], Int8Weight) else LEAST_PRECISION
+    is_gated_int4 = shape.activation is not None and shape.group_size is not None
+    element_tolerance = GATED_INT4_ELEMENT_TOLERANCE if is_gated_int4 else ELEMENT_TOLERANCE
     together = None
     for count in counts:
         # The last rows, so that each has another place in its tile than it had among all.
@@ -68,7 +73,7 @@ def _check_layer(
         out = trial.blank(count, shape.outputs, out_dtype)
         _multiply(trial.kernels, shape, count, trial.buffer_of(x[-count:]), matrix, out)
         ours = trial.live_rows(out, case)
-        trial.expect_close(ours, theirs[-count:], case, precision)
+        trial.expect_close(ours, theirs[-count:], case, precision, element_tolerance)
         together = ours if together is None else together
         trial.expect_same(ours, together[-count:], f"{case}, against {counts[0]} rows")
 

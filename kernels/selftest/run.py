@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from types import MappingProxyType
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -81,7 +81,7 @@ def _kernels_in_use(shapes: Shapes) -> list[str]:
 
 def _without(failed: list[str], kernels: Kernels[Any, Any], shapes: Shapes) -> Kernels[Any, Any]:
     if isinstance(kernels, OpenLayouts):
-        patched = PatchedKernels(kernels, failed)
+        patched = cast(Kernels[Any, Any], PatchedKernels(kernels, kept=CHECKS.keys() - failed, replaced=failed))
         # The fault may lie in the packing, which a stand-in would inherit.
         if not any(_try_kernel(name, patched, kernels, shapes).fault for name in failed):
             return patched

@@ -6,7 +6,7 @@ and each case draws well inside a share, at a point where ignoring its setting w
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ LOGPROB_TOLERANCE = 1e-4
 
 @dataclass(frozen=True)
 class Case:
+    """One row. Each int or float is its value in the field of `SamplingBatch` with that name."""
+
     name: str
     temperature: float = 0.0
     top_k: int = 0
@@ -35,10 +37,10 @@ class Case:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     history: tuple[int, ...] = ()  # indices into SHARES; the first is the prompt
-    masks_best: bool = False
+    has_mask: int = 0  # the mask forbids the best token
     biases: tuple[float, ...] = ()  # in the order of SHARES
     num_top: int = -1
-    target: int = -1
+    targets: int = -1
 
 
 CASES = (
@@ -51,7 +53,7 @@ CASES = (
     Case("a repetition penalty", repetition_penalty=2, history=(BEST,)),
     Case("a presence penalty", presence_penalty=1, history=(1, BEST)),
     Case("a frequency penalty", frequency_penalty=0.1, history=(1, BEST, BEST)),
-    Case("a mask", masks_best=True, num_top=0),
+    Case("a mask", has_mask=1, num_top=0),
     Case("a bias", biases=(0, -1, 0, 1), num_top=1),
     Case("a bias and a penalty", biases=(0, 0, 0, 0, 2.2), repetition_penalty=2, history=(BEST,)),
     Case("a NaN"),
@@ -92,7 +94,7 @@ def check_score(trial: Trial, shapes: Shapes) -> None:
     most = min(MAX_TOP, vocabulary)
     cases = [
         Case("a chosen token", num_top=most),
-        Case("a target", num_top=0, target=ids[BEST]),
+        Case("a target", num_top=0, targets=ids[BEST]),
         Case("a tie", num_top=len(ids) - 1),
         Case("a row that asks for nothing"),
         Case("a NaN", num_top=1),
@@ -132,9 +134,10 @@ def _vocabulary(trial: Trial, shapes: Shapes) -> tuple[int, list[int]]:
 
 def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch:
     """The last of `ids` is the last of the vocabulary."""
+    dtypes: dict[Any, torch.dtype] = {float: torch.float32, int: torch.int32}
 
-    def floats(name: str) -> Tensor:
-        return torch.tensor([getattr(case, name) for case in cases], dtype=torch.float32, device=trial.kernels.device)
+    def column(name: str, dtype: torch.dtype) -> Tensor:
+        return torch.tensor([getattr(case, name) for case in cases], dtype=dtype, device=trial.kernels.device)
 
     histories = [(*case.history, *[0] * (USUAL_STRIDE - len(case.history))) for case in cases]
     biases = [(*case.biases, *[0] * (USUAL_STRIDE - len(case.biases))) for case in cases]
@@ -142,22 +145,12 @@ def _batch(trial: Trial, cases: Sequence[Case], ids: list[int]) -> SamplingBatch
     masks[:, -1] = (1 << ids[BEST] % 32) - 1
     return SamplingBatch(
         rows=Count(len(cases)),
-        temperature=floats("temperature"),
-        top_k=trial.ints([case.top_k for case in cases]),
-        top_p=floats("top_p"),
-        min_p=floats("min_p"),
-        uniform=floats("uniform"),
-        repetition_penalty=floats("repetition_penalty"),
-        presence_penalty=floats("presence_penalty"),
-        frequency_penalty=floats("frequency_penalty"),
+        **{field.name: column(field.name, dtypes[field.type]) for field in fields(Case) if field.type in dtypes},
         history=trial.ints([[ids[index] for index in history] for history in histories]),
         history_lens=trial.ints([len(case.history) for case in cases]),
         prompt_lens=trial.ints([min(1, len(case.history)) for case in cases]),
         masks=masks,
-        has_mask=trial.ints([int(case.masks_best) for case in cases]),
         bias_ids=trial.ints([[*ids, *[0] * (USUAL_STRIDE - len(ids))]] * len(cases)),
         biases=torch.tensor(biases, dtype=torch.float32, device=trial.kernels.device),
         bias_lens=trial.ints([len(case.biases) for case in cases]),
-        num_top=trial.ints([case.num_top for case in cases]),
-        targets=trial.ints([case.target for case in cases]),
     )

@@ -17,8 +17,8 @@ SPARE_ROWS = 2
 USUAL_STRIDE = 16
 # Float32 sums differ by their order, which costs far more than one rounding.
 LEAST_PRECISION = 2e-5
-# In units of the type's precision. A gated int4 layer that rounds its scales and weights uses up to half of the first.
-ELEMENT_TOLERANCE = 16
+# In units of the type's precision.
+ELEMENT_TOLERANCE = 6
 ROW_TOLERANCE = 2
 
 
@@ -68,12 +68,19 @@ class Trial:
             raise Disagreement(f"it wrote past the live rows for {case}")
         return buffer[:-SPARE_ROWS]
 
-    def expect_close(self, ours: Tensor, theirs: Tensor, case: str, least_precision: float = LEAST_PRECISION) -> None:
+    def expect_close(
+        self,
+        ours: Tensor,
+        theirs: Tensor,
+        case: str,
+        least_precision: float = LEAST_PRECISION,
+        element_tolerance: float = ELEMENT_TOLERANCE,
+    ) -> None:
         """One bound finds a single wrong element, and a tighter one a row that is slightly wrong throughout."""
         precision = max(torch.finfo(self.kernels.dtype).eps, least_precision)
         theirs = theirs.float()
         distance, size = ours.float() - theirs, _root_mean_square(theirs).clamp(min=1e-6)
-        by_element = (distance.abs() / (theirs.abs() + size)).max() / ELEMENT_TOLERANCE
+        by_element = (distance.abs() / (theirs.abs() + size)).max() / element_tolerance
         by_row = (_root_mean_square(distance) / size).max() / ROW_TOLERANCE
         error = float(torch.maximum(by_element, by_row)) / precision
         if not math.isfinite(error):

@@ -9,10 +9,12 @@ import torch
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cpu import CpuKernels
-from headrace.kernels.interface import Count, Int8Weight, Weight
-from headrace.kernels.reference import ReferenceKernels
+from headrace.kernels.interface import Count, Int8Weight, Kernels, Weight
+from headrace.kernels.reference import ReferenceKernels, dequantize
 from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes, checked
+from headrace.kernels.selftest.fallback import PatchedKernels
 from headrace.kernels.selftest.run import CHECKS
+from headrace.kernels.selftest.trial import Trial
 from support import kernel_cases as cases
 from support.checkpoints import write_tiny_llama
 
@@ -175,6 +177,11 @@ DEFECTS = {
 }
 
 
+def test_every_kernel_of_the_interface_has_a_check():
+    methods = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
+    assert methods - {"pack", "pack_gated", "allocate_cache", "record", "progress"} == set(CHECKS)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_sound_back_end_is_kept(dtype):
     kernels = RowByRow(dtype)
@@ -185,7 +192,7 @@ def test_a_sound_back_end_is_kept(dtype):
 
 
 def test_the_cpu_back_end_passes(cpu, tmp_path):
-    for shapes in (DENSE, shapes_of(decoder_spec(write_tiny_llama(tmp_path, attention_bias=True)))):
+    for shapes in (DENSE, SHAPES, shapes_of(decoder_spec(write_tiny_llama(tmp_path, attention_bias=True)))):
         usable, found = check(cpu, shapes)
         assert usable is cpu
         assert (found.warnings, found.is_deterministic) == ((), True)
@@ -202,10 +209,63 @@ def test_a_broken_kernel_alone_is_replaced(name, defect):
     assert [other for other in CHECKS if getattr(usable, other) != getattr(kernels, other)] == [name]
 
 
+class Boxed(RowByRow):
+    """Its matrices are of no use to the reference until they are unpacked."""
+
+    def pack(self, weight):
+        return [self.reference.pack(weight)]
+
+    def pack_gated(self, gate, up):
+        return [self.reference.pack_gated(gate, up)]
+
+    def unpack(self, matrix):
+        return matrix[0]
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_every_stand_in_works_on_the_back_ends_own_layouts(name):
+    tuned = Boxed()
+    CHECKS[name](Trial(PatchedKernels(tuned, kept=(), replaced=CHECKS), tuned), SHAPES)
+
+
 def test_the_stand_in_computes_from_the_back_ends_own_matrix():
     usable, _ = check(broken("linear", raising(ValueError("no"))))
     x, weight = cases.noise(3, 16), cases.random_weight(5, 16, bias=True)
     assert torch.equal(cases.run_linear(usable, x, weight), cases.run_linear(RowByRow().reference, x, weight))
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "passes"),
+    [
+        ("linear", LinearShape(127, 64), False),
+        ("linear", LinearShape(127, 64, group_size=32), False),
+        ("gated_linear", LinearShape(127, 64, activation="silu"), False),
+        ("gated_linear", LinearShape(127, 64, activation="silu", group_size=32), True),
+    ],
+)
+def test_only_a_gated_int4_layer_may_have_an_element_ten_roundings_off(name, layer, passes):
+    def spoil(rows, out):
+        if out.shape[1] == layer.outputs:
+            row = out[rows.value - 1]
+            row[row.abs().argmin()] += 10 * torch.finfo(torch.float16).eps * row.float().square().mean().sqrt()
+
+    _, found = check(broken(name, afterwards(spoil)), replace(DENSE, linears=(layer,)))
+    assert [result.name for result in found.results if result.fault] == ([] if passes else [name])
+
+
+@pytest.mark.full
+def test_a_gated_int4_layer_of_full_size_may_round_its_scales_and_weights():
+    """As Triton does in bfloat16. Among so many outputs, the worst is nearly seven roundings off."""
+
+    def with_rounded_weights(_, rows, x, matrix, activation, out):
+        rounded = Weight(dequantize(replace(matrix, scales=matrix.scales.bfloat16())).bfloat16())
+        kernels.reference.gated_linear(rows, x, rounded, activation, out)
+
+    kernels = broken("gated_linear", with_rounded_weights, RowByRow(torch.bfloat16))
+    trial = Trial(kernels, kernels)
+    trial.is_full_size, trial.row_thresholds = True, (1024,)
+    CHECKS["gated_linear"](trial, replace(DENSE, linears=(LinearShape(14336, 128, False, "silu", group_size=128),)))
+    assert 0 < trial.error <= 1
 
 
 def test_a_compilers_reason_is_in_the_warning():
