@@ -222,7 +222,8 @@ class Kernels(Protocol[Matrix, Cache]):
     def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Cache, out: Tensor) -> None:
         """Causal attention of the queries to the cache, into [tokens, heads * head_dim].
 
-        A sequence may read blocks that another sequence of the same batch has just stored.
+        A sequence may read blocks that another sequence of the same batch has just stored. A block that lies wholly
+        behind the window of its first new token has no effect: that entry may name any block, even one that holds NaN.
         """
 
     def gather(self, rows: Count, indices: Tensor, x: Tensor, out: Tensor) -> None:
