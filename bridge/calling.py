@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 Prompt = str | list[int]
 Messages = list[dict[str, Any]]
+# /v1/generate replies with it, and a resume sends it back. Not a field, which an earlier release would refuse.
+CREATED_HEADER = "X-Request-Created"
 
 
 def build_request(prompt: Prompt | Messages, sampling: dict[str, Any]) -> Request:

@@ -27,7 +27,6 @@ class Ticket:
     deliver: Deliver
     admission: Admission = Admission.LIMITED
     cancelled: CancelReason | None = None  # set from any thread; it also reaches a ticket that is still in the inbox
-    submitted: float | None = None  # by its caller's clock, where that is not the request's `created`
 
     def __post_init__(self) -> None:
         if self.admission is Admission.LIMITED and self.is_resumed:

@@ -90,6 +90,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     fills_context: bool = False  # without `max_tokens`, the model's default limit does not apply either
     task: Task = "generate"
     trace_id: str = ""  # of the HTTP request behind it; for logs only, since a caller may choose it
+    first_created: float | None = None  # where `created` is a later attempt's; over Redis it travels as `created`
 
     @classmethod
     def build(cls, /, *, prompt: object = "", messages: object = None, **options: object) -> Self:
@@ -122,6 +123,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(
             request, task=task, sampling=msgspec.structs.replace(request.sampling, max_tokens=0)
         )
+
+    @property
+    def asked_at(self) -> float:
+        """The time that a chat template sees. It is a caller's word, so it decides neither order nor deadline."""
+        return self.first_created or self.created
 
     @property
     def deadline(self) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 import msgspec
 
+from headrace.bridge.calling import CREATED_HEADER
 from headrace.bridge.errors import EngineUnreachable, HeadraceError, InvalidRequest, RequestTimeout
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Chunk, ToolCallDelta
@@ -147,6 +148,7 @@ class Generation(ChunkStream):
         self._timeout_s = request.timeout
         self._began = time.monotonic()
         self._generated: list[int] = []
+        self._headers: dict[str, str] = {}
         self._num_cached_tokens: int | None = None
 
     def attempt(self) -> dict[str, Any]:
@@ -155,7 +157,12 @@ class Generation(ChunkStream):
             fields["timeout"] = left_s
             silence_s = min(self._endpoint.timeout, left_s + GRACE_S)
             arguments["timeout"] = httpx.Timeout(silence_s, connect=min(silence_s, CONNECT_TIMEOUT_S))
-        return arguments | {"content": msgspec.json.encode(fields)}
+        return arguments | {"content": msgspec.json.encode(fields), "headers": self._headers}
+
+    def begin(self, response: httpx.Response) -> bool:
+        if created := response.headers.get(CREATED_HEADER):
+            self._headers = {CREATED_HEADER: created}
+        return super().begin(response)
 
     def _adopt(self, chunk: Chunk, envelope: Envelope) -> Chunk:
         self._generated += chunk.token_ids

@@ -21,6 +21,7 @@ import redis
 from headrace.bridge.errors import EngineUnreachable, HeadraceError
 from headrace.bridge.inbox import Ticket, engine_stopped, too_many_waiting
 from headrace.bridge.messages import Event, is_last
+from headrace.bridge.redis.records import encode_live_request
 from headrace.bridge.redis.registry import ConsumerRegistry
 from headrace.bridge.redis.server import BLOCK_MS, Scripts, explain
 from headrace.bridge.resumable import Resumable, fail_each, fail_overdue
@@ -177,7 +178,7 @@ class RedisLink:
 
     def _send(self, call: Resumable) -> None:
         name = f"{self._caller}.{next(self._numbers)}"
-        request = msgspec.msgpack.encode(msgspec.structs.replace(call.request(), id=name, timeout=None))
+        request = encode_live_request(msgspec.structs.replace(call.request(), id=name, timeout=None))
         limit = 0 if call.is_accepted else self._settings.max_waiting
         try:
             entry = self._scripts.run("live_submit", name, request, limit, int(call.ticket.request.is_background))

@@ -19,6 +19,11 @@ READ_FIELDS = (
 )
 
 
+def encode_live_request(request: Request) -> bytes:
+    """Consumers order requests by their own clocks, which leaves `created` free to say when it was first asked."""
+    return msgspec.msgpack.encode(msgspec.structs.replace(request, created=request.asked_at, first_created=None))
+
+
 def encode_job_request(request: Request, is_seeded: bool) -> bytes:
     """The same call gives the same bytes, which an idempotency key relies on; so a drawn seed is left out."""
     refuse_scheduling(request)

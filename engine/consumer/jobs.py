@@ -77,7 +77,7 @@ class JobWork:
             return
         found = await self._scripts.run("job_claim", self._name, room, self._ttl_ms, secrets.token_hex(8))
         self.may_find_work, claimed = found
-        for name, delivery, stored, seed, tokens, trace_id in claimed:
+        for name, delivery, created_ms, stored, seed, tokens, trace_id in claimed:
             job_id = name.decode()
             self.drop(job_id)
             claim = self.claims[job_id] = ClaimedJob(delivery)
@@ -89,8 +89,9 @@ class JobWork:
             # With `generated` set, the limits for live requests do not refuse it.
             generated = [int(token) for token in (tokens or b"").split()]
             trace_id = (trace_id or b"").decode(errors="replace")
+            asked_at = created_ms / 1000
             request = msgspec.structs.replace(
-                request, id=job_id, generated=generated, is_background=True, trace_id=trace_id
+                request, id=job_id, generated=generated, is_background=True, trace_id=trace_id, first_created=asked_at
             )
             claim.ticket = Ticket(request, self._deliver)
             await self._engine.inbox.put_when_free(claim.ticket)

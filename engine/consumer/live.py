@@ -9,6 +9,7 @@ import msgspec
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
 from headrace.bridge.inbox import Admission, CancelReason, Ticket, too_many_tokens, too_many_waiting
 from headrace.bridge.messages import Accepted, Event, Failed, Output, Request, is_last
+from headrace.bridge.redis.records import encode_live_request
 from headrace.bridge.redis.server import Scripts
 from headrace.bridge.settings import Settings
 from headrace.engine.core import Engine
@@ -55,10 +56,9 @@ class LiveWork:
                 self._deliver(Failed(attempt, ErrorRecord.of(InvalidRequest(f"the engine cannot read it: {error}"))))
                 continue
             # The caller's clock may differ, and must not buy it a better place.
-            submitted, request = request.created, msgspec.structs.replace(request, created=time.time())
+            request = msgspec.structs.replace(request, created=time.time(), first_created=request.created)
             admission = Admission.EXEMPT if may_start else Admission.CHECK_ONLY
             ticket = self.tickets[attempt] = Ticket(request, self._deliver, admission)
-            ticket.submitted = submitted
             (self._unstarted if may_start else self._checking).add(attempt)
             await self._engine.inbox.put_when_free(ticket)
 
@@ -107,7 +107,7 @@ class LiveWork:
         request = msgspec.structs.replace(ticket.request, generated=generated, awaits_admission=False)
         order = order_of(request.created, request.priority, num_tokens)
         limits = (0, 0) if ticket.is_resumed else (settings.max_waiting, settings.max_waiting_tokens)
-        encoded, notice = msgspec.msgpack.encode(request), msgspec.msgpack.encode([accepted])
+        encoded, notice = encode_live_request(request), msgspec.msgpack.encode([accepted])
         self.drop(attempt)
         refusal = await self._scripts.run(
             "live_line_up", attempt, encoded, order, num_tokens, *limits, notice, int(request.is_background)

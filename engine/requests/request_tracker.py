@@ -172,4 +172,4 @@ class RequestTracker:
 
 
 def _age_s(ticket: Ticket) -> float:
-    return max(0.0, time.time() - (ticket.submitted or ticket.request.created))
+    return max(0.0, time.time() - ticket.request.asked_at)

@@ -40,8 +40,12 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         *,
         add_generation_prompt: bool = True,
+        now: float = 0.0,
     ) -> str:
-        """The conversation as text, by default ending where the assistant's next turn begins."""
+        """The conversation as text, by default ending where the assistant's next turn begins.
+
+        `now` stands in for the clock, so that a chat that is resumed after midnight gets the same prompt.
+        """
         for name in variables or ():
             if name in RESERVED_NAMES or name in self._special_tokens or name in ("raise_exception", "strftime_now"):
                 raise InvalidRequest(f"chat_template_kwargs: {name!r} cannot be set here", param="chat_template_kwargs")
@@ -49,6 +53,7 @@ class ChatTemplate:
             raise InvalidRequest(f"messages: {self._defect}; send a plain prompt instead", param="messages")
         try:
             given = {"documents": None, **(variables or {}), **self._special_tokens}
+            given["strftime_now"] = lambda format: datetime.fromtimestamp(now).strftime(format)
             return self._template.render(
                 given, messages=messages, tools=tools, add_generation_prompt=add_generation_prompt
             )
@@ -72,7 +77,7 @@ def _sandbox() -> jinja2.Environment:
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda format: datetime.now().strftime(format))
+    sandbox.globals["raise_exception"] = _refuse
     return sandbox
 
 

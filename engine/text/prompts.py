@@ -64,7 +64,7 @@ class PromptEncoder:
         add_special_tokens = request.sampling.add_special_tokens
         limit = max(self.context, MAX_LOOKUP_TOKENS) if is_lookup else self.context
         if request.messages is not None:
-            prompt = self._read_chat(normalize_messages(request.messages), request.sampling, limit)
+            prompt = self._read_chat(normalize_messages(request.messages), request.sampling, limit, request.asked_at)
         elif isinstance(text := request.prompt, str):
             self._refuse_huge(text, param, limit)
             token_ids = self._tokenize(text, add_special_tokens=add_special_tokens is not False)
@@ -80,7 +80,7 @@ class PromptEncoder:
         texts: list[str] = self.tokenizer.decode_batch([token_ids], skip_special_tokens=False)
         return texts[0]
 
-    def _read_chat(self, messages: list[Message], sampling: Sampling, limit: int) -> Prompt:
+    def _read_chat(self, messages: list[Message], sampling: Sampling, limit: int, asked_at: float) -> Prompt:
         is_continued, last = sampling.continue_final_message, messages[-1]
         if is_continued and (last["role"] == "tool" or "tool_calls" in last):
             raise _not_continuable("the final message is a tool call or result")
@@ -96,7 +96,7 @@ class PromptEncoder:
         variables = sampling.chat_template_kwargs
         if effort := sampling.reasoning_effort:
             variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
-        text = self._template.render(messages, tools, variables, add_generation_prompt=opens_turn)
+        text = self._template.render(messages, tools, variables, add_generation_prompt=opens_turn, now=asked_at)
         if is_continued:
             text, cut, rest = text.rpartition(CUT.rstrip())
             if not cut:

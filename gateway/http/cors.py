@@ -4,9 +4,11 @@ import re
 
 from flask import Response, request
 
+from headrace.bridge.calling import CREATED_HEADER
 from headrace.gateway.calls.trace import ID_HEADER
 
 PREFLIGHT_MAX_AGE_S = 600
+_EXPOSED = f"{ID_HEADER}, {CREATED_HEADER}, Retry-After, WWW-Authenticate, Content-Disposition"
 _HEADER_NAMES = re.compile(r"[\w, .-]{1,2048}", re.ASCII)
 
 
@@ -20,7 +22,7 @@ def allow_origins(response: Response, origins: tuple[str, ...]) -> None:
     headers = response.headers
     headers["Access-Control-Allow-Origin"] = "*" if "*" in origins else origin
     if request.method != "OPTIONS":
-        headers["Access-Control-Expose-Headers"] = f"{ID_HEADER}, Retry-After, WWW-Authenticate, Content-Disposition"
+        headers["Access-Control-Expose-Headers"] = _EXPOSED
         return
     headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
     headers["Access-Control-Max-Age"] = str(PREFLIGHT_MAX_AGE_S)

@@ -9,6 +9,7 @@ import threading
 import time
 from email.utils import formatdate
 
+import httpx
 import pydantic
 import pytest
 from werkzeug import Response
@@ -101,6 +102,37 @@ def test_progress_refills_the_retries_and_nothing_is_repeated(serve, chat):
     url, transport = serve(steps, proxy=cutting(290))
     assert chat(url, {"max_retries": 1}) == expected
     assert len(transport.requests) > 3 and len({sent.sampling.seed for sent in transport.requests}) == 1
+
+
+def test_a_resume_keeps_the_time_of_its_first_attempt_for_the_template_alone(serve, chat):
+    url, transport = serve([f"word {number} " for number in range(12)], proxy=cutting(290))
+    chat(url, timeout=600)
+    first, *resumes = transport.requests
+    assert len(resumes) > 1 and {sent.asked_at for sent in resumes} == {first.created}
+    assert all(sent.created > first.created for sent in resumes)
+
+
+@pytest.mark.parametrize("older", ["client", "server"])
+def test_a_resume_works_with_a_release_that_knows_no_time(serve, chat, older):
+    def proxy(app, environ, start_response):
+        def start(status, headers):
+            return start_response(status, [pair for pair in headers if pair[0] != "X-Request-Created"])
+
+        environ.pop("HTTP_X_REQUEST_CREATED", None)
+        return cutting(290)(app, environ, start if older == "server" else start_response)
+
+    steps = [f"word {number} " for number in range(12)]
+    url, transport = serve(steps, proxy=proxy)
+    assert chat(url).text == "".join(steps)
+    assert len(transport.requests) > 1 and all(sent.asked_at == sent.created for sent in transport.requests)
+
+
+@pytest.mark.parametrize("created", ["yesterday", "", "nan", "inf", "-1", "1e30"])
+def test_a_resume_with_an_impossible_time_is_refused_by_name(serve, created):
+    url, transport = serve("Paris")
+    body, headers = {"prompt": "Hi", "generated": [5]}, {"X-Request-Created": created}
+    refused = httpx.post(f"{url}/v1/generate", json=body, headers=headers, trust_env=False)
+    assert (refused.status_code, refused.json()["error"]["param"], transport.requests) == (400, "X-Request-Created", [])
 
 
 def test_a_call_fails_once_its_retries_are_spent(serve, chat):

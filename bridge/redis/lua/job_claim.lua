@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- ARGV: consumer, how many, how long results are kept in ms, a random number.
--- Returns {id, delivery, request, seed, tokens, request id} for each job: first those of dead consumers, then new ones.
+-- Returns {id, delivery, created in ms, request, seed, tokens, request id} for each job, those of dead consumers first.
 local consumer, room, claimed = ARGV[1], tonumber(ARGV[2]), {}
 local MOST_FRUITLESS_DELIVERIES = 5
 if not is_alive(consumer) then return redis.error_reply('EXPIRED this consumer was silent for too long') end
@@ -32,7 +32,9 @@ local function claim(entry, fields)
   redis.call('HSETNX', key, 'seed', tonumber(string.sub(redis.sha1hex(ARGV[4] .. id), 1, 11), 16))
   redis.call('HSET', key, 'status', 'running', 'owner', consumer)
   local delivery = redis.call('HINCRBY', key, 'delivery', 1)
-  table.insert(claimed, {id, delivery, unpack(redis.call('HMGET', key, 'request', 'seed', 'tokens', 'request_id'))})
+  local created_ms = tonumber(redis.call('HGET', key, 'created_ms')) or now_ms
+  local stored = redis.call('HMGET', key, 'request', 'seed', 'tokens', 'request_id')
+  table.insert(claimed, {id, delivery, created_ms, unpack(stored)})
 end
 
 local summary = redis.pcall('XPENDING', jobs, GROUP)

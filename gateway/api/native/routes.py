@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 
 from flask import Blueprint, Response, request
 
+from headrace.bridge.calling import CREATED_HEADER
 from headrace.bridge.messages import EngineStatus, Event, Output, Request
 from headrace.bridge.transport import Cancel, Deliver, Transport
-from headrace.gateway.api.native.schemas import GenerateBody, chunk_fields, native_events
+from headrace.gateway.api.native.schemas import GenerateBody, UnixTime, chunk_fields, native_events
 from headrace.gateway.calls.call import Stream
 from headrace.gateway.calls.disconnects import ClientWatch
 from headrace.gateway.calls.served_models import ServedModel, choose_model
@@ -18,13 +19,18 @@ from headrace.gateway.http.sse import event, sse_response
 
 def add_native_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]], checks: ServerChecks) -> None:
     @blueprint.post("/v1/generate")
-    @described("Stream an answer with its token ids, or go on with one", GenerateBody, replies=(EVENTS,))
+    @described(
+        "Stream token ids, or go on with an answer", GenerateBody, headers={CREATED_HEADER: UnixTime}, replies=(EVENTS,)
+    )
     def generate() -> Response:
         checks.check_worker_class(request.environ)
         body = GenerateBody.parse(read_json_object(served()[0].settings.max_body_bytes))
         transport = _CacheCount(choose_model(served(), body.model).transport)
-        stream = Stream(transport, body.to_request(), ClientWatch.current())
-        return sse_response(_events(stream, transport), stream)
+        asked = body.to_request(request.headers.get(CREATED_HEADER))
+        stream = Stream(transport, asked, ClientWatch.current())
+        response = sse_response(_events(stream, transport), stream)
+        response.headers[CREATED_HEADER] = str(asked.asked_at)
+        return response
 
 
 class _CacheCount:

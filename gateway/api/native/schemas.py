@@ -5,12 +5,16 @@ from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
+from headrace.bridge.calling import CREATED_HEADER
 from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.messages import Int32, Request, Sampling
 from headrace.bridge.results import Chunk
 from headrace.gateway.http.body import convert_fields
 from headrace.gateway.http.sse import event
+
+UnixTime = Annotated[float, Meta(gt=0, lt=2**33)]
 
 
 class NativeBody(Sampling, frozen=True, kw_only=True):
@@ -30,16 +34,21 @@ class NativeBody(Sampling, frozen=True, kw_only=True):
         return Request.build(prompt=self.prompt, messages=self.messages, **sampling, **options)
 
 
+class _ResumeHeaders(msgspec.Struct):
+    created: UnixTime | None = msgspec.field(name=CREATED_HEADER)
+
+
 class GenerateBody(NativeBody, frozen=True, kw_only=True):
     priority: int = 0
     timeout: float | None = None
     generated: tuple[Int32, ...] = ()  # the token ids that an earlier call received
 
-    def to_request(self) -> Request:
+    def to_request(self, created_header: str | None) -> Request:
         request = self._build(priority=self.priority, timeout=self.timeout)
         if not self.generated:
             return request
-        return msgspec.structs.replace(request, generated=list(self.generated), awaits_admission=True)
+        began = convert_fields({CREATED_HEADER: created_header}, _ResumeHeaders, strict=False).created
+        return replace(request, generated=list(self.generated), awaits_admission=True, first_created=began)
 
 
 class EnqueueBody(NativeBody, frozen=True, kw_only=True):

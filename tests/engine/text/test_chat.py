@@ -1,10 +1,15 @@
+from datetime import datetime
+
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.messages import Request
 from headrace.engine.text.chat import ChatTemplate
 from support.checkpoints import CHAT_TEMPLATE
+from support.scripted_model import QUESTION, Model
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 MESSAGES = [
@@ -55,3 +60,10 @@ def test_a_failing_template_refuses_the_request_with_its_reason(source, reason):
     with pytest.raises(InvalidRequest, match=reason) as caught:
         template.render(MESSAGES)
     assert caught.value.param == "messages"
+
+
+def test_a_template_sees_the_time_at_which_the_chat_was_first_asked(byte_fallback):
+    encoder = Model(byte_fallback, "{{ strftime_now('%d %b %Y %H:%M') }}").input_processor.encoder
+    request, before_midnight = Request.build(messages=QUESTION), datetime(2024, 12, 31, 23, 59).timestamp()
+    for field in ("created", "first_created"):
+        assert encoder.read(replace(request, **{field: before_midnight})).text == "31 Dec 2024 23:59"

@@ -122,6 +122,7 @@ def test_cors_covers_preflights_streams_and_errors():
         assert response.headers.getlist("Access-Control-Allow-Origin") == [ORIGIN["Origin"]]
         assert "Origin" in response.vary and not response.access_control_allow_credentials
     assert all("X-Request-Id" in response.access_control_expose_headers for response in responses)
+    assert all("X-Request-Created" in response.access_control_expose_headers for response in responses)
 
 
 @pytest.mark.parametrize(
