@@ -226,6 +226,10 @@ def num_prompt_tokens(stream: Stream) -> int:
     return accepted.num_prompt_tokens if accepted else 0
 
 
+def num_cached_tokens(stream: Stream) -> int:
+    return stream._call._mailbox.transcript.num_cached_tokens
+
+
 def has_queued_chunks(chunks: object) -> bool:
     if isinstance(chunks, CallGroup):
         return bool(chunks._ready)

@@ -14,8 +14,8 @@ class Transcript:
         self.finish_reason: FinishReason | None = None
         # A stored exception would tie its traceback's frames into a cycle, so each raise builds a new one.
         self.error: ErrorRecord | None = None
+        self.num_cached_tokens = 0
         self._outputs: list[Output] = []
-        self._num_cached_tokens = 0
         self._num_generated_tokens = num_resumed_tokens
 
     @property
@@ -27,7 +27,7 @@ class Transcript:
             self._outputs.append(event)
             self.has_content = self.has_content or event.has_content
             self._num_generated_tokens += len(event.token_ids)
-            self._num_cached_tokens = event.num_cached_tokens or self._num_cached_tokens
+            self.num_cached_tokens = event.num_cached_tokens or self.num_cached_tokens
             self.finish_reason = event.finish_reason
         elif isinstance(event, Accepted):
             self.accepted = event
@@ -56,4 +56,4 @@ class Transcript:
 
     def _usage(self, last: Output) -> Usage:
         num_prompt_tokens = self.accepted.num_prompt_tokens if self.accepted else 0
-        return Usage(num_prompt_tokens, self._num_generated_tokens, self._num_cached_tokens, last.num_reasoning_tokens)
+        return Usage(num_prompt_tokens, self._num_generated_tokens, self.num_cached_tokens, last.num_reasoning_tokens)

@@ -12,6 +12,7 @@ from email.utils import formatdate
 import httpx
 import pydantic
 import pytest
+from msgspec.structs import replace
 from werkzeug import Response
 
 from headrace import (
@@ -32,6 +33,7 @@ from headrace import (
     Unauthorized,
     Unavailable,
 )
+from headrace.bridge.messages import Output
 from headrace.client import retries
 from support.servers import wait_until
 
@@ -308,3 +310,16 @@ def test_map_waits_for_an_engine_that_it_fills_itself(serve):
         wait_until(lambda: len(transport.requests) == 10)
     with pytest.raises(Overloaded):
         list(Client(serve(busy())[0]).map(["a", "b"]))
+
+
+def test_a_resume_reports_what_its_first_attempt_found_cached(serve, chat):
+    url, transport = serve([f"word {number} " for number in range(12)], proxy=cutting(290))
+    submit = transport.submit
+
+    def submit_cached(request, deliver):
+        count = 32 if request.generated else 16
+        return submit(request, lambda it: deliver(replace(it, num_cached_tokens=count) if type(it) is Output else it))
+
+    transport.submit = submit_cached
+    assert chat(url).usage.cached_tokens == 16
+    assert len(transport.requests) > 1
