@@ -1,69 +1,56 @@
 """Splits a text file into lines, however it was saved, holding one line at a time."""
 
 import codecs
-import itertools
-import re
+import io
+import json
 import sys
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from headrace.bridge.errors import InvalidRequest, RequestTooLarge
 
-# UTF-32 comes first, because its little-endian mark begins like UTF-16's.
-_WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_PADDING = " \t\f\v\xa0\u200b\ufeff\x1a"  # with the marks of joined files, and DOS's end of file
+_PADDING = " \t\n\f\v\xa0\u200b\ufeff\x1a"  # with the marks of joined files, and DOS's end of file
+_BAD_BYTES = "\udc00"  # No valid text holds a lone surrogate. "surrogateescape" would raise on UTF-16.
+
+codecs.register_error("headrace.mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+
+
+class _ChunkFile(io.RawIOBase):
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._unread = bytearray()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        """Reads short only at the end, so that one `peek` shows the encoding."""
+        while len(self._unread) < len(buffer) and (chunk := next(self._chunks, None)):
+            self._unread += chunk
+        size = min(len(buffer), len(self._unread))
+        buffer[:size] = self._unread[:size]
+        del self._unread[:size]
+        return size
 
 
 def read_lines(
     chunks: Iterable[bytes], max_bytes: int, max_blank: int = sys.maxsize
 ) -> Iterator[tuple[int, bytes | InvalidRequest]]:
     """Each line that is not blank, as UTF-8 or as what is wrong with it, numbered as in an editor."""
-    chunks, head = iter(chunks), b""
-    while len(head) < 4 and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    encoding = _encoding_of(head)
-    max_stored = max_bytes * len("\n".encode(encoding))
+    stored = io.BufferedReader(_ChunkFile(chunks))
+    file = io.TextIOWrapper(stored, json.detect_encoding(stored.peek()), "headrace.mark")
     num_blank = 0
-    for number, stored in enumerate(_split(itertools.chain([head], chunks), encoding, max_stored + 1), 1):
-        try:
-            line = None if len(stored) > max_stored else codecs.decode(stored, encoding).strip(_PADDING).encode()
-        except UnicodeDecodeError as error:
-            yield number, InvalidRequest(f"byte {error.start + 1} is not valid {encoding.upper()}; save it as UTF-8")
-            continue
-        if line is None or len(line) > max_bytes:
+    for number, text in enumerate(iter(lambda: file.readline(max_bytes + 1), ""), 1):
+        line = text.strip(_PADDING).encode(errors="replace")
+        if len(line) > max_bytes or len(text.removesuffix("\n")) > max_bytes:
             yield number, RequestTooLarge(f"the line is longer than the limit of {max_bytes} bytes (max_body_bytes)")
+            while text and not text.endswith("\n"):
+                text = file.readline(io.DEFAULT_BUFFER_SIZE)
+        elif column := text.find(_BAD_BYTES) + 1:
+            encoding = file.encoding.removesuffix("-sig").upper()
+            yield number, InvalidRequest(f"character {column} is not valid {encoding}; save it as UTF-8")
         elif line:
             yield number, line
         elif (num_blank := num_blank + 1) > max_blank:
             yield number, RequestTooLarge(f"the file has more than {max_blank} blank lines")
             return
-
-
-def _encoding_of(head: bytes) -> str:
-    """JSON begins with ASCII, so the zero bytes around that show a wide encoding that has no mark."""
-    for encoding in _WIDE_ENCODINGS:
-        if re.match("[\ufeff\t-~]", head[:4].decode(encoding, "replace")):
-            return encoding
-    return "utf-8"
-
-
-def _split(chunks: Iterable[bytes], encoding: str, keep_bytes: int) -> Iterator[bytearray]:
-    """Lines end in LF, CRLF or CR. Only the first `keep_bytes` of each are kept."""
-    feed, carriage_return = "\n".encode(encoding), "\r".encode(encoding)
-    width, breaks = len(feed), re.compile(b"%b|%b" % (feed, carriage_return))
-    line, odd_bytes, last_break = bytearray(), b"", b""
-    for chunk in chunks:
-        data = odd_bytes + chunk
-        end = len(data) - len(data) % width
-        start = position = 0
-        while found := breaks.search(data, position, end):
-            if found.start() % width:  # parts of two characters
-                position = found.start() + 1
-                continue
-            line += data[start : found.start()][: keep_bytes - len(line)]
-            if line or (last_break, found[0]) != (carriage_return, feed):
-                yield line
-            line, last_break = bytearray(), found[0]
-            start = position = found.end()
-        line += data[start:end][: keep_bytes - len(line)]
-        odd_bytes = data[end:]
-    yield line + odd_bytes

@@ -1,6 +1,8 @@
 """The reader of batch files, and the routes' answer without Redis."""
 
+import itertools
 import json
+import tracemalloc
 
 import pytest
 
@@ -55,6 +57,36 @@ def test_a_bad_line_is_named_and_spoils_no_other(bad, complaint):
 def test_a_wide_file_that_is_cut_in_a_character_loses_only_that_line():
     first, second = read(f"{line('a')}\n{line('b')}".encode("utf-16")[:-1])
     assert (first.custom_id, second.line) == ("a", 2) and "UTF-16" in second.message
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("half", ["\ud800", "\udc00"])
+def test_half_a_character_at_a_lines_end_loses_only_that_line(encoding, half):
+    data = f"{line('a')}\nabc{half}\n{line('c')}".encode(encoding, "surrogatepass")
+    first, second, third = read(data, 3)
+    assert (first.custom_id, third.custom_id, third.number) == ("a", "c", 3)
+    assert second.message == f"character 4 is not valid {encoding.upper()}; save it as UTF-8"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_the_limit_is_on_a_lines_bytes_in_utf_8(encoding, newline):
+    room = 300 - len(line("a", ""))
+    lines = [line("a", "x" * room), line("b", "x" * (room + 1)), line("c", "é" + "x" * (room - 1)), line("d")]
+    first, second, third, fourth = read(newline.join(lines).encode(encoding))
+    assert (first.custom_id, fourth.custom_id, fourth.number) == ("a", "d", 4)
+    assert (second.code, third.code) == ("request_too_large", "request_too_large")
+
+
+def test_a_line_of_any_length_is_passed_over_in_little_memory():
+    chunks = itertools.chain(itertools.repeat(b"x" * (1 << 16), 512), [b"", b"\n" + line("b").encode()])
+    tracemalloc.start()
+    try:
+        first, second = read_batch(chunks, 300)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (first.code, second.number) == ("request_too_large", 2) and peak_bytes < 4 << 20
 
 
 @pytest.mark.parametrize("route", ["POST files", "GET files", "GET files/x/content", "POST batches", "GET batches/x"])
