@@ -20,12 +20,12 @@ class AsyncDriver:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.sockets = OpenSockets()
-        self._http = httpx.AsyncClient(**endpoint.http_options())
+        self._http = httpx.AsyncClient(**endpoint.http_options())  # no pool: a connection serves only one loop
 
     async def items(
         self, exchange: Exchange[Item], call_socket: AsyncCallSocket | None = None
     ) -> AsyncGenerator[Item | None, None]:
-        """`None` says that the server has accepted an attempt. They end early only if `line` is cut."""
+        """`None` says that the server has accepted an attempt. They end early only if `call_socket` is cut."""
         call_socket = call_socket or CallSocket(asyncio.Event())
         with self.sockets.holding(call_socket):
             while not call_socket.was_cut.is_set():

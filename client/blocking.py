@@ -82,7 +82,7 @@ class Client:
     def enqueue(self, prompt: Prompt | Messages, *, idempotency_key: str | None = None, **sampling: Any) -> "RemoteJob":
         """Store a request in the server's Redis, where it stays until it is answered."""
         body = self._endpoint.job_body(prompt, sampling, idempotency_key)
-        (state,) = self._driver.collect(JobCall(self._endpoint, "POST", "/v1/enqueue", body))
+        (state,) = self._driver.collect(JobCall(self._endpoint, "POST", "/v1/enqueue", body, is_pooled=True))
         return RemoteJob(self._driver, state.id, sampling.get("response_format"))
 
     def job(self, job_id: str, *, response_format: type | None = None) -> "RemoteJob":
@@ -172,7 +172,8 @@ class RemoteJob:
         self._call("POST", "/retry")
 
     def _call(self, method: str, action: str = "") -> JobState:
-        return self._driver.collect(JobCall(self._driver.endpoint, method, f"/v1/jobs/{self.id}{action}"))[0]
+        call = JobCall(self._driver.endpoint, method, f"/v1/jobs/{self.id}{action}", is_pooled=action != "/retry")
+        return self._driver.collect(call)[0]
 
 
 def _take_first(in_flight: deque[Future[Completion]]) -> Completion:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from concurrent.futures import Executor, Future
 from typing import Self
@@ -21,12 +22,12 @@ class Driver:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.sockets = OpenSockets()
-        self._by_pid: dict[int, httpx.Client] = {}  # its lock may be held at a fork
+        self._clients: dict[tuple[int, bool], httpx.Client] = {}  # by pid: a fork must share no lock or connection
 
     def items(
         self, exchange: Exchange[Item], call_socket: BlockingCallSocket | None = None
     ) -> Generator[Item | None, None, None]:
-        """`None` says that the server has accepted an attempt. They end early only if `line` is cut."""
+        """`None` says that the server has accepted an attempt. They end early only if `call_socket` is cut."""
         call_socket = call_socket or CallSocket(threading.Event())
         with self.sockets.holding(call_socket):
             while not call_socket.was_cut.is_set():
@@ -42,7 +43,8 @@ class Driver:
         return [item for item in self.items(exchange, call_socket) if item is not None]
 
     def _attempt(self, exchange: Exchange[Item], call_socket: BlockingCallSocket) -> Generator[Item | None, None, None]:
-        with self._http().stream(**exchange.attempt(), extensions={"trace": call_socket.trace}) as response:
+        trace = self.sockets.pooled.trace if exchange.is_pooled else call_socket.trace
+        with self._http(exchange.is_pooled).stream(**exchange.attempt(), extensions={"trace": trace}) as response:
             try:
                 if exchange.begin(response):
                     yield None
@@ -55,9 +57,12 @@ class Driver:
                 exchange.end()
                 call_socket.hang_up()
 
-    def _http(self) -> httpx.Client:
-        pid = os.getpid()
-        return self._by_pid.get(pid) or self._by_pid.setdefault(pid, httpx.Client(**self.endpoint.http_options()))
+    def _http(self, is_pooled: bool) -> httpx.Client:
+        key = os.getpid(), is_pooled
+        if key not in self._clients:
+            http = self._clients.setdefault(key, httpx.Client(**self.endpoint.http_options(is_pooled)))
+            weakref.finalize(self, http.close).atexit = False
+        return self._clients[key]
 
 
 class RemoteStream:

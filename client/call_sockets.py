@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from headrace.bridge.errors import Unavailable
 
@@ -14,17 +15,18 @@ Signal = TypeVar("Signal", threading.Event, asyncio.Event)
 
 
 class CallSocket(Generic[Signal]):
-    """One call's connection, whichever attempt it is on."""
+    """One call's connection, whichever attempt it is on; or all the connections of a pool."""
 
     def __init__(self, was_cut: Signal) -> None:
         self.was_cut: Signal = was_cut
-        self._pid = os.getpid()
-        self._socket: socket.socket | None = None
+        # With the pid that opened each, for as long as httpx holds its stream.
+        self._by_stream: WeakKeyDictionary[object, tuple[int, socket.socket]] = WeakKeyDictionary()
 
     def trace(self, name: str, details: dict[str, Any]) -> None:
-        """For httpx's extension of this name, which shows the socket before there is a response."""
+        """For httpx's extension of this name, which shows a new socket before there is a response."""
         if name.endswith((".connect_tcp.complete", ".start_tls.complete")):
-            self._socket = details["return_value"].get_extra_info("socket")
+            stream = details["return_value"]
+            self._by_stream[stream] = os.getpid(), stream.get_extra_info("socket")
             if self.was_cut.is_set():
                 self.hang_up()
 
@@ -37,16 +39,18 @@ class CallSocket(Generic[Signal]):
 
     def hang_up(self) -> None:
         """It also reaches the server while a forked child has a copy of the socket. That child leaves it alone."""
-        connection, self._socket = self._socket, None
-        if connection and os.getpid() == self._pid:
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+        while self._by_stream:
+            with contextlib.suppress(KeyError, OSError):  # another thread may hang up too
+                _, (pid, connection) = self._by_stream.popitem()
+                if pid == os.getpid():
+                    connection.shutdown(socket.SHUT_RDWR)
 
 
 class OpenSockets:
     """A client's open calls."""
 
     def __init__(self) -> None:
+        self.pooled = CallSocket(threading.Event())
         self._open: set[CallSocket[Any]] = set()
         self._is_closed = False
 
@@ -65,5 +69,5 @@ class OpenSockets:
 
     def close(self) -> None:
         self._is_closed = True
-        for call_socket in self._open.copy():
+        for call_socket in (*self._open.copy(), self.pooled):
             call_socket.cut()

@@ -40,16 +40,17 @@ class Endpoint:
         self._api_key = api_key
         self._model = model
 
-    def http_options(self) -> dict[str, Any]:
-        """A connection for each call: ending it is the cancel, and none goes stale, or is shared with a fork."""
-        headers = {b"Connection": b"close", b"Content-Type": b"application/json", b"Accept-Encoding": b"identity"}
+    def http_options(self, is_pooled: bool = False) -> dict[str, Any]:
+        """Unless pooled, each call has a new connection: only then is its socket known, and ending it is the cancel."""
+        headers = {b"Content-Type": b"application/json", b"Accept-Encoding": b"identity"}
+        headers[b"Connection"] = b"keep-alive" if is_pooled else b"close"
         if self._api_key:
             headers[b"Authorization"] = f"Bearer {self._api_key}".encode()
         return {
             "base_url": self._url,
             "headers": headers,
             "timeout": httpx.Timeout(self.timeout, connect=min(self.timeout, CONNECT_TIMEOUT_S)),
-            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None if is_pooled else 0),
         }
 
     def fields_of(self, request: Request) -> dict[str, Any]:

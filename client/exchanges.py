@@ -31,6 +31,7 @@ class Exchange(Generic[Item]):
     """
 
     media_type = "application/json"
+    is_pooled = False  # For the first attempt of a call that does not wait, and is safe to send twice.
 
     def __init__(self, endpoint: Endpoint, method: str, path: str, crowd: Crowd | None = None) -> None:
         self.is_over = False
@@ -70,6 +71,9 @@ class Exchange(Generic[Item]):
         self._retries.note_end()
 
     def pause_after(self, cause: httpx.RequestError | HeadraceError) -> float:
+        was_pooled, self.is_pooled = self.is_pooled, False
+        if was_pooled and isinstance(cause, httpx.ReadError | httpx.WriteError | httpx.RemoteProtocolError):
+            return 0  # A server may close a kept connection at any moment, so that costs no retry.
         error = cause if isinstance(cause, HeadraceError) else self._endpoint.explain(cause)
         pause_s = self._retries.pause_after(error)
         if pause_s is None or not self._has_time(pause_s):
@@ -89,8 +93,9 @@ class Exchange(Generic[Item]):
 class JobCall(Exchange[JobState]):
     """Any call that is answered by a job's state."""
 
-    def __init__(self, endpoint: Endpoint, method: str, path: str, body: bytes | None = None) -> None:
+    def __init__(self, endpoint: Endpoint, method: str, path: str, body: bytes = b"", is_pooled: bool = False) -> None:
         super().__init__(endpoint, method, path)
+        self.is_pooled = is_pooled
         self._body = body
 
     def attempt(self) -> dict[str, Any]:
