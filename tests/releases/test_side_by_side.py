@@ -1,0 +1,104 @@
+"""The last release, taken from git, and today's code on one Redis queue: each calls the other's consumer."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from support.redis_server import RedisServer
+from support.release import (
+    ASKED,
+    REFUSED,
+    STORED,
+    Build,
+    approximately,
+    ended_batch,
+    ended_job,
+    generate,
+    post,
+    replies,
+    store_work,
+    upload,
+    without_additions,
+)
+
+
+@pytest.fixture(scope="module")
+def builds(tmp_path_factory):
+    return {
+        "release": Build.release(tmp_path_factory.mktemp("release")),
+        "today": Build.today(tmp_path_factory.mktemp("today")),
+    }
+
+
+@pytest.fixture(scope="module")
+def redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def servers(builds, redis):
+    with builds["release"].server(redis) as release, builds["today"].server(redis) as today:
+        yield {"release": release, "today": today}
+
+
+@pytest.fixture(scope="module", params=[("release", "today"), ("today", "release")], ids=" calls ".join)
+def callers(request, builds, redis, servers, tiny_model):
+    """`own` is the server of the consumer's build, and so says what `other` should get."""
+    other, own = request.param
+    with builds[own].consumer(redis, tiny_model, servers[other]):
+        yield SimpleNamespace(other=servers[other], own=servers[own])
+
+
+def test_a_live_stream(callers):
+    answer = generate(callers.other, ASKED)
+    assert answer == approximately(generate(callers.own, ASKED))
+    assert len(answer["token_ids"]) == len(answer["logprobs"]) == ASKED["max_tokens"]
+
+
+def test_a_chat_with_a_format(callers):
+    choice = {"type": "choice", "choices": ["lake"]}
+    body = {"messages": [{"role": "user", "content": "Wet?"}], "response_format": choice, "max_tokens": 20}
+    answer = generate(callers.other, body)
+    assert (answer["text"], answer["finish_reason"]) == ("lake", "stop")
+
+
+def test_a_job_and_its_idempotency_key(callers, request):
+    body = ASKED | {"idempotency_key": request.node.name}
+    job_id = post(callers.other, "/v1/enqueue", json=body)["id"]
+    live = generate(callers.own, ASKED)
+    assert without_additions(ended_job(callers.other, job_id)["result"], live) == approximately(live)
+    assert post(callers.own, "/v1/enqueue", json=body)["id"] == job_id
+
+
+def test_lookups(callers):
+    tokenized = post(callers.other, "/tokenize", json={"prompt": "the river", "add_special_tokens": False})
+    assert tokenized["count"] > 0 and tokenized["max_model_len"] > 0
+    assert post(callers.other, "/detokenize", json={"tokens": tokenized["tokens"]}) == {"prompt": "the river"}
+
+
+@pytest.mark.parametrize(
+    ("body", "code"), [(REFUSED, "invalid_request"), ({"prompt": [5] * 9000}, "context_length_exceeded")]
+)
+def test_an_error_of_the_engine(callers, body, code):
+    other, own = (server.http.post("/v1/generate", json=body) for server in (callers.other, callers.own))
+    assert (other.status_code, other.json()) == (400, own.json())
+    assert other.json()["error"]["code"] == code
+
+
+def test_a_file_that_one_stores_runs_as_the_others_batch(callers):
+    batch = ended_batch(callers.own, upload(callers.other))
+    content = callers.other.http.get(f"/v1/files/{batch['output_file_id']}/content").content
+    assert json.loads(content)["response"]["body"]["choices"][0]["text"] == generate(callers.own, ASKED)["text"]
+
+
+def test_jobs_batches_and_files_read_the_same_on_both(callers, servers):
+    paths = store_work(callers.other)
+    released = replies(servers["release"], paths)
+    assert without_additions(replies(servers["today"], paths), released) == released
+
+
+def test_the_stored_gunicorn_file_is_the_releases(builds):
+    released = builds["release"].source.with_name("deploy") / "gunicorn.conf.py"
+    assert (STORED / "gunicorn.conf.py").read_bytes() == released.read_bytes()
