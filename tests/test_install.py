@@ -34,6 +34,11 @@ def source(tmp_path):
     return copy
 
 
+def files_under(package):
+    folders = (each for each in os.walk(package, followlinks=True) if not each[0].endswith("__pycache__"))
+    return {os.path.relpath(Path(folder, name), package) for folder, _, names in folders for name in names}
+
+
 def wheel(source):
     run(sys.executable, "-m", "build", "--no-isolation", source)  # by way of the sdist
     (built,) = (source / "dist").glob("*.whl")
@@ -58,6 +63,8 @@ def test_an_installed_copy_runs_the_main_job(package, kernels, source, tmp_path,
     (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
     run(python, "-m", "pip", "install", *options, package(source), cwd=tmp_path)
+    package_files = files_under(source / "src" / "headrace")
+    assert {"py.typed", "gateway/monitoring/page/index.html", "kernels/cpu/ops/matmul.py"} < package_files
     shutil.rmtree(source)
     project.mkdir()
     shutil.copy(EXAMPLE_APP, project)
@@ -80,9 +87,7 @@ def test_an_installed_copy_runs_the_main_job(package, kernels, source, tmp_path,
             locate = [process.cmdline()[0], "-P", "-c", "import headrace; print(headrace.__file__)"]
             assert run(*locate, env=process.environ()).strip() == str(site_packages / "headrace" / "__init__.py")
         assert "ready" in run(prefix / "bin" / "headrace", "status", env=environment(server.runtime_dir))
-    assert (site_packages / "headrace" / "py.typed").exists()
-    page = Path("gateway", "page")
-    assert sorted(os.listdir(site_packages / "headrace" / page)) == sorted(os.listdir(REPOSITORY / page))
+    assert files_under(site_packages / "headrace") == package_files
 
 
 @pytest.mark.full
