@@ -92,12 +92,14 @@ def serve(model: str, traces: dict[str, Trace]) -> dict[str, dict[str, float]]:
 
 class Replayer:
     def __init__(self, model: str, steps: Iterable[Step]) -> None:
-        num_blocks = 1 + max(max(array("i", row.blocks)) for step in steps for row in step.rows)
+        num_blocks = 1 + max(
+            max(array("i", table)) for step in steps for row in step.rows for table in row.block_tables
+        )
         described, settings = direct.describe(model), direct.settings_for(model).for_engine()
         order = Load(settings, described.folder, described.decoder, described.decoder.max_positions, num_blocks)
         self._runner = ModelRunner(order, lambda line: None)
         decoder: Any = self._runner.decoder
-        for cache in decoder._caches:
+        for cache in decoder._caches.values():
             cache.blocks.fill_(0.01)  # untouched pages all map one page, which would stay in the processor's cache
         calls = defaultdict(list)
         for call in decoder._calls:

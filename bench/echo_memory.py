@@ -13,8 +13,10 @@ from long_context import MIB
 from usage import forget_peaks, peak_bytes, role_of
 
 from headrace import Headrace
+from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.download import fetch_snapshot
 from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.protocol import Load
 from headrace.engine.worker.memory import bytes_per_block
 from headrace.kernels.interface import BLOCK_SIZE
 
@@ -47,7 +49,8 @@ def main() -> None:
     context, vocab_size = arguments.tokens or config["max_position_embeddings"], config["vocab_size"]
     prompt = [index * 7919 % vocab_size for index in range(context - 1)]
     # The pool takes memory as it fills. With room for just this prompt, both runs fill the same blocks.
-    pool_bytes = -(-context // BLOCK_SIZE) * bytes_per_block(decoder_spec(folder), 4)
+    load = Load(EngineSettings(model=str(folder)), str(folder), decoder_spec(folder), context, None)
+    pool_bytes = -(-context // BLOCK_SIZE) * len(load.cache_layouts()[0].windows) * bytes_per_block(load, 4)
     settings = {"device": "cpu", "max_model_len": context, "kv_cache_bytes": pool_bytes, "prefix_cache": False}
     with (
         tempfile.TemporaryDirectory() as runtime_dir,

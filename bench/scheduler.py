@@ -12,6 +12,7 @@ import time
 from itertools import count, product
 
 from headrace.engine.protocol import Sampled, SamplingParams
+from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.policy import GPU_STEP_ROWS, Speculator
@@ -30,7 +31,7 @@ class Crowd:
     """Each request that ends is replaced, so that steps also admit and evict."""
 
     def __init__(self, num_running: int, num_waiting: int) -> None:
-        self._scheduler = Scheduler(1 << 20, 16, num_running, speculator=Speculator(15, GPU_STEP_ROWS))
+        self._scheduler = Scheduler(KvCacheManager(1 << 20, 16), num_running, speculator=Speculator(15, GPU_STEP_ROWS))
         self._draw, self._arrivals = random.Random(0), count()
         self._size = num_running + num_waiting
 

@@ -1,10 +1,12 @@
-"""What the engine and a worker say to each other. A step is complete in itself, so a worker can be replaced."""
+"""What the engine and a worker say to each other. A worker holds only caches, so it can be replaced."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import msgspec
 
 from headrace.bridge.settings import EngineSettings
+from headrace.engine.checkpoints.cache_layout import CacheLayout
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec
 
 
@@ -34,11 +36,14 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     host_ranks: int = 1  # how many of this replica's ranks are on this one's host
     gpu_index: int | None = None  # a cluster's choice; otherwise the settings say
     draft: DraftModel | None = None
+    is_draft: bool = False  # the worker makes such a load for its draft model
 
-    @property
-    def decoders(self) -> tuple[DecoderSpec, ...]:
-        """Each has a KV pool of the same number of blocks."""
-        return (self.decoder, self.draft.decoder) if self.draft else (self.decoder,)
+    def cache_layouts(self) -> list[CacheLayout]:
+        """This model's, then its draft model's. The two share one block table, so neither may free any of it."""
+        specs = [self.decoder, self.draft.decoder] if self.draft else [self.decoder]
+        keeps_all = self.is_draft or self.draft is not None
+        models = [blocks_of(spec, self.rank, self.settings.tensor_parallel) for spec in specs]
+        return [CacheLayout.of(blocks, self.max_model_len, keeps_all=keeps_all) for blocks in models]
 
     @property
     def host_workers(self) -> int:
@@ -72,13 +77,19 @@ class Row(msgspec.Struct, array_like=True):
     # A negative id, ~i, is sample i of the step before, which had not come back when this one was planned.
     token_ids: list[int]
     start: int
-    blocks: bytes  # the block table, as native int32
+    block_tables: list[bytes]  # one for each cache group, as native int32
     params: SamplingParams
     num_samples: int = 0  # choose a next token after each of the last so many tokens
     history: bytes = b""  # with penalties: the `start` tokens before this row, as native int32
     mask: bytes = b""  # a bit for each allowed token, lowest first, in whole 32-bit words; empty allows all
     targets: list[int] = []  # the first so many samples are not chosen: these tokens are scored in their place
     num_drafts: int = 0  # the last so many tokens are guesses
+    history_slot: int | None = None  # with a number, `history` is only the end, and the worker keeps the rest there
+
+    @classmethod
+    def probe(cls, num_groups: int, params: SamplingParams) -> Self:
+        """One token that belongs to no request, in KV block 0."""
+        return cls([0], 0, [bytes(4)] * num_groups, params, num_samples=1)
 
     @property
     def end(self) -> int:
@@ -112,6 +123,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     warnings: tuple[str, ...] = ()
     deterministic: bool = True  # an answer does not depend on its batch
     draft_cost: float | None = None  # the time of the draft model's step, as a share of the served model's
+    cache_windows: tuple[int | None, ...] = (None,)  # of each cache group
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):

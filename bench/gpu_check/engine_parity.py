@@ -115,4 +115,4 @@ def engine_parity(context: Context) -> None:
 
 
 def _row(token_ids: list[int], start: int, table: bytes, num_samples: int) -> Row:
-    return Row(token_ids, start, table, SamplingParams(seed=0), num_samples)
+    return Row(token_ids, start, [table], SamplingParams(seed=0), num_samples)

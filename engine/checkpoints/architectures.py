@@ -1,43 +1,9 @@
 """What sets each family apart, whatever its config says. Plain data, free of torch and transformers."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import MappingProxyType
-from typing import Literal
 
-
-@dataclass(frozen=True, kw_only=True)
-class Names:
-    """Tensors without ".weight". A part that a family lacks is None."""
-
-    roots: tuple[str, ...] = ("model.",)  # one of them begins every name but the head's
-    heads: tuple[str, ...] = ("lm_head",)
-    embedding: str = "embed_tokens"
-    positions: str | None = None  # learned, in place of rotary embeddings
-    final_norm: str = "norm"
-    layers: str = "layers"
-    # Within a layer. Parts that share a name are consecutive outputs of one tensor.
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    head_norms: tuple[str, str] | None = None
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    gate: str | None = "mlp.gate_proj"  # without one, the MLP applies GELU to `up`
-    up: str = "mlp.up_proj"
-    down: str = "mlp.down_proj"
-    output_norms: tuple[str, str] | None = None  # of attention's output and the MLP's, before they join the residual
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    names: Names = Names()
-    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
-    # Which attention projections have a bias. "qkv" and "all" depend on the config's attention_bias.
-    biases: Literal["none", "always_qkv", "qkv", "all"] = "all"
-    has_windows: bool = False  # whether the config's sliding_window counts
-    scales_embedding: bool = False  # by the root of the hidden size
-    partial_rotary: bool = False
-    interleaved_rotary: bool = False
-    transposed: bool = False  # linear layers are stored as [inputs, outputs]
+from headrace.engine.checkpoints.transformer import Architecture, Names
 
 
 def _fused(name: str) -> tuple[str, str, str]:

@@ -31,7 +31,7 @@ def decoder_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> D
     try:
         spec = spec_from_config(family, values)
         _check_sizes(spec)
-        if not spec.architecture.names.positions:
+        if not ARCHITECTURES[family].names.positions:
             for rope in filter(None, (spec.rope, spec.window_rope)):
                 _check_rope(spec, rope)
     except Unsupported as error:
@@ -76,7 +76,7 @@ def _check_rope(spec: DecoderSpec, rope: dict[str, Any]) -> None:
             f"has the rope option {min(unknown)!r}, which is not supported. "
             "To run without it, give rope_scaling anew in config_overrides"
         )
-    if rope.get("partial_rotary_factor", 1) != 1 and not spec.architecture.partial_rotary:
+    if rope.get("partial_rotary_factor", 1) != 1 and not ARCHITECTURES[spec.family].partial_rotary:
         raise Unsupported(f"sets partial_rotary_factor, but a {spec.family} model rotates whole heads")
     for key in ("rope_theta", "factor"):
         if key in rope and not (isinstance(rope[key], int | float) and rope[key] > 0):

@@ -1,6 +1,5 @@
 """A checkpoint as plain data, free of torch and transformers."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,7 +7,6 @@ import msgspec
 
 from headrace.bridge.errors import ModelError
 from headrace.bridge.messages import Sampling
-from headrace.engine.checkpoints.architectures import ARCHITECTURES, Architecture
 from headrace.engine.checkpoints.quantization import Quantization
 
 # Takes a short line for people, such as "loading weights: 40%".
@@ -18,7 +16,7 @@ StoredDtype = Literal["bfloat16", "float16", "float32"]
 
 
 class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """What a worker needs to build the decoder."""
+    """A config in our own terms. The family's `Architecture` makes the model's blocks from it."""
 
     family: str
     num_layers: int
@@ -45,20 +43,8 @@ class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
 
     @property
-    def architecture(self) -> Architecture:
-        return ARCHITECTURES[self.family]
-
-    @property
     def rotary_dims(self) -> int:
         return int(self.head_dim * self.rope.get("partial_rotary_factor", 1))
-
-    @property
-    def attention_out_bias(self) -> bool:
-        return self.attention_bias and self.architecture.biases == "all"
-
-    @property
-    def embedding_scale(self) -> float:
-        return math.sqrt(self.hidden_size) if self.architecture.scales_embedding else 1.0
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):

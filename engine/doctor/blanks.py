@@ -7,26 +7,31 @@ import msgspec
 import torch
 from torch import Tensor
 
+from headrace.engine.checkpoints.blocks.weights import TableSpec
 from headrace.engine.checkpoints.quantization import GROUP_UNIT
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.protocol import Load
-from headrace.engine.worker.model.layers import Model, load_model, shard_of, table_rows
+from headrace.engine.worker.model.loader import Weights, read_weights, weight_specs
 from headrace.engine.worker.preflight import int8_weight_bytes
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Weight
 
 
-def load_blank_model(load: Load, kernels: Kernels[Any, Any], dtype: torch.dtype) -> tuple[Model[Any], int]:
-    """Also gives the bytes of its weights, of which those that are not quantised have the type `dtype`."""
+def load_blank_weights(load: Load, kernels: Kernels[Any, Any], dtype: torch.dtype) -> tuple[Weights, int]:
+    """Also gives their bytes, of which those that are not quantised have the type `dtype`."""
     spec, size, checkpoint = load.decoder, load.settings.tensor_parallel, BlankCheckpoint(dtype)
     if load.settings.quantization:
-        model = load_model(kernels, spec, checkpoint, load.max_model_len, load.rank, size, _blank_int8)
-        return model, int8_weight_bytes(load, dtype.itemsize)
+        weights = read_weights(kernels, spec, checkpoint, load.rank, size, _blank_int8)
+        return weights, int8_weight_bytes(load, dtype.itemsize)
     if spec.quantization is None:
-        return load_model(kernels, spec, checkpoint, load.max_model_len, load.rank, size), checkpoint.num_bytes
-    packer = Int4Packer(kernels, spec.quantization.group_size, table_rows(shard_of(spec, load.rank, size)))
+        return read_weights(kernels, spec, checkpoint, load.rank, size), checkpoint.num_bytes
+    table = next(
+        each for each in weight_specs(blocks_of(spec, load.rank, size)).values() if isinstance(each, TableSpec)
+    )
+    packer = Int4Packer(kernels, spec.quantization.group_size, table.padded_rows)
     dense = msgspec.structs.replace(spec, quantization=None)
-    model = load_model(cast(Kernels[Any, Any], packer), dense, checkpoint, load.max_model_len, load.rank, size)
-    return model, checkpoint.num_bytes - packer.num_saved_bytes
+    weights = read_weights(cast(Kernels[Any, Any], packer), dense, checkpoint, load.rank, size)
+    return weights, checkpoint.num_bytes - packer.num_saved_bytes
 
 
 def _blank_int8(weight: Weight) -> Int8Weight:

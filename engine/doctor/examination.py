@@ -18,6 +18,7 @@ from headrace.engine.checkpoints.sharding import check_parallel_size
 from headrace.engine.checkpoints.spec import DecoderSpec, context_length
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
 from headrace.engine.protocol import Load
+from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes, size_text
@@ -88,8 +89,8 @@ class Examination:
         spec, size = load.decoder, load.settings.tensor_parallel
         context = context_length(spec, load.max_model_len)
         fit = fit_on_gpu(load, kernels, memory, found.can_capture) if memory else fit_on_cpu(load, kernels)
-        pool_bytes = fit.num_blocks * bytes_per_block(spec, kernels.dtype.itemsize, size)
-        pool_tokens = fit.num_blocks * BLOCK_SIZE
+        pool_bytes = fit.num_blocks * bytes_per_block(load, kernels.dtype.itemsize)
+        pool_tokens = KvCacheManager(fit.num_blocks, BLOCK_SIZE, load.cache_layouts()[0].windows).most_tokens(context)
         _show("memory", f"it fits: {size_text(fit.weight_bytes)} of weights, a KV pool of {size_text(pool_bytes)}")
         if (num_workers := load.settings.num_workers) > 1:
             _show(

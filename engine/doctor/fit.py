@@ -7,10 +7,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from headrace.engine.doctor.blanks import load_blank_model
+from headrace.engine.doctor.blanks import load_blank_weights
 from headrace.engine.protocol import Load
 from headrace.engine.worker.cuda.executor import CudaExecutor
 from headrace.engine.worker.cuda.memory import GpuMemory
+from headrace.engine.worker.loading import model_of
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes, size_text
 from headrace.engine.worker.preflight import check_host_room
 from headrace.engine.worker.ranks import Group
@@ -45,8 +46,9 @@ def fit_on_gpu(load: Load, kernels: Kernels[Any, Any], memory: GpuMemory, can_ca
     size = load.settings.tensor_parallel
     memory.check_room(_weight_bytes(load, kernels.dtype), load.settings)
     with memory.needed_for("the weights"):
-        model, weight_bytes = load_blank_model(load, kernels, kernels.dtype)
+        weights, weight_bytes = load_blank_weights(load, kernels, kernels.dtype)
     group = Group(AbsentRanks(size) if size > 1 else None)
+    model = model_of(load, weights)
     executor = CudaExecutor(load, kernels, model, memory, group, lambda line: None, can_capture=can_capture)
     return Fit(weight_bytes, executor.num_blocks, executor.warnings)
 
@@ -58,7 +60,7 @@ def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
     dtype = kernels.dtype if isinstance(kernels, ReferenceKernels) else getattr(torch, spec.stored_dtype)
     weight_bytes = _weight_bytes(load, dtype)
     check_host_room(load, weight_bytes)
-    block_bytes = bytes_per_block(spec, kernels.dtype.itemsize, settings.tensor_parallel)
+    block_bytes = bytes_per_block(load, kernels.dtype.itemsize)
     left_bytes = max(0, free_memory_bytes() - num_workers * weight_bytes)
     num_blocks = count_blocks(block_bytes, settings.kv_cache_bytes, left_bytes, num_workers)
     too_large = f"The weights leave {size_text(left_bytes)}, which the KV pool can outgrow. Lower kv_cache_bytes."
@@ -67,8 +69,8 @@ def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
 
 def _weight_bytes(load: Load, dtype: torch.dtype) -> int:
     def with_layers(num_layers: int) -> int:
-        shallow = replace(load, decoder=replace(load.decoder, num_layers=num_layers), max_model_len=1)
-        return load_blank_model(shallow, ReferenceKernels("meta"), dtype)[1]
+        shallow = replace(load, decoder=replace(load.decoder, num_layers=num_layers))
+        return load_blank_weights(shallow, ReferenceKernels("meta"), dtype)[1]
 
     with_one, with_two = with_layers(1), with_layers(2)
     return with_one + (load.decoder.num_layers - 1) * (with_two - with_one)

@@ -38,7 +38,7 @@ class Affinity:
 
     def _landmarks(self, sequence: Sequence) -> Iterator[tuple[int, bytes]]:
         """Prefixes of growing length, each half as long again as the last."""
-        size, num_blocks = self._scheduler.block_size, 1
-        while self._scheduler.prefix_cache and num_blocks * size < len(sequence.token_ids):
+        size, num_blocks = self._scheduler.cache.block_size, 1
+        while self._scheduler.cache.prefix_cache and num_blocks * size < len(sequence.token_ids):
             yield num_blocks * size, sequence.prefix(num_blocks - 1, size)
             num_blocks += max(1, num_blocks // 2)

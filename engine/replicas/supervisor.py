@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from array import array
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
 
@@ -18,6 +17,7 @@ from headrace.engine.replicas.routing import Affinity
 from headrace.engine.replicas.stepper import Stepper, with_traceback
 from headrace.engine.replicas.worker_group import WorkerGroup, WorkerLost
 from headrace.engine.requests.request_tracker import RequestTracker
+from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.speculation.policy import Speculator
 from headrace.engine.scheduler.step_budget import StepBudget, work_of
@@ -110,13 +110,13 @@ class Supervisor:
             processes, self._step_budget.silence_limit_s(), self.report, self.wake
         ).connected() as worker_group:
             model, context, draft = await self._owner.find_model(self.report)  # while the workers import torch
-            num_blocks = self.service.scheduler.pool.num_blocks if self.service else None
+            num_blocks = self.service.scheduler.cache.pool.num_blocks if self.service else None
             load = Load(
                 self._settings, model.folder, model.decoder, context, num_blocks, replica=self.index, draft=draft
             )
             readies = await worker_group.load(load)
-            await self._probe(worker_group)
-            service = self.service = self.service or self._open_service(readies)
+            await self._probe(worker_group, readies[0])
+            service = self.service = self.service or self._open_service(readies, context)
             self._become_ready(processes, readies, service.pool_tokens)
             devices = ", ".join(dict.fromkeys(ready.device for ready in readies))
             seconds, pool = time.monotonic() - began, f"a KV cache of {service.pool_tokens} tokens"
@@ -127,23 +127,29 @@ class Supervisor:
             finally:
                 stable.cancel()
 
-    async def _probe(self, worker_group: WorkerGroup) -> None:
+    async def _probe(self, worker_group: WorkerGroup, ready: Ready) -> None:
         """A step that belongs to no request, so that a worker which can run nothing gets none blamed."""
-        rows = [Row([0], 0, array("i", [0]).tobytes(), SamplingParams(seed=0), num_samples=1)]
+        rows = [Row.probe(len(ready.cache_windows), SamplingParams(seed=0))]
         began = time.monotonic()
         worker_group.send(Step(rows))
         if isinstance(reply := await worker_group.receive(), Fault):
             raise WorkerLost(reply)
         self._step_budget.note_step(work_of(rows), time.monotonic() - began)
 
-    def _open_service(self, readies: list[Ready]) -> Service:
+    def _open_service(self, readies: list[Ready], context: int) -> Service:
         settings, first = self._settings, readies[0]
-        num_blocks, block_size = min(ready.num_blocks for ready in readies), first.block_size
+        cache = KvCacheManager(
+            min(ready.num_blocks for ready in readies),
+            first.block_size,
+            first.cache_windows,
+            chunk_tokens=first.max_batch_tokens,
+            prefix_cache=settings.prefix_cache,
+        )
         max_running = min(settings.max_running, first.max_batch_tokens)
         speculator = Speculator.of(first, settings.speculative_tokens) if settings.speculative_tokens else None
-        scheduler = Scheduler(num_blocks, block_size, max_running, settings.prefix_cache, speculator)
+        scheduler = Scheduler(cache, max_running, speculator)
         stepper = Stepper(scheduler, self._tracker, self._step_budget, self._clear_strikes)
-        return Service(scheduler, stepper, Affinity(scheduler), num_blocks * block_size)
+        return Service(scheduler, stepper, Affinity(scheduler), cache.most_tokens(context))
 
     def _become_ready(self, processes: list[RankProcess], readies: list[Ready], pool_tokens: int) -> None:
         self.state, self.detail, self.error = "ready", "", None

@@ -42,12 +42,14 @@ class BlockPool:
     def find(self, prefix: bytes) -> int | None:
         return self._block_of.get(prefix)
 
-    def is_held(self, block: int) -> bool:
+    def is_held(self, block: int | None) -> bool:
         return block in self._holders
 
-    def share(self, block: int) -> None:
+    def share(self, prefix: bytes) -> int:
+        block = self._block_of[prefix]
         self._idle.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
+        return block
 
     def release(self, block: int) -> None:
         self._holders[block] -= 1

@@ -8,11 +8,12 @@ Drafts alone count for nothing until they are confirmed, so no plan is made on t
 
 import bisect
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from headrace.engine.histories import HistorySlots
 from headrace.engine.protocol import Row, Sampled, Score
-from headrace.engine.scheduler.block_pool import BlockPool
+from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.scheduler.request_queue import RequestQueue
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.policy import Speculator
@@ -42,28 +43,21 @@ class Plan:
 class Scheduler:
     """At most one plan is in flight while the next is made, and plans commit in order."""
 
-    def __init__(
-        self,
-        num_blocks: int,
-        block_size: int,
-        max_running: int,
-        prefix_cache: bool = True,
-        speculator: Speculator | None = None,
-    ) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
+    def __init__(self, cache: KvCacheManager, max_running: int, speculator: Speculator | None = None) -> None:
+        self.cache = cache
         self.max_running = max_running
-        self.prefix_cache = prefix_cache
         self.running: list[Sequence] = []  # best first
         self.waiting = RequestQueue()
         self.implicated: set[Sequence] = set()  # in a step that crashed, and not yet past that point
         self.num_preemptions = 0
         self.num_drafted = self.num_accepted = 0  # tokens
         self._speculator = speculator
+        self._histories = HistorySlots()
         self._has_drafts_in_flight = False
 
     def add(self, sequence: Sequence) -> None:
         """It must fit the pool alone at its greatest length."""
+        self.cache.open(sequence)
         self.waiting.add(sequence)
         if sequence.num_crashes:  # on another replica
             self.implicated.add(sequence)
@@ -137,7 +131,7 @@ class Scheduler:
         """The cache is lost, or cannot be trusted. Plans in flight must be dropped."""
         while self.running:
             self._send_back(self.running[-1])
-        self.pool.forget_prefixes()
+        self.cache.reset()
         self._has_drafts_in_flight = False
 
     def _displace_background(self) -> None:
@@ -146,18 +140,21 @@ class Scheduler:
             while self.running and self.running[-1].is_background and not self._has_room(first, 2):
                 self._preempt(self.running[-1])
 
-    def _has_room(self, sequence: Sequence, spare_blocks: int, cached: Iterable[int] = ()) -> bool:
+    def _has_room(self, sequence: Sequence, spare_blocks: int, hit: int = 0) -> bool:
         """Each running sequence is left spare blocks to grow into, or the newcomer would be preempted at once."""
-        num_needed = self._num_blocks(sequence) - sum(map(self.pool.is_held, cached))
-        is_within_pool = num_needed + spare_blocks * len(self.running) <= self.pool.num_free
+        is_within_pool = self.cache.has_room(sequence, hit, spare_blocks * len(self.running))
         return is_within_pool and len(self.running) < self.max_running
 
     def _plan_decodes(self, plan: Plan) -> list[Sequence]:
-        """Open streams come first. Returns the running sequences that are still in prefill."""
+        """Open streams come first. Returns the running sequences that are still in prefill.
+
+        Those get their next blocks here too, while only sequences without a row can be preempted for them.
+        """
         prefilling = []
         for sequence in self.running:  # preemption only shortens the list from its end
             if sequence.num_uncomputed > 1:
-                prefilling.append(sequence)
+                if self._grow(sequence):
+                    prefilling.append(sequence)
             elif plan.has_room and sequence.length < sequence.max_len and self._grow(sequence):
                 self._add_row(plan, sequence)
         return prefilling
@@ -172,7 +169,10 @@ class Scheduler:
                     self._add_row(plan, newcomer)
             elif prefilling:
                 sequence = prefilling.pop(0)
-                self._adopt(sequence, self._find_cached(sequence))
+                hit = self.cache.find_hit(sequence)
+                if hit * self.cache.block_size > sequence.num_computed and self.cache.has_room(sequence, hit):
+                    self.cache.adopt(sequence, hit)
+                    self.cache.allocate(sequence)
                 self._add_row(plan, sequence)
             else:
                 return
@@ -183,11 +183,11 @@ class Scheduler:
         drafts = speculator.propose([sequence for sequence, _ in plan.owners], room)
         for index, draft in drafts.tokens.items():
             row, (sequence, _) = plan.rows[index], plan.owners[index]
-            while len(sequence.blocks) * self.block_size < row.end + len(draft) and self.pool.num_free:
-                sequence.blocks.append(self.pool.allocate())
-            if draft := draft[: len(sequence.blocks) * self.block_size - row.end]:
+            self.cache.allocate_drafts(sequence, row.end + len(draft))
+            if draft := draft[: sequence.capacity - row.end]:
                 row.token_ids += draft
-                row.blocks, row.num_drafts, row.num_samples = sequence.blocks.tobytes(), len(draft), 1 + len(draft)
+                row.block_tables = self.cache.tables(sequence)
+                row.num_drafts, row.num_samples = len(draft), 1 + len(draft)
                 plan.has_drafts, plan.uses_draft_model = True, drafts.by_model
         self._has_drafts_in_flight = plan.has_drafts
 
@@ -204,9 +204,9 @@ class Scheduler:
                 break
             self.num_accepted += 1
             sequence.num_computed += 1
-            self._publish(sequence)
-        while len(sequence.blocks) * self.block_size >= sequence.num_computed + self.block_size:
-            self.pool.release(sequence.blocks.pop())
+            self.cache.publish(sequence)
+        if epoch == sequence.epoch:
+            self.cache.trim(sequence)
 
     def _plan_alone(self, plan: Plan, suspect: Sequence) -> None:
         while suspect in self.waiting and not self._admit(suspect):
@@ -218,63 +218,32 @@ class Scheduler:
             self._add_row(plan, suspect)
 
     def _admit(self, sequence: Sequence) -> bool:
-        """Take blocks for all its tokens at once, so that prefills cannot starve each other of room."""
+        """Take the most blocks that its prompt needs at once, so that prefills cannot starve each other of room."""
         if len(self.running) >= self.max_running:
             return False
-        cached = self._find_cached(sequence)
-        if not self._has_room(sequence, 1, cached):
+        hit = self.cache.find_hit(sequence)
+        if not self._has_room(sequence, 1, hit):
             return False
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence)
-        self._adopt(sequence, cached)
+        self.cache.adopt(sequence, hit)
         if sequence.num_cached is None:
             sequence.num_cached = min(sequence.num_computed, sequence.params.num_prompt_tokens)
         return self._grow(sequence)
 
-    def _num_blocks(self, sequence: Sequence) -> int:
-        return -(-sequence.length // self.block_size)
-
     def _grow(self, sequence: Sequence) -> bool:
-        """Give it blocks for all its tokens, taking them from the worst placed; false if that is itself."""
-        while len(sequence.blocks) < self._num_blocks(sequence):
-            if self.pool.num_free:
-                sequence.blocks.append(self.pool.allocate())
-            else:
-                victim = self.running[-1]
-                self._preempt(victim)
-                if victim is sequence:
-                    return False
+        """Give it blocks for its next tokens, taking them from the worst placed; false if that is itself."""
+        while not self.cache.allocate(sequence):
+            victim = self.running[-1]
+            self._preempt(victim)
+            if victim is sequence:
+                return False
         return True
-
-    def _find_cached(self, sequence: Sequence) -> list[int]:
-        """Cached blocks that continue what it has computed."""
-        found = []
-        size = self.block_size
-        if self.prefix_cache:
-            for index in range(sequence.num_computed // size, sequence.num_cacheable // size):
-                block = self.pool.find(sequence.prefix(index, size))
-                if block is None:
-                    break
-                found.append(block)
-        return found
-
-    def _adopt(self, sequence: Sequence, cached: list[int]) -> None:
-        if not cached:
-            return
-        first = sequence.num_computed // self.block_size
-        for index, block in enumerate(cached, first):
-            self.pool.share(block)
-            if index < len(sequence.blocks):
-                self.pool.release(sequence.blocks[index])
-                sequence.blocks[index] = block
-            else:
-                sequence.blocks.append(block)
-        sequence.num_published = first + len(cached)
-        sequence.num_computed = sequence.num_published * self.block_size
 
     def _add_row(self, plan: Plan, sequence: Sequence) -> None:
         start = sequence.num_computed
-        end = min(sequence.length, start + int(min(plan.budget, max(LEAST_CHUNK, plan.work / token_work(start)))))
+        most_tokens = int(min(plan.budget, max(LEAST_CHUNK, plan.work / token_work(start))))
+        end = min(sequence.length, sequence.capacity, start + most_tokens)
         targets: list[int] = []
         if len(sequence.prompt_scores) < sequence.num_scores_wanted:
             first = max(start, len(sequence.prompt_scores))
@@ -283,27 +252,19 @@ class Scheduler:
         sequence.num_computed = end
         pending = sequence.pending_sample
         token_ids = sequence.token_ids[start:end].tolist() if pending is None else [~pending]
-        row = Row(token_ids, start, sequence.blocks.tobytes(), sequence.params, len(targets), targets=targets)
+        row = Row(token_ids, start, self.cache.tables(sequence), sequence.params, len(targets), targets=targets)
         if end == sequence.length:
             row.num_samples += 1
             row.mask = sequence.early_mask if end < sequence.min_len else sequence.grammar_mask
             sequence.pending_sample = plan.num_samples + len(targets)
         if row.num_samples and sequence.params.has_penalties:
-            row.history = sequence.token_ids[:start].tobytes()
+            self._histories.fill(row, sequence, sequence.token_ids)
         plan.rows.append(row)
         plan.owners.append((sequence, sequence.epoch))
         plan.budget -= end - start
         plan.work -= (end - start) * token_work(start)
         plan.num_samples += row.num_samples
-        self._publish(sequence)
-
-    def _publish(self, sequence: Sequence) -> None:
-        if not self.prefix_cache:
-            return
-        num_full = min(sequence.num_computed, len(sequence.token_ids)) // self.block_size
-        for index in range(sequence.num_published, num_full):
-            self.pool.publish(sequence.blocks[index], sequence.prefix(index, self.block_size))
-        sequence.num_published = num_full
+        self.cache.publish(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.num_preemptions += 1
@@ -315,8 +276,7 @@ class Scheduler:
 
     def _evict(self, sequence: Sequence) -> None:
         del self.running[self.running.index(sequence, bisect.bisect_left(self.running, sequence))]
-        while sequence.blocks:  # last first, so that a prefix outlives its continuations in the cache
-            self.pool.release(sequence.blocks.pop())
-        sequence.num_computed = sequence.num_published = 0
+        self.cache.free(sequence)
+        self._histories.forget(sequence)
         sequence.pending_sample = None
         sequence.epoch += 1

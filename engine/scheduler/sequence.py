@@ -18,6 +18,14 @@ def order_of(arrival: float, priority: int, num_prompt_tokens: int) -> float:
     return arrival + priority * PRIORITY_STEP_S + num_prompt_tokens * PROMPT_TOKEN_S
 
 
+class BlockTable:
+    """A sequence's KV blocks in one cache group."""
+
+    def __init__(self) -> None:
+        self.blocks = array("i")
+        self.num_freed = 0  # so many at its start lie behind the window, and are no longer held
+
+
 class Sequence:
     def __init__(
         self,
@@ -46,7 +54,8 @@ class Sequence:
         self.is_background = is_background
         self.order = is_background, order_of(arrival, priority, params.num_prompt_tokens)
 
-        self.blocks = array("i")
+        self.tables: list[BlockTable] = []
+        self.capacity = 0  # the position up to which every table reaches
         self.num_computed = 0  # counts steps that are planned but not yet committed
         self.num_published = 0  # blocks
         self.num_cached: int | None = None  # prompt tokens that came from the prefix cache at its first step

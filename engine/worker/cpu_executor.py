@@ -1,6 +1,5 @@
 """Steps on the CPU, each done by the time that its launch returns."""
 
-from array import array
 from typing import Any
 
 from headrace.bridge.errors import ModelError
@@ -9,8 +8,7 @@ from headrace.engine.protocol import Load, Row, SamplingParams, Step
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes
-from headrace.engine.worker.model.decoder import Decoder
-from headrace.engine.worker.model.layers import Model
+from headrace.engine.worker.model.decoder import Decoder, Model
 from headrace.engine.worker.ranks import Group
 from headrace.engine.worker.scores import SampleReader, is_scored
 from headrace.kernels.interface import Kernels
@@ -21,11 +19,11 @@ DEFAULT_BATCH_TOKENS = 256
 class CpuExecutor:
     steps_in_flight = 1
 
-    def __init__(self, load: Load, kernels: Kernels[Any, Any], model: Model[Any], group: Group, report: Report) -> None:
+    def __init__(self, load: Load, kernels: Kernels[Any, Any], model: Model, group: Group, report: Report) -> None:
         settings = load.settings
         group.wait_for_all()
         free_bytes = free_memory_bytes()  # with every rank's weights in place
-        block_bytes = sum(bytes_per_block(s, kernels.dtype.itemsize, settings.tensor_parallel) for s in load.decoders)
+        block_bytes = bytes_per_block(load, kernels.dtype.itemsize)
         self.num_blocks = load.num_blocks or group.least(
             count_blocks(block_bytes, settings.kv_cache_bytes, free_bytes, load.host_workers)
         )
@@ -34,7 +32,7 @@ class CpuExecutor:
         self.warnings = _pool_warnings(pool_bytes * load.host_workers, free_bytes)
         limits = Limits.of(load, self.max_batch_tokens, self.num_blocks)
         try:
-            self._writer = InputWriter(limits.tokens, limits.rows, limits.context, limits.vocab_size)
+            self._writer = InputWriter(limits)
             self.decoder = Decoder(kernels, model, self._writer.inputs, self.num_blocks, group.ranks)
         except (MemoryError, OSError, RuntimeError) as error:  # from numpy, mmap and torch
             raise ModelError(
@@ -49,9 +47,7 @@ class CpuExecutor:
         self._reader = SampleReader(self.decoder.sampled, self.decoder.scores, limits.vocab_size)
         self._previous_samples: list[int] = []
         # Whatever a back end leaves to its first call is paid for here, where a pause is not taken for a stall.
-        self.launch(
-            Step([Row([0], 0, array("i", [0]).tobytes(), SamplingParams(seed=0, temperature=1.0), num_samples=1)])
-        )
+        self.launch(Step([Row.probe(limits.cache_groups, SamplingParams(seed=0, temperature=1.0))]))
 
     def launch(self, step: Step) -> Pending:
         self._writer.write(step.rows, self._previous_samples)

@@ -13,7 +13,7 @@ from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.drafter import Drafter
 from headrace.engine.worker.executor import Executor
 from headrace.engine.worker.inputs import LEAST_SAMPLES, Limits
-from headrace.engine.worker.loading import load_weights
+from headrace.engine.worker.loading import load_weights, model_of
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
 from headrace.engine.worker.ranks import Group
@@ -33,7 +33,8 @@ class DraftLoader:
         quantization = None if spec.quantization else load.settings.quantization
         settings = replace(load.settings, model=draft.name, draft_model=None, quantization=quantization)
         context = min(load.max_model_len, spec.max_positions)
-        load = replace(load, settings=settings, folder=draft.folder, decoder=spec, max_model_len=context, draft=None)
+        load = replace(load, settings=settings, draft=None, is_draft=True)
+        load = replace(load, folder=draft.folder, decoder=spec, max_model_len=context)
         self._load, self._memory = load, memory
         self._report: Report = lambda line: report(f"draft model, {line}")
         folder = find_local_copy(load, self._report)
@@ -42,7 +43,8 @@ class DraftLoader:
         shapes = shapes_of(spec, max(settings.max_running, LEAST_SAMPLES), int8=bool(quantization))
         with memory.needed_for("the draft model", "choose a smaller draft_model") if memory else nullcontext():
             self._kernels, self._self_test = checked(kernels, shapes, self._report)
-            self._model = load_weights(load, self._kernels, Checkpoint(folder, self._report), self._report)
+            weights = load_weights(load, self._kernels, Checkpoint(folder, self._report), self._report)
+        self._model = model_of(load, weights)
         is_profiled = memory and not load.num_blocks and not settings.kv_cache_bytes
         self._trial = self._open(load, is_trial=True) if is_profiled else None  # holds its buffers and graphs
 

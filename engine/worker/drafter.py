@@ -12,9 +12,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from headrace.engine.protocol import Row, Step
+from headrace.engine.protocol import Row, SamplingParams, Step
 from headrace.engine.worker.executor import Executor, Pending
-from headrace.engine.worker.inputs import PLAIN_ROW, Limits
+from headrace.engine.worker.inputs import Limits
 from headrace.kernels.interface import BLOCK_SIZE
 
 NUM_TIMINGS = 4
@@ -47,7 +47,7 @@ class Drafter:
 
     def launch(self, step: Step) -> Pending:
         for row in step.rows:
-            blocks = memoryview(row.blocks).cast("i")
+            blocks = memoryview(row.block_tables[0]).cast("i")
             for position, token_id in enumerate(row.token_ids, row.start):
                 self._note(blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE, token_id)
         if not step.uses_draft_model:
@@ -107,11 +107,11 @@ class Drafter:
         params = replace(row.params, logit_bias=biases, top_logprobs=None)
         history = self._tokens[draft.slots[:start]].tobytes() if params.has_penalties else b""
         num_samples = int(start + len(slots) == length)
-        return Row(self._tokens[slots].tolist(), start, row.blocks, params, num_samples, history, row.mask)
+        return Row(self._tokens[slots].tolist(), start, row.block_tables, params, num_samples, history, row.mask)
 
 
 def _slots(row: Row) -> NDArray[np.int32]:
-    firsts = np.frombuffer(row.blocks, np.int32)[:, None] * BLOCK_SIZE
+    firsts = np.frombuffer(row.block_tables[0], np.int32)[:, None] * BLOCK_SIZE
     return (firsts + np.arange(BLOCK_SIZE)).astype(np.int32).ravel()
 
 
@@ -123,5 +123,5 @@ def _with_draft(row: Row, draft: list[int]) -> Row:
 
 def _time_step(executor: Executor) -> float:
     began = time.perf_counter()
-    executor.launch(Step([replace(PLAIN_ROW, num_samples=1)]))()
+    executor.launch(Step([Row.probe(1, SamplingParams(seed=0))]))()
     return time.perf_counter() - began

@@ -1,7 +1,7 @@
 """What runs a loaded model's steps, on either kind of device."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from headrace.engine.protocol import Sampled, Step
 from headrace.engine.worker.model.decoder import Decoder
@@ -13,7 +13,7 @@ Pending = Callable[[], Sampled]
 class Executor(Protocol):
     """Owns the KV pool and the buffers, and is warmed up once built."""
 
-    decoder: Decoder[Any, Any]
+    decoder: Decoder
     num_blocks: int
     max_batch_tokens: int
     steps_in_flight: int  # how many steps may be launched and not yet waited for

@@ -5,22 +5,23 @@ The writes go through memoryviews, which cost far less than indexing a tensor.
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from itertools import zip_longest
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from headrace.engine.protocol import Load, Row, SamplingParams
-from headrace.engine.worker.model.decoder import Inputs
+from headrace.engine.worker.model.context import Inputs
 from headrace.engine.worker.noise import uniform
 from headrace.kernels.interface import BLOCK_SIZE, MAX_BIASES, Batch, Count, SamplingBatch
 
 GREEDY_BELOW = 1e-5  # a temperature
 LEAST_SAMPLES = 32  # or a small max_running would have a prompt scored a few tokens a step
 NO_TARGET = -1
-PLAIN_ROW = Row([0], 0, bytes(4), SamplingParams(seed=0))
+PLAIN_ROW = Row([0], 0, [], SamplingParams(seed=0))
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,14 @@ class Limits:
     rows: int  # sequences
     context: int
     vocab_size: int
+    cache_groups: int = 1
 
     @classmethod
     def of(cls, load: Load, max_batch_tokens: int, num_blocks: int) -> Self:
         max_running, context = load.settings.max_running, load.max_model_len
         tokens = min(max_batch_tokens, max_running * context, num_blocks * BLOCK_SIZE)  # each fills a slot of its own
-        return cls(tokens, min(max_running, tokens), context, load.decoder.vocab_size)
+        cache_groups = len(load.cache_layouts()[0].windows)
+        return cls(tokens, min(max_running, tokens), context, load.decoder.vocab_size, cache_groups)
 
     @property
     def samples(self) -> int:
@@ -66,11 +69,16 @@ class SampleTables:
         return cls(*(new_ints(limits.samples, width) for width in widths))
 
 
+# The fields of a `SamplingBatch` with one number a sample. One named like a float parameter is copied from it.
+SCALAR_FIELDS = tuple(each.name for each in fields(SamplingBatch)[1:] if each.name not in SampleTables.__annotations__)
+PARAM_TYPES = MappingProxyType(SamplingParams.__annotations__)
+
+
 class InputWriter:
     """Owns the tensors in `inputs`. They start untouched, so the wide ones cost memory only when steps use them."""
 
-    def __init__(self, max_tokens: int, max_rows: int, max_model_len: int, vocab_size: int) -> None:
-        limits = Limits(max_tokens, max_rows, max_model_len, vocab_size)
+    def __init__(self, limits: Limits) -> None:
+        max_tokens, max_rows = limits.tokens, limits.rows
         batch = Batch(
             tokens=Count(),
             sequences=Count(),
@@ -80,15 +88,18 @@ class InputWriter:
             context_lens=_ints(max_rows),
             block_tables=_ints(max_rows, limits.table_blocks),
         )
+        others = [
+            replace(batch, slots=_ints(max_tokens), block_tables=_ints(max_rows, limits.table_blocks))
+            for _ in range(limits.cache_groups - 1)
+        ]
         self._samples = _SampleWriter(limits)
-        self.inputs = Inputs(_ints(max_tokens), batch, _ints(limits.samples), self._samples.sampling)
+        self.inputs = Inputs(_ints(max_tokens), (batch, *others), _ints(limits.samples), self._samples.sampling)
         self._token_ids = _view(self.inputs.token_ids)
         self._sample_indices = _view(self.inputs.sample_indices)
         self._positions = _view(batch.positions)
-        self._slots = _view(batch.slots)
         self._query_starts = _view(batch.query_starts)
         self._context_lens = _view(batch.context_lens)
-        self._block_tables = _row_views(batch.block_tables)
+        self._groups = [(_view(each.slots), _row_views(each.block_tables)) for each in self.inputs.batches]
 
     def write(self, rows: Sequence[Row], previous_samples: Sequence[int]) -> int:
         """Returns the number of samples."""
@@ -102,23 +113,24 @@ class InputWriter:
                 self._samples.write(num_samples, row, token_ids[:length], target)
                 num_samples += 1
             num_tokens += len(token_ids)
-        self.inputs.batch.tokens.value = num_tokens
-        self.inputs.batch.sequences.value = len(rows)
+        self.inputs.batches[0].tokens.value = num_tokens
+        self.inputs.batches[0].sequences.value = len(rows)
         self.inputs.sampling.rows.value = num_samples
         return num_samples
 
     def _write_sequence(self, sequence: int, first: int, row: Row, token_ids: list[int]) -> None:
         context_len = row.start + len(token_ids)
         num_blocks = -(-context_len // BLOCK_SIZE)
-        blocks = memoryview(row.blocks).cast("i")
-        self._block_tables[sequence][:num_blocks] = blocks[:num_blocks]
         self._context_lens[sequence] = context_len
         self._query_starts[sequence + 1] = first + len(token_ids)
         for offset, token_id in enumerate(token_ids):
-            index, position = first + offset, row.start + offset
-            self._token_ids[index] = token_id
-            self._positions[index] = position
-            self._slots[index] = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+            self._token_ids[first + offset] = token_id
+            self._positions[first + offset] = row.start + offset
+        for (slots, block_tables), table in zip(self._groups, row.block_tables, strict=True):
+            blocks = memoryview(table).cast("i")
+            block_tables[sequence][:num_blocks] = blocks[:num_blocks]
+            for index, position in enumerate(range(row.start, context_len), first):
+                slots[index] = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
 
 class _SampleWriter:
@@ -150,79 +162,37 @@ class ParamsWriter:
 
     def __init__(self, sampling: SamplingBatch, vocab_size: int) -> None:
         self._vocab_size = vocab_size
-        self._temperature = _view(sampling.temperature)
-        self._top_k = _view(sampling.top_k)
-        self._top_p = _view(sampling.top_p)
-        self._min_p = _view(sampling.min_p)
-        self._uniform = _view(sampling.uniform)
-        self._repetition_penalty = _view(sampling.repetition_penalty)
-        self._presence_penalty = _view(sampling.presence_penalty)
-        self._frequency_penalty = _view(sampling.frequency_penalty)
-        self._history_lens = _view(sampling.history_lens)
-        self._prompt_lens = _view(sampling.prompt_lens)
-        self._has_mask = _view(sampling.has_mask)
-        self._bias_lens = _view(sampling.bias_lens)
-        self._num_top = _view(sampling.num_top)
-        self._targets = _view(sampling.targets)
+        self._fields = {name: _view(getattr(sampling, name)) for name in SCALAR_FIELDS}
+        self._copied = [(name, view) for name, view in self._fields.items() if PARAM_TYPES.get(name) is float]
 
     def write(self, index: int, row: Row, position: int, target: int = NO_TARGET) -> Row:
         """Returns the row whose penalties, mask and biases apply. For a target, that is one without any."""
         num_top = row.params.top_logprobs
         if target != NO_TARGET:
             row, num_top = PLAIN_ROW, num_top or 0
-        params = row.params
-        self._targets[index] = target
-        self._num_top[index] = -1 if num_top is None else min(num_top, self._vocab_size)
-        self._bias_lens[index] = len(params.logit_bias)
-        self._write_draw(index, params, position)
-        self._write_penalties(index, params, position if params.has_penalties else 0)
-        self._has_mask[index] = bool(row.mask)
-        return row
-
-    def _write_draw(self, index: int, params: SamplingParams, position: int) -> None:
+        params, out = row.params, self._fields
+        for name, view in self._copied:
+            view[index] = getattr(params, name)
+        out["top_k"][index] = params.top_k if 0 < params.top_k < self._vocab_size else 0
         # The best token has at least its even share of the probability, so a top_p below that keeps no other.
-        greedy = params.temperature < GREEDY_BELOW or params.top_p * self._vocab_size < 1
-        self._temperature[index] = 0.0 if greedy else params.temperature
-        self._uniform[index] = 0.0 if greedy else uniform(params.seed, position)
-        self._top_k[index] = params.top_k if 0 < params.top_k < self._vocab_size else 0
-        self._top_p[index] = params.top_p
-        self._min_p[index] = params.min_p
-
-    def _write_penalties(self, index: int, params: SamplingParams, length: int) -> None:
-        self._repetition_penalty[index] = params.repetition_penalty
-        self._presence_penalty[index] = params.presence_penalty
-        self._frequency_penalty[index] = params.frequency_penalty
-        self._history_lens[index] = length
-        self._prompt_lens[index] = min(params.num_prompt_tokens, length)
+        if params.temperature < GREEDY_BELOW or params.top_p * self._vocab_size < 1:
+            out["temperature"][index] = out["uniform"][index] = 0.0
+        else:
+            out["uniform"][index] = uniform(params.seed, position)
+        out["history_lens"][index] = history_len = position if params.has_penalties else 0
+        out["prompt_lens"][index] = min(params.num_prompt_tokens, history_len)
+        out["has_mask"][index] = bool(row.mask)
+        out["bias_lens"][index] = len(params.logit_bias)
+        out["num_top"][index] = -1 if num_top is None else min(num_top, self._vocab_size)
+        out["targets"][index] = target
+        return row
 
 
 def sampling_batch(new_ints: Callable[[], Tensor], tables: SampleTables) -> SamplingBatch:
-    """`new_ints` gives the int32 memory for each field that holds one number a sample."""
-
-    def new_floats() -> Tensor:
-        return new_ints().view(torch.float32)
-
-    return SamplingBatch(
-        rows=Count(),
-        temperature=new_floats(),
-        top_k=new_ints(),
-        top_p=new_floats(),
-        min_p=new_floats(),
-        uniform=new_floats(),
-        repetition_penalty=new_floats(),
-        presence_penalty=new_floats(),
-        frequency_penalty=new_floats(),
-        history=tables.history,
-        history_lens=new_ints(),
-        prompt_lens=new_ints(),
-        masks=tables.masks,
-        has_mask=new_ints(),
-        bias_ids=tables.bias_ids,
-        biases=tables.biases.view(torch.float32),
-        bias_lens=new_ints(),
-        num_top=new_ints(),
-        targets=new_ints(),
-    )
+    """`new_ints` gives the int32 memory for each of the `SCALAR_FIELDS`."""
+    tensors = {name: new_ints() for name in SCALAR_FIELDS} | vars(tables)
+    floats = ["uniform", "biases", *(name for name in SCALAR_FIELDS if PARAM_TYPES.get(name) is float)]
+    return SamplingBatch(Count(), **tensors | {name: tensors[name].view(torch.float32) for name in floats})
 
 
 def samples_of(row: Row) -> Iterator[tuple[int, int]]:

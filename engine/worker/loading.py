@@ -2,17 +2,18 @@
 
 import hashlib
 import threading
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.protocol import Load
-from headrace.engine.worker.model.layers import Model, attentions, load_model, shard_of
+from headrace.engine.worker.model.decoder import Model
+from headrace.engine.worker.model.loader import Weights, read_weights
 from headrace.engine.worker.weights.checkpoint import Checkpoint
-from headrace.engine.worker.weights.packed_file import Contents
+from headrace.engine.worker.weights.packed_file import VERSION, Contents
 from headrace.engine.worker.weights.weight_cache import CacheEntry, remove_unused
 from headrace.kernels.interface import Int8Weight, Kernels
 from headrace.sources import source_digest
@@ -21,7 +22,12 @@ LEAST_CACHED_BYTES = 64 << 20  # less is packed in a moment
 WRITER = "weight cache"  # the name of its thread
 
 
-def load_weights(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint, report: Report) -> Model[Any]:
+def model_of(load: Load, weights: Weights) -> Model:
+    blocks = blocks_of(load.decoder, load.rank, load.settings.tensor_parallel)
+    return Model(load.decoder, blocks, weights, load.cache_layouts()[0], load.max_model_len)
+
+
+def load_weights(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint, report: Report) -> Weights:
     """Only the CPU back end's are cached: a GPU takes weights much as they are stored."""
     if kernels.name != "cpu":
         return _pack(load, kernels, checkpoint)
@@ -33,19 +39,19 @@ def load_weights(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint,
 
     entry, threads = _entry(load, checkpoint), getattr(kernels, "threads", 1)
     if stored := entry.read(Arena().take, threads, lambda done: report(f"loading weights: {done}%, from the cache")):
-        return _completed(stored, load)
-    model = _pack(load, kernels, checkpoint)
-    contents = Contents(_stripped(model))
+        return stored
+    weights = _pack(load, kernels, checkpoint)
+    contents = Contents(weights)
     # Ranks that do not fit together would evict each other at every start.
     fits = LEAST_CACHED_BYTES <= contents.num_bytes <= limit_bytes // load.host_ranks
     if fits and checkpoint.stamps() == checkpoint.first_stamps:
         threading.Thread(target=entry.write, args=(contents, limit_bytes), name=WRITER, daemon=True).start()
-    return model
+    return weights
 
 
-def _pack(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint) -> Model[Any]:
+def _pack(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint) -> Weights:
     size, quantize = load.settings.tensor_parallel, Int8Weight.of if load.settings.quantization else None
-    return load_model(kernels, load.decoder, checkpoint, load.max_model_len, load.rank, size, quantize)
+    return read_weights(kernels, load.decoder, checkpoint, load.rank, size, quantize)
 
 
 def _entry(load: Load, checkpoint: Checkpoint) -> CacheEntry:
@@ -54,26 +60,9 @@ def _entry(load: Load, checkpoint: Checkpoint) -> CacheEntry:
 
     settings = load.settings
     asked = checkpoint.folder.resolve(), load.decoder, load.rank, settings.tensor_parallel, settings.quantization
-    name = _digest(asked, Path(__file__).resolve(), target.CPU_FEATURES, target.LANES)
+    name = _digest(asked, VERSION, Path(__file__).resolve(), target.CPU_FEATURES, target.LANES)
     code = source_digest("engine/checkpoints", "engine/worker/model", "engine/worker/weights", "kernels")
     return CacheEntry(name, _digest(name, checkpoint.first_stamps, torch.__version__, code))
-
-
-def _stripped(model: Model[Any]) -> Model[Any]:
-    """Without what is quick to make again. The rotary tables would tie an entry to one max_model_len."""
-    nothing: Any = None
-    bare = [replace(layer, attention=replace(layer.attention, cos=nothing, sin=nothing)) for layer in model.layers]
-    return replace(model, spec=nothing, shard=nothing, layers=bare)
-
-
-def _completed(model: Model[Any], load: Load) -> Model[Any]:
-    spec, shard = load.decoder, shard_of(load.decoder, load.rank, load.settings.tensor_parallel)
-    full, windowed = attentions(spec, shard, load.max_model_len, torch.device("cpu"))
-    whole = []
-    for index, layer in enumerate(model.layers):
-        tables = windowed if index in spec.window_layers else full
-        whole.append(replace(layer, attention=replace(layer.attention, cos=tables.cos, sin=tables.sin)))
-    return replace(model, spec=spec, shard=shard, layers=whole)
 
 
 def _digest(*values: object) -> str:

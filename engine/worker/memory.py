@@ -5,8 +5,7 @@ from pathlib import Path
 import psutil
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.checkpoints.sharding import plan_shard
-from headrace.engine.checkpoints.spec import DecoderSpec
+from headrace.engine.protocol import Load
 from headrace.kernels.cgroups import THIS_PROCESS, cgroup_folders, read_lines, read_numbers
 from headrace.kernels.interface import BLOCK_SIZE
 
@@ -15,9 +14,10 @@ MAX_BLOCKS = 2**31 // BLOCK_SIZE  # slots are int32
 LIMIT_FILES = ("memory.max", "memory.limit_in_bytes")
 
 
-def bytes_per_block(spec: DecoderSpec, item_bytes: int, num_ranks: int = 1) -> int:
-    """One block's keys and values in every layer, on one rank."""
-    return 2 * spec.num_layers * BLOCK_SIZE * len(plan_shard(spec, 0, num_ranks).kv_heads) * spec.head_dim * item_bytes
+def bytes_per_block(load: Load, item_bytes: int) -> int:
+    """One KV block's keys and values on one rank, with those of a draft model."""
+    tensors = [tensor for layout in load.cache_layouts() for tensor in layout.tensors]
+    return 2 * BLOCK_SIZE * item_bytes * sum(tensor.num_kv_heads * tensor.head_dim for tensor in tensors)
 
 
 def count_blocks(block_bytes: int, kv_cache_bytes: int | None, free_bytes: int, host_workers: int = 1) -> int:

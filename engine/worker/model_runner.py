@@ -4,6 +4,7 @@ from contextlib import nullcontext
 
 from headrace.engine.checkpoints.quantization import check_quantizable
 from headrace.engine.checkpoints.spec import Report
+from headrace.engine.histories import HistoryCache
 from headrace.engine.protocol import Load, Ready, Sampled, Step
 from headrace.engine.worker.cpu_executor import CpuExecutor
 from headrace.engine.worker.cuda.executor import CudaExecutor
@@ -12,7 +13,7 @@ from headrace.engine.worker.devices import choose_device, doubtful_settings, ope
 from headrace.engine.worker.draft_loading import DraftLoader
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.inputs import LEAST_SAMPLES
-from headrace.engine.worker.loading import load_weights
+from headrace.engine.worker.loading import load_weights, model_of
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
 from headrace.engine.worker.ranks import Announce, join_group
@@ -23,7 +24,7 @@ from headrace.kernels.selftest import checked
 
 
 class ModelRunner:
-    """Keeps nothing from step to step but the KV pool and the last step's samples.
+    """Keeps nothing from step to step but the KV pool, the histories and the last step's samples.
 
     A step holds at most `ready.max_batch_tokens` tokens, `ready.max_samples` samples and `max_running` rows.
     """
@@ -54,7 +55,7 @@ class ModelRunner:
         with memory.needed_for("the self-test") if memory else nullcontext():
             kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
         with memory.needed_for("the weights") if memory else nullcontext():
-            model = load_weights(load, kernels, checkpoint, report)
+            model = model_of(load, load_weights(load, kernels, checkpoint, report))
         draft = DraftLoader(load, load.draft, kernels, memory, report) if load.draft else None
         self._executor: Executor = (
             CudaExecutor(load, kernels, model, memory, group, report, can_capture=self.self_test.can_capture)
@@ -67,6 +68,7 @@ class ModelRunner:
             draft_cost = drafter.measure_cost()
 
         executor = self._executor
+        self._histories = HistoryCache()
         self.decoder = executor.decoder
         self.ready = Ready(
             device=str(device),
@@ -79,11 +81,12 @@ class ModelRunner:
             warnings=(*doubtful_settings(settings, spec, device), *self.self_test.warnings, *executor.warnings),
             deterministic=self.self_test.is_deterministic,
             draft_cost=draft_cost,
+            cache_windows=model.cache_layout.windows,
         )
 
     def launch(self, step: Step) -> Pending:
         """At most `ready.steps_in_flight` steps may be launched and not yet waited for."""
-        return self._executor.launch(step)
+        return self._executor.launch(self._histories.complete(step))
 
     def run(self, step: Step) -> Sampled:
         return self.launch(step)()

@@ -5,10 +5,12 @@ from pathlib import Path
 import torch
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.blocks.weights import LinearSpec, OutputSpec, TableSpec
 from headrace.engine.checkpoints.folder import weight_names
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.protocol import Load
 from headrace.engine.worker.memory import free_memory_bytes, memory_limit_bytes, size_text
-from headrace.engine.worker.model.shapes import shapes_of
+from headrace.engine.worker.model.loader import weight_specs
 
 
 def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:
@@ -24,13 +26,16 @@ def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:
 
 def int8_weight_bytes(load: Load, table_item_bytes: int) -> int:
     """One rank's codes, scales and embedding tables. Norms and biases are too small to count."""
-    spec = load.decoder
-    shapes = shapes_of(spec, rank=load.rank, size=load.settings.tensor_parallel)
-    layer_bytes = sum((2 if shape.activation else 1) * shape.outputs * (shape.inputs + 4) for shape in shapes.linears)
-    num_tokens = shapes.table_rows or spec.vocab_size
-    num_positions = spec.max_positions if spec.architecture.names.positions else 0
-    table_bytes = (num_tokens + num_positions) * spec.hidden_size * table_item_bytes
-    return spec.num_layers * layer_bytes + num_tokens * (spec.hidden_size + 4) + table_bytes
+    total = 0
+    for spec in weight_specs(blocks_of(load.decoder, load.rank, load.settings.tensor_parallel)).values():
+        match spec:
+            case LinearSpec():
+                total += spec.num_outputs * (len(spec.inputs) + 4)
+            case OutputSpec():
+                total += spec.table.padded_rows * (spec.table.shape[1] + 4)
+            case TableSpec():
+                total += spec.padded_rows * spec.shape[1] * table_item_bytes
+    return total
 
 
 def check_host_room(load: Load, weight_bytes: int) -> None:

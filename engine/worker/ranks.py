@@ -12,7 +12,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from headrace.engine.protocol import Load, Rendezvous
 from headrace.engine.system import listen_on
-from headrace.engine.worker.model.collectives import Ranks
+from headrace.engine.worker.model.context import Ranks
 
 # The engine's watchdog ends a stuck group. Torch's own limit must not end one that waits for a slow load.
 COLLECTIVE_TIMEOUT = timedelta(hours=6)

@@ -8,7 +8,7 @@ from torch.nn import functional
 from transformers.models.glm import modeling_glm
 from transformers.models.llama import modeling_llama
 
-from headrace.engine.worker.inputs import InputWriter
+from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.kernels import reference
 from headrace.kernels.interface import Attention, Count, Weight
 from headrace.kernels.reference import ReferenceKernels
@@ -30,9 +30,9 @@ def make_layer(rotary_dims=HEAD_DIM, **options):
 
 
 def make_batch(*rows):
-    writer = InputWriter(64, 4, 64, 32)
+    writer = InputWriter(Limits(64, 4, 64, 32))
     writer.write(rows, [])
-    return writer.inputs.batch
+    return writer.inputs.batches[0]
 
 
 def make_cache(kernels):

@@ -1,9 +1,10 @@
-"""Drive a Runner with hand-made steps, and ask transformers for the right answers."""
+"""Drive a ModelRunner with hand-made steps, and ask transformers for the right answers."""
 
 from array import array
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 from transformers import AutoModelForCausalLM
 
 from headrace.bridge.settings import EngineSettings
@@ -19,7 +20,8 @@ GREEDY = SamplingParams(seed=0)
 def make_load(folder, *, num_blocks=64, max_model_len=256, device="cpu", **settings):
     settings.setdefault("weight_cache_bytes", 0)  # or each passing checkpoint would leave an entry
     settings = EngineSettings(model=str(folder), device=device, **settings)
-    return Load(settings, str(folder), decoder_spec(Path(folder)), max_model_len, num_blocks)
+    load = Load(settings, str(folder), decoder_spec(Path(folder)), max_model_len, num_blocks)
+    return replace(load, num_blocks=num_blocks * len(load.cache_layouts()[0].windows)) if num_blocks else load
 
 
 def open_runner(folder, **options):
@@ -32,25 +34,33 @@ def int32_bytes(values):
 
 def make_row(token_ids, start=0, blocks=range(16), params=GREEDY, num_samples=1, history=(), mask=b"", targets=()):
     return Row(
-        list(token_ids), start, int32_bytes(blocks), params, num_samples, int32_bytes(history), mask, list(targets)
+        list(token_ids), start, [int32_bytes(blocks)], params, num_samples, int32_bytes(history), mask, list(targets)
     )
 
 
 def run(runner, *rows):
-    return runner.run(Step(list(rows))).token_ids
+    """Each block of a row's one table stands for a block in every cache group."""
+    count = len(runner.ready.cache_windows)
+
+    def for_each_group(row):
+        blocks = array("i", row.block_tables[0])
+        return replace(row, block_tables=[int32_bytes(count * b + group for b in blocks) for group in range(count)])
+
+    return runner.run(Step([for_each_group(row) for row in rows])).token_ids
 
 
 def run_for_logits(runner, *rows):
-    """The samples and their logits. Sampling spoils the logits, so the step is computed a second time."""
-    samples = run(runner, *rows)
-    runner.decoder.compute_logits()
-    return samples, runner.decoder.logits[: len(samples)].clone()
+    """The samples and their logits. Sampling spoils the logits, but keeps a copy of those that are to be scored."""
+    scored = [replace(row, params=replace(row.params, top_logprobs=row.params.top_logprobs or 0)) for row in rows]
+    samples = run(runner, *scored)
+    return samples, runner.decoder.scored_logits[: len(samples)].clone()
 
 
 def generate(runner, prompts, num_tokens, params=GREEDY):
     """Prefill each prompt in chunks, then decode all together. Returns the answers and their logits."""
     chunk = runner.ready.max_batch_tokens
-    free_blocks = iter(torch.randperm(runner.ready.num_blocks, generator=torch.Generator().manual_seed(0)).tolist())
+    num_blocks = runner.ready.num_blocks // len(runner.ready.cache_windows)
+    free_blocks = iter(torch.randperm(num_blocks, generator=torch.Generator().manual_seed(0)).tolist())
     tables = [[next(free_blocks) for _ in range(0, len(prompt) + num_tokens, BLOCK_SIZE)] for prompt in prompts]
     sequences = [list(prompt) for prompt in prompts]
 

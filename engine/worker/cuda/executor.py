@@ -13,7 +13,7 @@ from headrace.engine.worker.cuda.warm_up import warm_up_steps
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import Limits
 from headrace.engine.worker.memory import MAX_BLOCKS, bytes_per_block, count_given_blocks
-from headrace.engine.worker.model.layers import Model
+from headrace.engine.worker.model.decoder import Model
 from headrace.engine.worker.ranks import Group
 from headrace.kernels.interface import Kernels
 
@@ -30,7 +30,7 @@ class CudaExecutor:
         self,
         load: Load,
         kernels: Kernels[Any, Any],
-        model: Model[Any],
+        model: Model,
         memory: GpuMemory,
         group: Group,
         report: Report,
@@ -45,7 +45,7 @@ class CudaExecutor:
         self._row_thresholds = group.union(getattr(kernels, "row_thresholds", ()))
         self.warnings: tuple[str, ...] = ()
         self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        block_bytes = sum(bytes_per_block(s, kernels.dtype.itemsize, settings.tensor_parallel) for s in load.decoders)
+        block_bytes = bytes_per_block(load, kernels.dtype.itemsize)
         torch.cuda.empty_cache()  # of the weights' passing copies
         if is_trial:
             self.num_blocks = 1
@@ -74,8 +74,8 @@ class CudaExecutor:
         """
         with memory.needed_for("a step's buffers", f"lower {SMALLER_BUFFERS}"):
             trial = self._warm_pipeline(Limits.of(load, self.max_batch_tokens, MAX_BLOCKS), 1, "profiling memory")
-        num_layers = sum(spec.num_layers for spec in load.decoders)
-        num_blocks = memory.count_blocks(load.settings.gpu_memory_utilization, block_bytes, num_layers)
+        num_tensors = sum(len(layout.tensors) for layout in load.cache_layouts())
+        num_blocks = memory.count_blocks(load.settings.gpu_memory_utilization, block_bytes, num_tensors)
         del trial
         torch.cuda.empty_cache()
         return num_blocks

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from headrace.engine.worker.cuda.packet import Head, PacketLayout, Ragged, aligned, most_carried, packet_words
 from headrace.engine.worker.inputs import Limits, SampleTables
-from headrace.engine.worker.model.decoder import Inputs
+from headrace.engine.worker.model.context import Inputs
 from headrace.kernels.interface import Batch, Count
 
 
@@ -16,14 +16,17 @@ class DeviceInputs:
 
         self._packet = ints(packet_words(limits))
         self._int64s = self._packet.view(torch.int64)
-        self._tokens = ints(3, aligned(limits.tokens))
+        self._tokens = ints(2 + limits.cache_groups, aligned(limits.tokens))
         self._carried = ints(most_carried(limits))
         self._tables = SampleTables.allocate(limits, ints)
         head = Head(self._packet, limits, self._tables)
-        token_ids, positions, slots = self._tokens[:, : limits.tokens].unbind()
-        block_tables = ints(limits.rows, limits.table_blocks)
-        batch = Batch(Count(), Count(), positions, slots, head.query_starts, head.context_lens, block_tables)
-        self.inputs = Inputs(token_ids, batch, head.sample_indices, head.sampling)
+        token_ids, positions, *group_slots = self._tokens[:, : limits.tokens].unbind()
+        counts, table_shape = (Count(), Count()), (limits.rows, limits.table_blocks)
+        batches = tuple(
+            Batch(*counts, positions, slots, head.query_starts, head.context_lens, ints(*table_shape))
+            for slots in group_slots
+        )
+        self.inputs = Inputs(token_ids, batches, head.sample_indices, head.sampling)
 
     def upload(self, pinned: Tensor, layout: PacketLayout, previous_samples: Tensor) -> None:
         """`pinned` must stay as it is until the GPU has passed this point."""
@@ -31,9 +34,10 @@ class DeviceInputs:
         packet[: layout.num_words].copy_(pinned[: layout.num_words], non_blocking=True)
         if layout.num_carried:
             self._fill_in_carried(layout, previous_samples)
-        tokens = packet[layout.tokens_at : layout.tokens_at + 3 * num_tokens]
-        self._tokens[:, :num_tokens].copy_(tokens.view(3, num_tokens))
-        self._spread(layout.block_tables, inputs.batch.block_tables)
+        tokens = packet[layout.tokens_at : layout.tokens_at + len(self._tokens) * num_tokens]
+        self._tokens[:, :num_tokens].copy_(tokens.view(-1, num_tokens))
+        for tables, batch in zip(layout.block_tables, inputs.batches, strict=True):
+            self._spread(tables, batch.block_tables)
         self._spread(layout.history, self._tables.history)
         self._spread(layout.masks, self._tables.masks)
         self._spread(layout.bias_ids, self._tables.bias_ids)
@@ -41,8 +45,8 @@ class DeviceInputs:
         self.set_counts(num_tokens, layout.num_sequences, layout.num_samples)
 
     def set_counts(self, num_tokens: int, num_sequences: int, num_samples: int) -> None:
-        self.inputs.batch.tokens.value = num_tokens
-        self.inputs.batch.sequences.value = num_sequences
+        self.inputs.batches[0].tokens.value = num_tokens
+        self.inputs.batches[0].sequences.value = num_sequences
         self.inputs.sampling.rows.value = num_samples
 
     def _fill_in_carried(self, layout: PacketLayout, previous_samples: Tensor) -> None:

@@ -12,7 +12,7 @@ from headrace.kernels.interface import BLOCK_SIZE
 
 MOST_CONTEXT_BYTES = 768 << 20
 SPARE_BYTES = 64 << 20
-ROUNDING_BYTES_PER_LAYER = 4 << 20  # the allocator rounds a layer's keys and values up to 2 MiB each
+ROUNDING_BYTES_PER_TENSOR = 4 << 20  # the allocator rounds its keys and values up to 2 MiB each
 WAYS_TO_FIT = "raise tensor_parallel, or use a quantised (AWQ or GPTQ) release or a smaller model"
 
 
@@ -37,14 +37,14 @@ class GpuMemory:
                 f"{utilization:g}. End other processes on the GPU, or {WAYS_TO_FIT}."
             )
 
-    def count_blocks(self, utilization: float, block_bytes: int, num_layers: int) -> int:
+    def count_blocks(self, utilization: float, block_bytes: int, num_tensors: int) -> int:
         """Call it while everything but the pool is in place."""
         free_bytes, _ = torch.cuda.mem_get_info(self._device)
         # torch's figure is a floor, in case another process has left the card meanwhile.
         taken_bytes = max(self._first_free_bytes - free_bytes, torch.cuda.memory_reserved(self._device))
         needed_bytes = self._context_bytes + taken_bytes
         share_bytes = int(utilization * self._total_bytes)
-        margin_bytes = SPARE_BYTES + num_layers * ROUNDING_BYTES_PER_LAYER
+        margin_bytes = SPARE_BYTES + num_tensors * ROUNDING_BYTES_PER_TENSOR
         pool_bytes = min(share_bytes - needed_bytes, free_bytes) - margin_bytes
         if pool_bytes < block_bytes:
             is_crowded = free_bytes < share_bytes - needed_bytes

@@ -16,6 +16,7 @@ from torch import Tensor
 from headrace.engine.protocol import Row
 from headrace.engine.worker.inputs import (
     PLAIN_ROW,
+    SCALAR_FIELDS,
     Limits,
     ParamsWriter,
     SampleTables,
@@ -27,8 +28,8 @@ from headrace.engine.worker.inputs import (
 from headrace.kernels.interface import BLOCK_SIZE, MAX_BIASES
 
 ALIGNMENT = 4  # words: Triton compiles another variant for an address that is no multiple of 16 bytes
-NUM_HEAD_FIELDS = 17
-NUM_SECTIONS = 13  # after the head, each of which may be padded to the alignment
+NUM_HEAD_FIELDS = 3 + len(SCALAR_FIELDS)
+NUM_SECTIONS = 11  # after the head, besides two for each cache group; each may be padded to the alignment
 
 
 def aligned(num_words: int) -> int:
@@ -42,13 +43,14 @@ def most_carried(limits: Limits) -> int:
 
 def packet_words(limits: Limits) -> int:
     """Room for the largest step."""
-    rows = limits.rows * limits.table_blocks + limits.samples * (limits.context + limits.mask_words + 2 * MAX_BIASES)
-    offsets = 2 * (limits.rows + 4 * limits.samples)
+    group = limits.tokens + limits.rows * (limits.table_blocks + 2) + 2 * ALIGNMENT  # slots, tables and their offsets
+    rows = limits.cache_groups * group + limits.samples * (limits.context + limits.mask_words + 2 * MAX_BIASES)
+    offsets = 2 * 4 * limits.samples
     carried = 2 * 2 * most_carried(limits)
     # Every row of a table is read at the longest one's width, so the last may reach past its own end.
     reach = max(limits.context, limits.mask_words, MAX_BIASES)
     head = NUM_HEAD_FIELDS * aligned(limits.samples + 1)
-    return aligned(head + 3 * limits.tokens + rows + offsets + carried + reach + NUM_SECTIONS * ALIGNMENT)
+    return aligned(head + 2 * limits.tokens + rows + offsets + carried + reach + NUM_SECTIONS * ALIGNMENT)
 
 
 class Head:
@@ -81,10 +83,10 @@ class PacketLayout:
     num_tokens: int
     num_sequences: int
     num_samples: int
-    tokens_at: int  # ids, then positions, then slots
+    tokens_at: int  # ids, then positions, then the slots of each cache group
     carried_at: int  # as int64: the words that await a sample of the step before, then which sample each awaits
     num_carried: int
-    block_tables: Ragged
+    block_tables: list[Ragged]
     history: Ragged
     masks: Ragged
     bias_ids: Ragged
@@ -94,6 +96,7 @@ class PacketLayout:
 class PacketWriter:
     def __init__(self, packet: Tensor, limits: Limits) -> None:
         self._limits = limits
+        self._padding = Row.probe(limits.cache_groups, PLAIN_ROW.params)
         self._words: NDArray[np.int32] = packet.numpy()
         head = Head(packet, limits, SampleTables(*[packet[:0]] * 4))
         self._query_starts = head.query_starts.numpy()
@@ -106,19 +109,22 @@ class PacketWriter:
     def write(self, rows: Sequence[Row], padded_size: int = 0) -> PacketLayout:
         """A step of one token a row may be padded to so many sequences and samples."""
         self._end = self._head_words
-        padded = [*rows, *[PLAIN_ROW] * (padded_size - len(rows))]
+        padded = [*rows, *[self._padding] * (padded_size - len(rows))]
         starts = [0, *accumulate(len(row.token_ids) for row in padded)]
         self._query_starts[: len(starts)] = starts
         context_lens = [row.start + len(row.token_ids) for row in padded]
         self._context_lens[: len(padded)] = context_lens
         self._context_lens[len(rows) : len(padded)] = 0
-        tables = [row.blocks[: 4 * -(-end // BLOCK_SIZE)] for row, end in zip(padded, context_lens, strict=True)]
-        block_tables, table_offsets = self._append_ragged(tables)
+        table_bytes = [4 * -(-end // BLOCK_SIZE) for end in context_lens]
+        tables = [
+            self._append_ragged([row.block_tables[group][:size] for row, size in zip(padded, table_bytes, strict=True)])
+            for group in range(self._limits.cache_groups)
+        ]
 
         tokens_at = self._end
-        tokens = self._reserve(3 * starts[-1]).reshape(3, -1)
-        self._write_tokens(tokens, padded, table_offsets)
-        tokens[2, starts[len(rows)] :] = -1
+        tokens = self._reserve((2 + len(tables)) * starts[-1]).reshape(-1, starts[-1])
+        self._write_tokens(tokens, padded, np.stack([offsets for _, offsets in tables]))
+        tokens[2:, starts[len(rows)] :] = -1
         awaiting = [tokens_at + np.flatnonzero(tokens[0] < 0)]
 
         num_samples, histories, masks, biased = self._write_samples(rows, starts, padded_size)
@@ -141,7 +147,7 @@ class PacketWriter:
             tokens_at=tokens_at,
             carried_at=carried_at,
             num_carried=len(targets),
-            block_tables=block_tables,
+            block_tables=[ragged for ragged, _ in tables],
             history=history,
             masks=mask_rows,
             bias_ids=bias_ids,
@@ -155,8 +161,8 @@ class PacketWriter:
         firsts = self._query_starts[: len(rows) + 1]
         owners = np.repeat(np.arange(len(rows)), firsts[1:] - firsts[:-1])
         positions = np.arange(len(owners)) + (np.array([row.start for row in rows]) - firsts[:-1])[owners]
-        blocks = self._words[table_offsets[owners] + positions // BLOCK_SIZE]
-        tokens[0], tokens[1], tokens[2] = token_ids, positions, blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+        blocks = self._words[table_offsets[:, owners] + positions // BLOCK_SIZE]
+        tokens[0], tokens[1], tokens[2:] = token_ids, positions, blocks * BLOCK_SIZE + positions % BLOCK_SIZE
 
     def _write_samples(
         self, rows: Sequence[Row], starts: list[int], padded_size: int

@@ -4,7 +4,7 @@ import bisect
 from array import array
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -12,12 +12,11 @@ from headrace.engine.protocol import Row, Sampled, Step
 from headrace.engine.worker.cuda.graphs import capture_graphs
 from headrace.engine.worker.cuda.inputs import DeviceInputs
 from headrace.engine.worker.cuda.packet import PacketWriter, packet_words
-from headrace.engine.worker.cuda.progress import MarkedKernels
+from headrace.engine.worker.cuda.progress import ProgressMarks
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import Limits
-from headrace.engine.worker.model.collectives import Ranks
-from headrace.engine.worker.model.decoder import Decoder
-from headrace.engine.worker.model.layers import Model
+from headrace.engine.worker.model.context import Ranks
+from headrace.engine.worker.model.decoder import Decoder, Model
 from headrace.engine.worker.scores import SampleReader, is_scored
 from headrace.kernels.interface import Kernels, Scores
 
@@ -39,12 +38,13 @@ class _Stage:
 
 class Pipeline:
     def __init__(
-        self, kernels: Kernels[Any, Any], model: Model[Any], limits: Limits, num_blocks: int, ranks: Ranks | None = None
+        self, kernels: Kernels[Any, Any], model: Model, limits: Limits, num_blocks: int, ranks: Ranks | None = None
     ) -> None:
         self._device = kernels.device
-        self._kernels = MarkedKernels(kernels, STEPS_IN_FLIGHT * len(model.layers))
+        self._kernels = kernels
+        self._marks = ProgressMarks(kernels.device, STEPS_IN_FLIGHT * len(model.blocks))
         self._inputs = DeviceInputs(limits, kernels.device)
-        self.decoder = Decoder(cast(Kernels[Any, Any], self._kernels), model, self._inputs.inputs, num_blocks, ranks)
+        self.decoder = Decoder(kernels, model, self._inputs.inputs, num_blocks, ranks, self._marks.mark)
         self.decoder.sampled.zero_()  # the first step, and one after a failure, may carry whatever is here
         self._stages = [_Stage(limits) for _ in range(STEPS_IN_FLIGHT)]
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
@@ -89,7 +89,7 @@ class Pipeline:
         return lambda: self._collect(stage, step)
 
     def progress(self) -> int:
-        return self._num_launched + self._kernels.progress()
+        return self._num_launched + self._kernels.progress() - self._marks.num_ahead()
 
     def _for_replay(self, step: Step) -> Step:
         """A step with drafts fits a graph as rows of one token, which read each other's keys from the pool."""
@@ -124,4 +124,4 @@ def _split(row: Row) -> Iterator[Row]:
         return
     for index, token_id in enumerate(row.token_ids):
         history = row.history + array("i", row.token_ids[:index]).tobytes() if row.params.has_penalties else b""
-        yield Row([token_id], row.start + index, row.blocks, row.params, 1, history, row.mask)
+        yield Row([token_id], row.start + index, row.block_tables, row.params, 1, history, row.mask)

@@ -29,7 +29,7 @@ def warm_up_steps(limits: Limits, row_thresholds: Iterable[int]) -> list[Step]:
 def _scored_step(num_tokens: int, limits: Limits) -> Step:
     """Every token is sampled from."""
     rows = _step(num_tokens, -(-num_tokens // limits.context), limits).rows
-    return Step([Row(row.token_ids, 0, row.blocks, SCORED, num_samples=len(row.token_ids)) for row in rows])
+    return Step([Row(row.token_ids, 0, row.block_tables, SCORED, num_samples=len(row.token_ids)) for row in rows])
 
 
 def _step(num_tokens: int, num_rows: int, limits: Limits) -> Step:
@@ -43,5 +43,5 @@ def _step(num_tokens: int, num_rows: int, limits: Limits) -> Step:
 
 
 def _row(token_ids: list[int], limits: Limits) -> Row:
-    blocks = bytes(4 * -(-len(token_ids) // BLOCK_SIZE))
-    return Row(token_ids, 0, blocks, EVERY_FILTER, num_samples=1, mask=b"\xff" * 4 * limits.mask_words)
+    tables = [bytes(4 * -(-len(token_ids) // BLOCK_SIZE))] * limits.cache_groups
+    return Row(token_ids, 0, tables, EVERY_FILTER, num_samples=1, mask=b"\xff" * 4 * limits.mask_words)

@@ -1,55 +1,42 @@
-"""What the decoder asks of the kernels for one rank of a model, for the self-test."""
+"""What one rank's blocks ask of the kernels, for the self-test."""
 
 from dataclasses import replace
 
 import torch
 
+from headrace.engine.checkpoints.blocks.weights import LinearSpec
 from headrace.engine.checkpoints.quantization import Quantization
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec
-from headrace.engine.worker.model.layers import shard_of, table_rows
+from headrace.engine.worker.model.kinds import BLOCK_KINDS
+from headrace.engine.worker.model.loader import weight_specs
 from headrace.engine.worker.weights.int4_columns import plan_columns
-from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes
+from headrace.kernels.selftest import LinearShape, Shapes
 
 
 def shapes_of(
     spec: DecoderSpec, max_sequences: int = Shapes.max_sequences, rank: int = 0, size: int = 1, *, int8: bool = False
 ) -> Shapes:
-    shard, hidden, architecture = shard_of(spec, rank, size), spec.hidden_size, spec.architecture
-    queries = range(shard.heads.start * spec.head_dim, shard.heads.stop * spec.head_dim)
-    qkv_size, is_gated = len(queries) + 2 * len(shard.kv_heads) * spec.head_dim, architecture.names.gate is not None
-    # Each layer with its first input among those of the whole layer.
-    linears = (
-        (LinearShape(qkv_size, hidden, spec.attention_bias), 0),
-        (LinearShape(hidden, len(queries), spec.attention_out_bias and rank == 0), queries.start),
-        (LinearShape(len(shard.channels), hidden, spec.mlp_bias, spec.activation if is_gated else None), 0),
-        (LinearShape(hidden, len(shard.channels), spec.mlp_bias and rank == 0), shard.channels.start),
-    )
-    windows = (spec.window if index in spec.window_layers else None for index in range(spec.num_layers))
-    attention = AttentionShape(
-        num_heads=len(shard.heads),
-        num_kv_heads=len(shard.kv_heads),
-        head_dim=spec.head_dim,
-        rotary_dims=spec.rotary_dims,
-        scale=spec.score_scale,
-        interleaved=architecture.interleaved_rotary,
-        head_norms=architecture.names.head_norms is not None,
-        soft_cap=spec.score_cap,
-    )
-    return Shapes(
-        hidden_size=hidden,
+    blocks = blocks_of(spec, rank, size)
+    linears = [each for each in weight_specs(blocks).values() if isinstance(each, LinearSpec)]
+    distinct = dict.fromkeys((_dense_shape(linear), linear.inputs.start) for linear in linears)
+    shapes = Shapes(
+        hidden_size=spec.hidden_size,
         vocab_size=spec.vocab_size,
-        linears=tuple(_as_stored(shape, first_input, spec.quantization) for shape, first_input in linears),
-        attentions=tuple(replace(attention, window=window) for window in dict.fromkeys(windows)),
+        linears=tuple(_as_stored(shape, first_input, spec.quantization) for shape, first_input in distinct),
+        attentions=(),
         max_sequences=max_sequences,
-        norm_eps=spec.norm_eps,
-        embedding_scale=spec.embedding_scale,
         weight_dtype=getattr(torch, spec.stored_dtype),
-        table_rows=table_rows(shard),
-        layer_norms=architecture.norm == "layer",
-        gelu_width=None if is_gated else len(shard.channels),
-        logit_cap=spec.logit_cap,
         int8=int8,
     )
+    for block in blocks:
+        shapes = BLOCK_KINDS[type(block)].add_shapes(block, shapes)
+    return shapes
+
+
+def _dense_shape(linear: LinearSpec) -> LinearShape:
+    outputs = linear.num_outputs // 2 if linear.activation else linear.num_outputs
+    return LinearShape(outputs, len(linear.inputs), linear.parts[0].bias, linear.activation)
 
 
 def _as_stored(shape: LinearShape, first_input: int, quantization: Quantization | None) -> LinearShape:

@@ -52,7 +52,7 @@ class Checkpoint:
         self._report = report
         self._shards = _find_shards(folder)
         self.first_stamps = self.stamps()  # from before anything is read
-        self._tensors = {name: stored for path in self._shards for name, stored in _read_header(path).items()}
+        self._tensors = {name: stored for path in self._shards for name, stored in read_header(path)[0].items()}
         self._total_bytes = sum(stored.num_bytes for stored in self._tensors.values())
         self._bytes_read = 0
         self._percent_reported = -1
@@ -156,8 +156,8 @@ def _find_shards(folder: Path) -> list[Path]:
     raise ModelError(f"{folder} has no weights: it needs {WEIGHTS}, or {WEIGHT_INDEX} and its shards.")
 
 
-def _read_header(path: Path) -> dict[str, _Stored]:
-    """A file is the header's length in 8 bytes, the header in JSON, then the data."""
+def read_header(path: Path) -> tuple[dict[str, _Stored], dict[str, object]]:
+    """The tensors and the metadata. A file is the header's length in 8 bytes, the header in JSON, then the data."""
     try:
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
@@ -165,7 +165,7 @@ def _read_header(path: Path) -> dict[str, _Stored]:
             if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
                 raise ModelError(f"{path} is truncated, or not safetensors (a Git LFS pointer?). {_DOWNLOAD_AGAIN}")
             header = msgspec.json.decode(file.read(header_bytes), type=dict[str, object])
-        header.pop("__metadata__", None)
+        metadata = header.pop("__metadata__", None)
         entries = msgspec.convert(header, dict[str, _HeaderEntry])
     except FileNotFoundError as error:
         raise ModelError(f"The shard {path} is missing. {_DOWNLOAD_AGAIN}") from error
@@ -180,4 +180,4 @@ def _read_header(path: Path) -> dict[str, _Stored]:
         if end > file_bytes:
             raise ModelError(f"{path} is truncated: it ends at byte {file_bytes}, {name} at {end}. {_DOWNLOAD_AGAIN}")
         tensors[name] = _Stored(path, entry.dtype, entry.shape, start, end - start)
-    return tensors
+    return tensors, metadata if isinstance(metadata, dict) else {}

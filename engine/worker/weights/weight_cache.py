@@ -14,15 +14,14 @@ from typing import Any
 from torch import Tensor
 
 from headrace.engine.cache_folder import cache_folder
-from headrace.engine.worker.weights import packed_file
-from headrace.engine.worker.weights.packed_file import Contents
+from headrace.engine.worker.weights.packed_file import Contents, PackedFile, Unusable
 
 logger = logging.getLogger("headrace")
 
 UNUSED_S = 30 * 86400
 LEAST_FREE_BYTES = 2 << 30  # left on the disk
 SUFFIX = ".weights"
-DRAFT = "draft"  # the entry that is being written
+DRAFTS = "drafts"  # a folder for the entry that is being written, since safetensors picks a name of its own for it
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,18 @@ class CacheEntry:
     def path(self) -> Path:
         return cache_folder() / "weights" / (self.name + SUFFIX)
 
-    def read(self, take: Callable[[int], Tensor], threads: int, advance: Callable[[int], None]) -> Any:
+    def read(
+        self, take: Callable[[int], Tensor], threads: int, advance: Callable[[int], None]
+    ) -> dict[str, Any] | None:
         """None for a miss."""
         if not os.path.isfile(self.path):
             return None
         try:
-            with self.path.open("rb") as file:
-                if (index := packed_file.read_index(file)).key != self.key:
-                    return None
-                with suppress(OSError):
-                    os.utime(self.path)  # its last use
-                return packed_file.read(file, index, take, threads, advance)
+            if (file := PackedFile(self.path)).index.key != self.key:
+                return None
+            with suppress(OSError):
+                os.utime(self.path)  # its last use
+            return file.read(take, threads, advance)
         except Exception as error:  # whatever it is, the checkpoint can still be read
             logger.warning("Loading the checkpoint, since %s cannot be used: %s.", self.path, error)
             with suppress(OSError):
@@ -68,25 +68,23 @@ class CacheEntry:
             )
 
     def _is_stored(self) -> bool:
-        with suppress(OSError, ValueError, packed_file.Unusable):
-            if self.path.is_file():
-                with self.path.open("rb") as file:
-                    return packed_file.read_index(file).key == self.key
+        with suppress(OSError, ValueError, Unusable):
+            return self.path.is_file() and PackedFile(self.path).index.key == self.key
         return False
 
     def _replace(self, contents: Contents, limit_bytes: int) -> None:
-        folder, draft = self.path.parent, self.path.with_name(DRAFT)
-        for stale in (draft, self.path):
-            stale.unlink(missing_ok=True)
+        folder, drafts = self.path.parent, self.path.with_name(DRAFTS)
+        shutil.rmtree(drafts, ignore_errors=True)
+        self.path.unlink(missing_ok=True)
         _evict(folder, limit_bytes - contents.num_bytes)
         if shutil.disk_usage(folder).free < contents.num_bytes + LEAST_FREE_BYTES:
             raise OSError(f"they would leave less than {LEAST_FREE_BYTES >> 30} GiB free in {folder}")
         try:
-            with draft.open("xb") as file:
-                contents.write(file, self.key)
-            draft.replace(self.path)
+            drafts.mkdir()
+            contents.write(drafts / self.name, self.key)
+            (drafts / self.name).replace(self.path)
         finally:
-            draft.unlink(missing_ok=True)
+            shutil.rmtree(drafts, ignore_errors=True)
 
 
 def remove_unused() -> None:
@@ -96,8 +94,8 @@ def remove_unused() -> None:
         for lock in list(cache_folder().glob("cpu-*/lock")):
             if lock.stat().st_mtime < oldest:
                 shutil.rmtree(lock.parent, ignore_errors=True)
-        for path in [*cache_folder().glob(f"weights/*{SUFFIX}"), *cache_folder().glob(f"weights/{DRAFT}")]:
-            if path.stat().st_mtime < oldest:
+        for path in list(cache_folder().glob("weights/**/*")):
+            if path.is_file() and path.name != "lock" and path.stat().st_mtime < oldest:
                 path.unlink()
 
 

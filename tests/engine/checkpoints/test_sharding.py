@@ -1,10 +1,13 @@
 """Sharding plans for real shapes, without weights."""
 
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.checkpoints.sharding import plan_shard
+from headrace.engine.checkpoints.quantization import Quantization
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec
 
 QWEN2_72B = DecoderSpec(
@@ -24,8 +27,17 @@ QWEN2_72B = DecoderSpec(
 
 
 def plans(size, group_size=None, **changes):
-    spec = msgspec.structs.replace(QWEN2_72B, **changes)
-    return [plan_shard(spec, rank, size, group_size) for rank in range(size)]
+    quantization = group_size and Quantization("gptq", group_size)
+    spec = msgspec.structs.replace(QWEN2_72B, num_layers=1, quantization=quantization, **changes)
+    return [
+        SimpleNamespace(
+            heads=attention.own_heads,
+            kv_heads=attention.own_kv_heads,
+            channels=mlp.own_channels,
+            vocabulary=head.own_tokens,
+        )
+        for _, attention, mlp, head in (blocks_of(spec, rank, size) for rank in range(size))
+    ]
 
 
 def joined(shards, name):

@@ -13,9 +13,8 @@ from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.worker import preflight
 from headrace.engine.worker.memory import bytes_per_block
-from headrace.engine.worker.model.layers import load_model
+from headrace.engine.worker.model.loader import read_weights
 from headrace.engine.worker.weights.checkpoint import Checkpoint
-from headrace.kernels.interface import BLOCK_SIZE
 from headrace.kernels.reference import ReferenceKernels
 from support.checkpoints import write_tiny_llama
 from support.faults import read_all, rig, wait_until_gone
@@ -63,7 +62,7 @@ def test_two_ranks_give_the_tokens_of_one(two_ranks, model):
 
 def test_each_rank_has_a_pool_of_the_given_size_and_listens_on_loopback_alone(two_ranks, model):
     status = two_ranks.wait_for(state="ready")
-    assert status.kv_blocks_total == 2 * POOL_BYTES // bytes_per_block(decoder_spec(Path(model)), 4)
+    assert status.kv_blocks_total == 2 * POOL_BYTES // bytes_per_block(make_load(model), 4)
     assert [worker.rank for worker in status.workers] == [0, 1]
     for worker in status.workers:
         sockets = psutil.Process(worker.pid).net_connections("inet")
@@ -117,10 +116,10 @@ def test_awq_with_groups_that_do_not_divide_evenly(tmp_path, size):
 def test_a_rank_reads_only_its_share_of_the_bytes(tmp_path, size):
     folder = write_tiny_llama(tmp_path, hidden_size=256, intermediate_size=1024, num_key_value_heads=4)
     spec, share = decoder_spec(folder), (folder / "model.safetensors").stat().st_size / size
-    load_model(ReferenceKernels(), spec, Checkpoint(folder, lambda line: None), BLOCK_SIZE)  # pays for any import
+    read_weights(ReferenceKernels(), spec, Checkpoint(folder, lambda line: None))  # pays for any import
     for rank in range(size):
         checkpoint, before = Checkpoint(folder, lambda line: None), bytes_read_by_this_thread()
-        load_model(ReferenceKernels(), spec, checkpoint, BLOCK_SIZE, rank, size)
+        read_weights(ReferenceKernels(), spec, checkpoint, rank, size)
         assert bytes_read_by_this_thread() - before == pytest.approx(share, rel=0.02)
 
 

@@ -9,14 +9,17 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from headrace.engine.protocol import Sampled, SamplingParams, Score
+from headrace.engine.histories import HistoryCache
+from headrace.engine.protocol import Sampled, SamplingParams, Score, Step
 from headrace.engine.scheduler.block_pool import BlockPool
+from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import PRIORITY_STEP_S, Sequence
 from headrace.engine.scheduler.speculation.policy import Speculator
 from headrace.engine.scheduler.step_budget import LEAST_CHUNK, work_of
 
 BLOCK = 4
+LONGEST = 32  # of the machine's requests
 
 
 def next_token(tokens):
@@ -34,45 +37,53 @@ def score_of(tokens):
     return Score(float(zlib.crc32(bytes(tokens))), [], [])
 
 
-def sequence(prompt, count=4, **options):
-    params = SamplingParams(
-        seed=0, num_prompt_tokens=len(prompt), top_logprobs=0 if options.get("scores_prompt") else None
-    )
+def sequence(prompt, count=4, penalty=0.0, **options):
+    top_logprobs = 0 if options.get("scores_prompt") else None
+    params = SamplingParams(seed=0, num_prompt_tokens=len(prompt), top_logprobs=top_logprobs, presence_penalty=penalty)
     return Sequence(prompt, params, max_len=len(prompt) + count, **options)
 
 
 class ListWorker:
     """A slot holds its whole prefix, as a real key does, so a stale or wrongly shared block shows."""
 
-    def __init__(self):
-        self.slots, self.samples = {}, []
+    def __init__(self, windows=(None,)):
+        self.windows, self.slots, self.samples, self.histories = windows, {}, [], HistoryCache()
 
     def run(self, plan):
-        def slot(row, position):
-            return array("i", row.blocks)[position // BLOCK], position % BLOCK
+        def slot(row, position, group=0):
+            return array("i", row.block_tables[group])[position // BLOCK], position % BLOCK
+
+        def prefix_at(row, position):
+            return self.slots[slot(row, position)][1] if position >= 0 else ()
 
         def with_guesses(row):
             """Mostly right, and at times fewer than were asked for."""
             known = row.token_ids[: row.end - row.start]
-            tokens = [*(self.slots[slot(row, row.start - 1)] if row.start else ()), *known]
+            tokens = [*prefix_at(row, row.start - 1), *known]
             count = max(0, row.num_drafts - row.start % 3)
             draft = [2 if n % 5 == 0 else token for n, token in enumerate(answer(tokens, count))][row.end :]
             return msgspec.structs.replace(row, token_ids=known + draft, num_drafts=count, num_samples=1 + count)
 
-        rows = [with_guesses(row) if plan.uses_draft_model and row.num_drafts else row for row in plan.rows]
+        rows = self.histories.complete(Step(plan.rows)).rows
+        rows = [with_guesses(row) if plan.uses_draft_model and row.num_drafts else row for row in rows]
         written = Counter()
         for row in rows:
-            prefix = self.slots[slot(row, row.start - 1)] if row.start else ()
+            prefix = prefix_at(row, row.start - 1)
             for position, token in enumerate(row.token_ids, row.start):
                 prefix += (token if token >= 0 else self.samples[~token],)
-                self.slots[slot(row, position)] = prefix
-                written[slot(row, position)] += 1
+                for group in range(len(self.windows)):
+                    self.slots[slot(row, position, group)] = group, prefix
+                    written[slot(row, position, group)] += 1
         assert set(written.values()) == {1}
         self.samples, scores = [], []
         for row in rows:
             end = row.start + len(row.token_ids)
-            tokens = self.slots[slot(row, end - 1)]
-            assert [self.slots[slot(row, position)] for position in range(end)] == [tokens[: n + 1] for n in range(end)]
+            tokens = prefix_at(row, end - 1)
+            for group, window in enumerate(self.windows):
+                seen = range(max(0, row.start - window + 1) if window else 0, end)
+                assert [self.slots[slot(row, n, group)] for n in seen] == [(group, tokens[: n + 1]) for n in seen]
+            if row.num_samples and row.params.has_penalties:
+                assert tuple(array("i", row.history)) == tokens[: row.start]
             for index in range(row.num_samples):
                 seen = tokens[: end - row.num_samples + index + 1]
                 self.samples.append(row.targets[index] if index < len(row.targets) else next_token(seen))
@@ -103,10 +114,15 @@ class Machine(RuleBasedStateMachine):
         cache=st.booleans(),
         drafts=st.sampled_from([6, 2, 0]),
         model_cost=st.sampled_from([None, 0.01]),
+        windows=st.sampled_from([(None,), (None,), (5,), (2,), (4, None), (None, 6, 6), (3, 9)]),
+        is_tight=st.booleans(),
     )
-    def start(self, num_blocks, max_running, cache, drafts, model_cost):
+    def start(self, num_blocks, max_running, cache, drafts, model_cost, windows, is_tight):
         speculator = Speculator(drafts, step_rows=1000, model_cost=model_cost) if drafts else None
-        self.scheduler, self.worker = Scheduler(num_blocks, BLOCK, max_running, cache, speculator), ListWorker()
+        sizes = range(1, 99) if is_tight else [num_blocks * len(windows)]
+        managers = (KvCacheManager(size, BLOCK, windows, chunk_tokens=24, prefix_cache=cache) for size in sizes)
+        manager = next(each for each in managers if each.most_tokens(LONGEST) >= LONGEST)
+        self.scheduler, self.worker = Scheduler(manager, max_running, speculator), ListWorker(windows)
         self.in_flight, self.live, self.endings, self.submitted = deque(), {}, Counter(), []
 
     def end(self, ended):
@@ -123,9 +139,11 @@ class Machine(RuleBasedStateMachine):
         scored=st.booleans(),
         min_tokens=st.integers(0, 6),
         guided=st.sampled_from([False, False, True]),
+        penalty=st.sampled_from([0.0, 1.0]),
     )
-    def submit(self, shared, own, count, ends_after, priority, scored, min_tokens, guided):
-        new = sequence([1] * shared + own, count, arrival=len(self.submitted), priority=priority, scores_prompt=scored)
+    def submit(self, shared, own, count, ends_after, priority, scored, min_tokens, guided, penalty):
+        options = {"arrival": len(self.submitted), "priority": priority, "scores_prompt": scored}
+        new = sequence([1] * shared + own, count, penalty, **options)
         new.min_len, new.early_mask, new.is_guided = len(new.token_ids) + min_tokens, b"early", guided
         self.live[new] = answer(new.token_ids, min(count, ends_after))  # as at a stop string, which nobody foresees
         self.submitted.append(new)
@@ -184,22 +202,25 @@ class Machine(RuleBasedStateMachine):
             self.end(culprit)
         self.in_flight.clear()
         self.scheduler.reset()
-        self.worker = ListWorker()
+        self.worker = ListWorker(self.worker.windows)
 
     @invariant()
     def blocks_add_up(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        held = Counter(block for running in scheduler.running for block in running.blocks)
+        scheduler, pool = self.scheduler, self.scheduler.cache.pool
+        tables = [table for running in scheduler.running for table in running.tables]
+        held = Counter(block for table in tables for block in table.blocks[table.num_freed :])
         assert held == pool._holders
         assert sorted([*held, *pool._blank, *pool._idle]) == list(range(pool._num_touched))
         assert pool._num_touched <= pool.num_blocks
         assert len(scheduler.running) <= scheduler.max_running
         waiting = [live for live in self.live if live not in scheduler.running]
-        assert all(one in scheduler.waiting and not one.blocks for one in waiting)
+        assert all(one in scheduler.waiting and not table.blocks for one in waiting for table in one.tables)
         assert scheduler.waiting.num_tokens == sum(len(one.token_ids) for one in waiting)
         assert scheduler.implicated <= set(self.live)
         if not self.in_flight:  # so a draft's blocks can never be what another request lacks
-            assert all((len(one.blocks) - 1) * BLOCK < len(one.token_ids) for one in scheduler.running)
+            assert all(
+                (len(t.blocks) - 1) * BLOCK < len(one.token_ids) for one in scheduler.running for t in one.tables
+            )
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -209,24 +230,24 @@ class Machine(RuleBasedStateMachine):
                 self.commit()
             self.plan(7)
         assert self.endings == Counter(self.submitted)
-        assert self.scheduler.pool.num_used == 0
+        assert self.scheduler.cache.pool.num_used == 0
 
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
-    max_examples=200, stateful_step_count=60, derandomize=True, deadline=None, database=None
+    max_examples=400, stateful_step_count=60, derandomize=True, deadline=None, database=None
 )
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
-    scheduler = Scheduler(100, BLOCK, 8)
+    scheduler = Scheduler(KvCacheManager(100, BLOCK), 8)
     for own in range(5):
         scheduler.add(sequence([9] * 40 + [own], count=1))
     assert sum(plan.num_tokens for plan in finish(scheduler, ListWorker(), budget=16)) == 40 + 5
 
 
 def test_a_long_prefill_leaves_room_for_streams_and_short_prompts():
-    scheduler, worker = Scheduler(200, BLOCK, 8), ListWorker()
+    scheduler, worker = Scheduler(KvCacheManager(200, BLOCK), 8), ListWorker()
     stream, long, short = sequence([1], 50), sequence([2] * 400), sequence([3, 4], arrival=1.0)
     scheduler.add(stream)
     step(scheduler, worker)
@@ -243,7 +264,7 @@ def test_a_long_prefill_leaves_room_for_streams_and_short_prompts():
 
 def test_a_prefill_is_bounded_by_its_work_only_while_a_stream_waits():
     def chunks(max_work, *others):
-        scheduler, worker, plans = Scheduler(2000, BLOCK, 8), ListWorker(), []
+        scheduler, worker, plans = Scheduler(KvCacheManager(2000, BLOCK), 8), ListWorker(), []
         for other in others:
             scheduler.add(other)
             step(scheduler, worker)
@@ -260,7 +281,7 @@ def test_a_prefill_is_bounded_by_its_work_only_while_a_stream_waits():
 
 
 def test_priority_is_a_head_start_that_waiting_makes_up_for():
-    scheduler = Scheduler(10, BLOCK, 1)
+    scheduler = Scheduler(KvCacheManager(10, BLOCK), 1)
     plain = sequence([1], 1, arrival=0)
     urgent = sequence([2], 1, arrival=1, priority=-1)
     urgent_but_late = sequence([3], 1, arrival=PRIORITY_STEP_S + 1, priority=-1)
@@ -270,7 +291,7 @@ def test_priority_is_a_head_start_that_waiting_makes_up_for():
 
 
 def test_a_full_pool_preempts_the_latest_request_and_all_finish():
-    scheduler = Scheduler(8, BLOCK, 8)
+    scheduler = Scheduler(KvCacheManager(8, BLOCK), 8)
     sequences = [sequence([n, n], 28, arrival=n) for n in range(3)]
     for one in sequences:
         scheduler.add(one)
@@ -281,7 +302,7 @@ def test_a_full_pool_preempts_the_latest_request_and_all_finish():
 
 
 def test_only_the_request_that_crashes_alone_is_convicted():
-    scheduler, worker = Scheduler(40, BLOCK, 8), ListWorker()
+    scheduler, worker = Scheduler(KvCacheManager(40, BLOCK), 8), ListWorker()
     sequences = [sequence([n], arrival=n) for n in range(4)]
     for one in sequences:
         scheduler.add(one)
@@ -302,7 +323,7 @@ def test_only_the_request_that_crashes_alone_is_convicted():
 
 
 def test_crashes_at_different_chunks_convict_only_when_they_never_end():
-    scheduler, long = Scheduler(40, BLOCK, 8), sequence([1] * 100)
+    scheduler, long = Scheduler(KvCacheManager(40, BLOCK), 8), sequence([1] * 100)
     scheduler.add(long)
     verdicts = []
     for num_chunks in (5, 1, 3, 0, 4, 2, 0):
@@ -315,7 +336,7 @@ def test_crashes_at_different_chunks_convict_only_when_they_never_end():
 
 
 def test_a_token_clears_suspicion():
-    scheduler, lonely = Scheduler(40, BLOCK, 8), sequence([1], 10)
+    scheduler, lonely = Scheduler(KvCacheManager(40, BLOCK), 8), sequence([1], 10)
     scheduler.add(lonely)
     for _ in range(5):
         for _ in range(2):
@@ -337,10 +358,57 @@ def test_the_pool_prefers_blank_blocks_then_untouched_ones_then_the_stalest_cach
 
 
 def test_only_requests_with_the_same_salt_share_blocks():
-    scheduler, worker = Scheduler(64, BLOCK, 4), ListWorker()
+    scheduler, worker = Scheduler(KvCacheManager(64, BLOCK), 4), ListWorker()
     cached = []
     for salt in (b"", b"a", b"b", b"a", b""):
         scheduler.add(request := sequence([1] * 13, salt=salt))
         finish(scheduler, worker)
         cached.append(request.num_cached)
     assert cached == [0, 0, 0, 12, 12]
+
+
+def test_a_history_is_sent_once_and_again_after_a_preemption():
+    scheduler, worker = Scheduler(KvCacheManager(64, BLOCK), 4), ListWorker()
+    scheduler.add(penalised := sequence([1] * 10, 8, penalty=1.0))
+    sent = [len(step(scheduler, worker).rows[0].history) // 4 for _ in range(4)]
+    scheduler._preempt(penalised)
+    sent += [len(plan.rows[0].history) // 4 for plan in finish(scheduler, worker)]
+    assert sent == [0, 10, 1, 1, 12, 2, 1, 1]
+
+
+def test_a_window_holds_a_few_blocks_however_long_its_sequence_is():
+    windows = (8, 8, None)
+    scheduler, worker = Scheduler(KvCacheManager(999, BLOCK, windows, chunk_tokens=16), 4), ListWorker(windows)
+    scheduler.add(long := sequence([n % 7 for n in range(200)], 40))
+    most_held = 0
+    while long.length < long.max_len:
+        assert step(scheduler, worker, 16).num_tokens in (16, 8, 1)
+        most_held = max(most_held, *(len(table.blocks) - table.num_freed for table in long.tables[:2]))
+    assert most_held == (8 + 16) // BLOCK + 1
+
+
+def test_a_hit_is_one_that_every_group_can_serve():
+    windows, prompt = (None, 8), list(range(41))
+    cache = KvCacheManager(999, BLOCK, windows)
+    scheduler, worker, cached = Scheduler(cache, 4), ListWorker(windows), []
+    for group, lost_block in ((0, None), (1, 2), (1, 9), (1, 8), (0, 4)):
+        scheduler.add(request := sequence(prompt, 1))
+        if lost_block:
+            block = cache.pool._block_of.pop(request.prefix(lost_block, BLOCK) + bytes([group]))
+            del cache.pool._prefix_of[block]
+        finish(scheduler, worker)
+        cached.append(request.num_cached // BLOCK)
+    # The last hit would end at block 4, but its window would then need block 2.
+    assert cached == [0, 10, 9, 8, 2]
+
+
+def test_the_longest_sequence_counts_full_groups_whole_and_windows_once():
+    def most_tokens(*windows):
+        return KvCacheManager(100, BLOCK, windows, chunk_tokens=8).most_tokens(context=1000)
+
+    assert [most_tokens(None), most_tokens(None, None), most_tokens(9), most_tokens(9, 9, None)] == [
+        400,
+        200,
+        1000,
+        360,
+    ]

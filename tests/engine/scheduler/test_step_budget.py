@@ -3,7 +3,7 @@ from headrace.engine.scheduler.step_budget import FIRST_HOLD_S, StepBudget, work
 
 
 def rows(num_tokens, start=0):
-    return [Row([0] * num_tokens, start, b"", SamplingParams(seed=0))]
+    return [Row([0] * num_tokens, start, [], SamplingParams(seed=0))]
 
 
 def test_the_deadline_grows_with_tokens_context_and_the_measured_pace():

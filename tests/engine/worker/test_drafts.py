@@ -75,7 +75,8 @@ def test_a_draft_model_that_gives_no_numbers_gives_no_draft(tmp_path):
     model = write_tiny_llama(tmp_path)
     runner = open_with_draft(model, model)
     expected = plain(runner, PROMPT, 1)
-    runner._executor._small.decoder._model.final_norm.weight.fill_(torch.nan)
+    small = runner._executor._small.decoder
+    small._model.weights[f"{len(small._model.blocks) - 1}.norm"].weight.fill_(torch.nan)
     assert guess(runner, PROMPT, 3) == ([], expected)
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from headrace.engine.protocol import SamplingParams
-from headrace.engine.worker.inputs import InputWriter
+from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.engine.worker.noise import uniform
 from headrace.kernels.select import open_kernels
 from support.steps import BACK_ENDS, GREEDY, make_row
@@ -20,7 +20,7 @@ def sample(request):
 
     def sample(logits, rows):
         logits = torch.as_tensor(logits, dtype=torch.float32)
-        writer = InputWriter(len(rows), len(rows), 64, logits.shape[-1])
+        writer = InputWriter(Limits(len(rows), len(rows), 64, logits.shape[-1]))
         writer.write(rows, [])
         out = torch.empty(len(rows), dtype=torch.int32)
         kernels.sample(writer.inputs.sampling, logits.expand(len(rows), -1).clone(), out)

@@ -6,6 +6,7 @@ from array import array
 import pytest
 
 from headrace.engine.protocol import Sampled, SamplingParams
+from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.lookup import Lookup
@@ -20,7 +21,8 @@ def noise(length, vocabulary, seed=0):
 
 def serve(cases, speculator, *, steps_in_flight=1, model_is_right=True, num_blocks=10_000):
     """Each case is a prompt and its answer. Returns the scheduler, the plans and how many overlapped another."""
-    scheduler, texts = Scheduler(num_blocks, 16, 256, False, speculator), [prompt + rest for prompt, rest in cases]
+    scheduler = Scheduler(KvCacheManager(num_blocks, 16, prefix_cache=False), 256, speculator)
+    texts = [prompt + rest for prompt, rest in cases]
     for number, (prompt, _) in enumerate(cases):
         params = SamplingParams(seed=number, num_prompt_tokens=len(prompt))
         scheduler.add(Sequence(prompt, params, max_len=len(texts[number]), arrival=number))

@@ -11,12 +11,12 @@ from headrace.engine.worker.cuda.inputs import DeviceInputs
 from headrace.engine.worker.cuda.packet import PacketWriter, packet_words
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.kernels.interface import MAX_BIASES
-from support.steps import make_row
+from support.steps import int32_bytes, make_row
 
 PENALISED = SamplingParams(seed=1, temperature=0.5, top_k=4, frequency_penalty=0.5, num_prompt_tokens=2)
 BIASED = SamplingParams(seed=4, logit_bias=((7, -100.0), (0, 0.25)), top_logprobs=3)
 LARGEST = SamplingParams(seed=5, presence_penalty=1.0, logit_bias=tuple((id_, id_ / -7) for id_ in range(MAX_BIASES)))
-LIMITS = [Limits(50, 7, 70, 100), Limits(5, 5, 3, 1000), Limits(1, 1, 33, 1)]
+LIMITS = [Limits(50, 7, 70, 100), Limits(5, 5, 3, 1000), Limits(1, 1, 33, 1), Limits(50, 7, 70, 100, 3)]
 
 
 def random_rows(rng, limits, is_full):
@@ -41,21 +41,26 @@ def random_rows(rng, limits, is_full):
         mask = rng.randbytes(4 * (limits.mask_words if is_full else rng.choice([0, 1, 40])))
         blocks, history = rng.sample(range(1000), 6), rng.choices(range(100), k=start)
         rows.append(make_row(token_ids, start, blocks, params, samples, history, mask, targets))
+        rows[-1].block_tables += [int32_bytes(rng.sample(range(1000), 6)) for _ in range(limits.cache_groups - 1)]
         num_tokens, num_samples = num_tokens + length, num_samples + samples
     return rows
 
 
 def live_part(inputs):
-    batch, sampling = inputs.batch, inputs.sampling
+    (batch, *_), sampling = inputs.batches, inputs.sampling
     tokens, sequences, samples = batch.tokens.value, batch.sequences.value, sampling.rows.value
     fields = [getattr(sampling, field.name) for field in dataclasses.fields(sampling)[1:]]
     biases = sampling.bias_ids, sampling.biases
     tensors = [
-        *(field[:tokens] for field in (inputs.token_ids, batch.positions, batch.slots)),
+        *(field[:tokens] for field in (inputs.token_ids, batch.positions, *(each.slots for each in inputs.batches))),
         batch.query_starts[: sequences + 1],
         batch.context_lens[:sequences],
         *(field[:samples] for field in (inputs.sample_indices, *fields) if field.dim() == 1),
-        *(batch.block_tables[row, : -(-batch.context_lens[row] // 16)] for row in range(sequences)),
+        *(
+            each.block_tables[row, : -(-batch.context_lens[row] // 16)]
+            for each in inputs.batches
+            for row in range(sequences)
+        ),
         *(sampling.history[row, : sampling.history_lens[row]] for row in range(samples)),
         *(sampling.masks[row] for row in range(samples) if sampling.has_mask[row]),
         *(table[row, : sampling.bias_lens[row]] for table in biases for row in range(samples)),
@@ -68,7 +73,7 @@ def test_random_steps_arrive_whole(limits):
     rng = random.Random(0)
     packet = torch.empty(packet_words(limits), dtype=torch.int32)
     writer, arrived = PacketWriter(packet, limits), DeviceInputs(limits, torch.device("cpu"))
-    expected = InputWriter(*dataclasses.astuple(limits))
+    expected = InputWriter(limits)
     for number in range(100):
         rows, previous = random_rows(rng, limits, number % 10 == 0), rng.choices(range(-1, 9), k=limits.samples)
         expected.write(rows, previous)
@@ -79,5 +84,5 @@ def test_random_steps_arrive_whole(limits):
 @pytest.mark.parametrize("limits", LIMITS, ids=str)
 def test_every_input_is_aligned_as_triton_expects(limits):
     inputs = DeviceInputs(limits, torch.device("cpu")).inputs
-    tensors = [value for part in (inputs, inputs.batch, inputs.sampling) for value in vars(part).values()]
+    tensors = [value for part in (inputs, *inputs.batches, inputs.sampling) for value in vars(part).values()]
     assert {tensor.data_ptr() % 16 for tensor in tensors if isinstance(tensor, torch.Tensor)} == {0}

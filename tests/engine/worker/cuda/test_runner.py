@@ -12,7 +12,7 @@ from headrace.bridge.errors import ModelError
 from headrace.engine.protocol import Ready, SamplingParams, Step
 from headrace.engine.worker import model_runner as runner_module
 from headrace.engine.worker.cuda.graphs import bucket_sizes
-from headrace.engine.worker.cuda.memory import ROUNDING_BYTES_PER_LAYER, SPARE_BYTES
+from headrace.engine.worker.cuda.memory import ROUNDING_BYTES_PER_TENSOR, SPARE_BYTES
 from headrace.engine.worker.cuda.warm_up import warm_up_steps
 from headrace.engine.worker.inputs import Limits
 from headrace.kernels.selftest import SelfTest
@@ -53,7 +53,7 @@ def decode_rows(count):
 
 def pool_bits(runner):
     """[keys and values, slots, ...]"""
-    (cache,) = runner.decoder._caches
+    (cache,) = runner.decoder._caches.values()
     return torch.stack([cache.keys.cpu(), cache.values.cpu()]).view(torch.int16)
 
 
@@ -95,8 +95,9 @@ class TestSteps:
 
     def test_padding_writes_nowhere(self, runner):
         run(runner, *decode_rows(4))
-        runner.decoder._caches[0].keys.fill_(3)
-        runner.decoder._caches[0].values.fill_(3)
+        (cache,) = runner.decoder._caches.values()
+        cache.keys.fill_(3)
+        cache.values.fill_(3)
         before = pool_bits(runner)
         run(runner, *decode_rows(3))
         changed = (pool_bits(runner) != before).flatten(2).any(2).any(0)
@@ -209,7 +210,7 @@ def test_the_pool_fills_the_share_or_else_what_is_free(model, others_bytes, room
         runner = open_on_gpu(model, num_blocks=None, gpu_memory_utilization=0.75, **SMALLEST)
         assert card.graph_bytes
         held_bytes = card.total_bytes - card.free_bytes - others_bytes
-    assert 0 <= room_bytes - SPARE_BYTES - ROUNDING_BYTES_PER_LAYER - held_bytes < 2 * BLOCK_BYTES
+    assert 0 <= room_bytes - SPARE_BYTES - ROUNDING_BYTES_PER_TENSOR - held_bytes < 2 * BLOCK_BYTES
     assert runner.ready.warnings == ()
 
 

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from headrace.engine.checkpoints.families import decoder_spec
-from headrace.engine.worker.model.layers import load_model
+from headrace.engine.worker.model.loader import read_weights
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.kernels.reference import ReferenceKernels
 from support.checkpoints import EOS_TOKEN_ID, write_tiny_llama
@@ -50,11 +50,16 @@ def test_logits_and_greedy_tokens_match_transformers(tmp_path, options, kernels)
         assert answer == expected.argmax(-1).tolist()
 
 
+def is_tied(weights):
+    (output,) = (value for name, value in weights.items() if name.endswith(".output"))
+    return output.matrix is weights["0.tokens"]
+
+
 @pytest.mark.parametrize("store_lm_head", [False, True])
 def test_tied_weights_are_packed_once(tmp_path, store_lm_head):
     folder = write_tiny_llama(tmp_path, tied=True, store_lm_head=store_lm_head)
-    model = load_model(ReferenceKernels(), decoder_spec(folder), Checkpoint(folder, print), 16)
-    assert model.head is model.embedding
+    weights = read_weights(ReferenceKernels(), decoder_spec(folder), Checkpoint(folder, print))
+    assert is_tied(weights)
 
 
 def test_a_tied_model_may_store_its_head_alone(tmp_path):
@@ -62,8 +67,8 @@ def test_a_tied_model_may_store_its_head_alone(tmp_path):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     table = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, path)
-    model = load_model(ReferenceKernels(), decoder_spec(tmp_path), Checkpoint(tmp_path, print), 16)
-    assert model.head is model.embedding and torch.equal(model.embedding.matrix, table.float())
+    weights = read_weights(ReferenceKernels(), decoder_spec(tmp_path), Checkpoint(tmp_path, print))
+    assert is_tied(weights) and torch.equal(weights["0.tokens"].matrix, table.float())
 
 
 def test_tensors_that_the_decoder_has_no_use_for_are_ignored(tmp_path, tiny_model):

@@ -12,13 +12,22 @@ from transformers import AutoTokenizer
 from headrace.engine.checkpoints.download import fetch_snapshot
 from headrace.engine.checkpoints.families import FAMILIES, decoder_spec
 from headrace.engine.worker import model_runner as runner_module
-from headrace.engine.worker.model.decoder import Decoder
 from headrace.engine.worker.ranks import Group
 from headrace.kernels.cuda import TritonKernels
 from headrace.kernels.selftest import SelfTest
 from support.checkpoints import write_tiny_model
 from support.family_layouts import WINDOW
-from support.steps import BACK_ENDS, generate, load_oracle, make_load, open_runner, oracle_logits, random_prompt
+from support.steps import (
+    BACK_ENDS,
+    generate,
+    load_oracle,
+    make_load,
+    make_row,
+    open_runner,
+    oracle_logits,
+    random_prompt,
+    run,
+)
 from support.triton_interpreter import INTERPRETED
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -57,14 +66,10 @@ def test_the_reference_and_the_cpu_match_transformers(tmp_path, family, options)
     for kernels in BACK_ENDS:
         runner = open_runner(folder, kernels=kernels, max_batch_tokens=29)
         assert runner.self_test.warnings == ()
-        check_against(oracle, PROMPTS, *generate(runner, PROMPTS, 4))
-
-
-class LogitKeepingKernels(TritonKernels):
-    """Spares the slow interpreter a second pass for the logits."""
-
-    def sample(self, sampling, logits, *outputs):
-        super().sample(sampling, logits.clone(), *outputs)
+        answers, logits = generate(runner, PROMPTS, 4)
+        check_against(oracle, PROMPTS, answers, logits)
+        # With no scores asked for, the output layer may be screened.
+        assert run(runner, make_row(PROMPTS[1] + answers[1][:-1], num_samples=4)) == answers[1]
 
 
 @pytest.mark.full
@@ -72,8 +77,7 @@ class LogitKeepingKernels(TritonKernels):
 def test_triton_matches_transformers(tmp_path, monkeypatch, family):
     folder, oracle = write_with_oracle(tmp_path, family)
     if INTERPRETED:
-        monkeypatch.setattr(runner_module, "open_back_end", lambda *_: LogitKeepingKernels("cpu", torch.float32))
-        monkeypatch.setattr(Decoder, "compute_logits", lambda decoder: None)
+        monkeypatch.setattr(runner_module, "open_back_end", lambda *_: TritonKernels("cpu", torch.float32))
         # The self-test would take longer than the model, and would hide a fault behind the reference.
         monkeypatch.setattr(runner_module, "checked", lambda kernels, *_: (kernels, SelfTest((), (), True, False)))
     runner = open_runner(folder, **({} if INTERPRETED else {"device": "cuda", "dtype": "float16"}))

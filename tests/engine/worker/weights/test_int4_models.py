@@ -71,11 +71,10 @@ def test_the_triton_kernels_give_the_twins_logits_and_tokens(tmp_path, layout):
 
 def packed_bytes(runner):
     """Of the CPU back end's matrices: those of the layers, and those of the embedding and the head."""
-    model = runner.decoder._model
-    layers = [
-        matrix for layer in model.layers for matrix in (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
-    ]
-    tables = {id(matrix): matrix for matrix in (model.embedding, model.head)}.values()
+    weights = runner.decoder._model.weights
+    layers = [matrix for name, matrix in weights.items() if name.endswith((".qkv", ".up", ".out"))]
+    ends = weights["0.tokens"], weights[f"{len(runner.decoder._model.blocks) - 1}.output"].matrix
+    tables = {id(matrix): matrix for matrix in ends}.values()
     return tuple(sum(matrix.weights.nbytes for matrix in matrices) for matrices in (layers, tables))
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.bridge.errors import InvalidSettings, ModelError
 from headrace.bridge.settings import Settings
-from headrace.engine.doctor.blanks import load_blank_model
+from headrace.engine.doctor.blanks import load_blank_weights
 from headrace.engine.doctor.fit import fit_on_cpu
 from headrace.engine.worker.loading import load_weights
 from headrace.engine.worker.preflight import rank_weight_bytes
@@ -88,14 +88,15 @@ def test_the_memory_checks_count_what_is_loaded(tmp_path, family, size):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "dtype": torch.float32}
     folder = write_tiny_llama(tmp_path, **sizes) if family == "llama" else write_tiny_model(tmp_path, family, **sizes)
     load = make_load(folder, quantization="int8", tensor_parallel=size, max_model_len=1)
-    model = load_weights(load, ReferenceKernels(), Checkpoint(folder, print), print)
-    assert isinstance(model.embedding, Weight) and isinstance(model.head, Int8Weight)
-    loaded = Contents([model.embedding, model.positions, model.layers, model.head]).num_bytes
+    weights = load_weights(load, ReferenceKernels(), Checkpoint(folder, print), print)
+    (output,) = (value for name, value in weights.items() if name.endswith(".output"))
+    assert isinstance(weights["0.tokens"], Weight) and isinstance(output.matrix, Int8Weight)
+    loaded = Contents(weights).num_bytes
     counted = rank_weight_bytes(load, folder, torch.device("cpu"))
     assert counted == pytest.approx(loaded, rel=0.02)
     assert fit_on_cpu(load, SimpleNamespace(dtype=torch.float32)).weight_bytes == counted
-    blank, _ = load_blank_model(load, ReferenceKernels(), torch.float32)
-    assert blank.layers[0].gate_up.codes.shape == model.layers[0].gate_up.codes.shape
+    blank, _ = load_blank_weights(load, ReferenceKernels(), torch.float32)
+    assert blank["2.up"].codes.shape == weights["2.up"].codes.shape
 
 
 def test_a_quantised_checkpoint_is_refused(tmp_path):

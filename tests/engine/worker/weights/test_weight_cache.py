@@ -8,13 +8,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 
 import pytest
 import torch
 from msgspec import structs
+from safetensors.torch import load_file
 
 from headrace.engine.worker import loading
 from headrace.engine.worker.weights import packed_file, weight_cache
@@ -54,9 +54,11 @@ def load(kernels, tiny_model):
     def run(folder=tiny_model, rank=0, checkpoint=None, kernels=kernels, **settings):
         lines, data = [], BytesIO()
         order = structs.replace(make_load(folder, **({"weight_cache_bytes": ROOM} | settings)), rank=rank)
-        model = loading.load_weights(order, kernels, checkpoint or Checkpoint(Path(folder), lines.append), lines.append)
+        weights = loading.load_weights(
+            order, kernels, checkpoint or Checkpoint(Path(folder), lines.append), lines.append
+        )
         wait_for_writers()
-        for tensor in Contents(replace(model, spec=None, shard=None))._tensors:
+        for tensor in Contents(weights).tensors.values():
             data.write(tensor.view(-1).view(torch.uint8).numpy())
         return data.getvalue(), bool(lines) and all("from the cache" in line for line in lines)
 
@@ -88,8 +90,8 @@ def test_a_second_worker_reads_no_tensor_and_gives_the_same_logits(tmp_path, mon
     second = open_runner(folder, **settings)
     (tokens, logits), (again, logits_again) = (generate(runner, PROMPTS, 3) for runner in (first, second))
     assert tokens == again and torch.equal(logits, logits_again)
-    packed, cached = first.decoder._model, second.decoder._model
-    assert (cached.head is cached.embedding) == (packed.head is packed.embedding)
+    packed, cached = (Contents(runner.decoder._model.weights) for runner in (first, second))
+    assert cached.tensors.keys() == packed.tensors.keys()  # so what was tied is still held once
 
 
 def test_what_shapes_the_weights_has_its_own_entry(load, cache):
@@ -174,8 +176,8 @@ def test_workers_at_once_leave_one_entry_despite_a_killed_writers_draft(load, ca
         with closing(CpuKernels(threads=1)) as own:
             return load(kernels=own)[0]
 
-    cache.mkdir(parents=True)
-    (cache / "draft").write_text("half")
+    (cache / "drafts").mkdir(parents=True)
+    (cache / "drafts" / ".tmp").write_text("half")
     with ThreadPoolExecutor(3) as pool:
         (data,) = set(pool.map(start, range(3)))
     assert load() == (data, True) and {path.suffix or path.name for path in cache.iterdir()} == {"lock", ".weights"}
@@ -203,12 +205,19 @@ def test_nothing_is_written_when_off_too_large_or_tiny(load, cache, monkeypatch)
     assert not cache.exists()
 
 
-def test_a_killed_writers_draft_goes_though_nothing_is_written_again(load, cache):
-    cache.mkdir(parents=True)
-    (cache / "draft").write_text("half")
-    os.utime(cache / "draft", (time.time() - 31 * 86400,) * 2)
+@pytest.mark.parametrize("name", ["draft", "drafts/.tmp"])
+def test_a_killed_writers_draft_goes_though_nothing_is_written_again(load, cache, name):
+    (cache / name).parent.mkdir(parents=True)
+    (cache / name).write_text("half")
+    os.utime(cache / name, (time.time() - 31 * 86400,) * 2)
     load(weight_cache_bytes=0)
-    assert not list(cache.iterdir())
+    assert not (cache / name).exists()
+
+
+def test_an_entry_is_a_safetensors_file(load, cache):
+    load()
+    (path,) = entries(cache)
+    assert {"0.tokens.weights", "1.qkv.weights", "1.norm.weight"} <= load_file(path).keys()
 
 
 def test_only_long_unused_kernels_and_weights_are_removed(load, cache):

@@ -1,0 +1,62 @@
+"""How a model's blocks share one pool of KV blocks. Free of torch.
+
+Blocks with the same window form cache groups, and a sequence has a block table for each group. The groups take turns on
+the same tensors, so any KV block can serve any group, and what a window frees goes to whichever needs it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from headrace.engine.checkpoints.blocks.base import BlockSpec
+
+MOST_GROUPS = 8  # each costs a table in every row of every step
+
+
+class KvTensor(NamedTuple):
+    """One of the pool's tensors. At most one block of each group uses it."""
+
+    num_kv_heads: int
+    head_dim: int
+    number: int  # among those of that shape
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    windows: tuple[int | None, ...]  # of each group; None keeps every token
+    places: dict[int, tuple[int, KvTensor]]  # by a block's index: its group and its tensor
+
+    @classmethod
+    def of(cls, blocks: Sequence[BlockSpec], max_model_len: int, *, keeps_all: bool = False) -> Self:
+        caches = {index: cache for index, block in enumerate(blocks) if (cache := block.cache())}
+        by_window = defaultdict(list)
+        for index, cache in caches.items():
+            frees = not keeps_all and cache.window is not None and cache.window < max_model_len
+            by_window[cache.window if frees else None].append(index)
+        size = _group_size([len(indices) for indices in by_window.values()])
+        windows: list[int | None] = []
+        places = {}
+        for window, indices in by_window.items():
+            for first in range(0, len(indices), size):
+                taken: Counter[tuple[int, int]] = Counter()
+                for index in indices[first : first + size]:
+                    shape = caches[index].num_kv_heads, caches[index].head_dim
+                    places[index] = len(windows), KvTensor(*shape, taken[shape])
+                    taken[shape] += 1
+                windows.append(window)
+        return cls(tuple(windows), places)
+
+    @property
+    def tensors(self) -> list[KvTensor]:
+        return list(dict.fromkeys(tensor for _, tensor in self.places.values()))
+
+
+def _group_size(counts: list[int]) -> int:
+    """A group that is not full leaves part of each of its KV blocks unused, so choose the size that wastes least."""
+
+    def num_groups(size: int) -> int:
+        return sum(-(-count // size) for count in counts)
+
+    sizes = [size for size in range(max(counts), 0, -1) if num_groups(size) <= max(MOST_GROUPS, len(counts))]
+    return min(sizes, key=lambda size: size * num_groups(size))

@@ -1,0 +1,1 @@
+"""The kernel calls of each kind of block, one module a kind."""

@@ -1,0 +1,126 @@
+"""What a block works with while it lists its kernel calls. The list is made once, so no call may depend on data."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from headrace.engine.checkpoints.rope import rotary_tables
+from headrace.engine.worker.model.loader import Norm
+from headrace.kernels.interface import Batch, Count, Kernels, SamplingBatch
+
+Call = Callable[[], None]
+BlockWeights = Mapping[str, Any]  # by the roles of the block's `weights()`
+
+
+class Ranks(Protocol):
+    """The collectives at which the ranks of a split model meet."""
+
+    def sum(self, x: Tensor) -> None:
+        """In place, over all ranks."""
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked in rank order."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Everything that changes from step to step. The tensors' lengths are the most that a step may hold."""
+
+    token_ids: Tensor  # [tokens] int32
+    batches: tuple[Batch, ...]  # one for each cache group; only their slots and block tables differ
+    sample_indices: Tensor  # [samples] int32: the token after which each sample is chosen
+    sampling: SamplingBatch
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """A call that is no kernel's, and so cannot be recorded with them."""
+
+    call: Call
+
+    def __call__(self) -> None:
+        self.call()
+
+
+class PassContext:
+    """Follows the residual stream from block to block. Host memory is touched only as far as steps reach into it."""
+
+    def __init__(
+        self, kernels: Kernels[Any, Any], inputs: Inputs, ranks: Ranks | None, hidden_size: int, max_model_len: int
+    ) -> None:
+        self.kernels = kernels
+        self.inputs = inputs
+        self.ranks = ranks
+        self._max_model_len = max_model_len
+        self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._rotary_tables: dict[str, list[Tensor]] = {}
+        # The decoder sets these three for each block that has a cache.
+        self.batch = inputs.batches[0]
+        self.cache: Any = None
+        self.is_last_cache = False
+
+        self.rows = self.batch.tokens  # the live rows of the stream
+        self.residual = self.buffer("residual", hidden_size)
+        self.normed = self.buffer("normed", hidden_size)
+        self.delta = self.buffer("delta", hidden_size)  # a block's output
+        self.has_delta = False  # the next norm adds it to the stream, which saves a pass
+
+    def buffer(self, name: str, *width: int, for_samples: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+        """Scratch, with a row for each token or each sample. Blocks that ask for the same share it."""
+        shape = (len(self.inputs.sample_indices if for_samples else self.inputs.token_ids), *width)
+        if (name, shape) not in self._buffers:
+            dtype = dtype or self.kernels.dtype
+            self._buffers[name, shape] = torch.empty(shape, dtype=dtype, device=self.kernels.device)
+        return self._buffers[name, shape]
+
+    def logits(self, width: int, name: str = "logits") -> Tensor:
+        return self.buffer(name, width, for_samples=True, dtype=torch.float32)
+
+    def rotary_tables(self, rope: dict[str, Any], dims: int) -> list[Tensor]:
+        if (key := repr((rope, dims))) not in self._rotary_tables:
+            tables = rotary_tables(rope, dims, self._max_model_len)
+            self._rotary_tables[key] = [table.to(self.kernels.device) for table in tables]
+        return self._rotary_tables[key]
+
+    def begin_block(self, norm: Norm) -> Call:
+        """Brings the stream up to date, and fills `normed` from it."""
+        delta, self.has_delta = self.delta if self.has_delta else None, False
+        return self._add_and_norm(delta, self.residual, norm, self.normed)
+
+    def end_block(self, x: Tensor, weights: BlockWeights) -> Iterator[Call]:
+        """The last projection of a `ResidualSpec`."""
+        yield partial(self.kernels.linear, self.rows, x, weights["out"], self.delta)
+        yield from self.sum_over_ranks(self.delta)
+        if norm := weights.get("out_norm"):
+            yield self._add_and_norm(None, self.delta, norm, self.delta)
+        self.has_delta = True
+
+    def keep_samples(self, x: Tensor) -> Generator[Call, None, Tensor]:
+        """Once the last cache is written, only the tokens that are sampled from matter. Returns their rows of `x`."""
+        if not self.is_last_cache:
+            return x
+        self.rows, indices = self.inputs.sampling.rows, self.inputs.sample_indices
+        kept = self.buffer("kept rows", x.shape[1], for_samples=True)
+        residual = self.buffer("kept residual", self.residual.shape[1], for_samples=True)
+        yield partial(self.kernels.gather, self.rows, indices, x, kept)
+        yield partial(self.kernels.gather, self.rows, indices, self.residual, residual)
+        self.residual = residual
+        return kept
+
+    def sum_over_ranks(self, x: Tensor) -> Iterator[Call]:
+        if self.ranks:
+            yield TorchCall(partial(_sum, self.ranks, self.rows, x))
+
+    def _add_and_norm(self, delta: Tensor | None, x: Tensor, norm: Norm, out: Tensor) -> Call:
+        if norm.bias is None:
+            return partial(self.kernels.add_rms_norm, self.rows, delta, x, norm.weight, norm.eps, out)
+        return partial(self.kernels.add_layer_norm, self.rows, delta, x, norm.weight, norm.bias, norm.eps, out)
+
+
+def _sum(ranks: Ranks, rows: Count, x: Tensor) -> None:
+    if rows.value:
+        ranks.sum(x[: rows.value])

@@ -1,0 +1,26 @@
+"""The module that runs each kind of block."""
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Any, Protocol
+
+from headrace.engine.checkpoints.blocks.attention import AttentionSpec
+from headrace.engine.checkpoints.blocks.base import BlockSpec
+from headrace.engine.checkpoints.blocks.mlp import MlpSpec
+from headrace.engine.checkpoints.blocks.vocabulary import EmbeddingSpec, HeadSpec
+from headrace.engine.worker.model.blocks import attention, embedding, head, mlp
+from headrace.engine.worker.model.context import BlockWeights, Call, PassContext
+from headrace.kernels.selftest import Shapes
+
+
+class BlockKind(Protocol):
+    def add_shapes(self, spec: Any, shapes: Shapes) -> Shapes:
+        """Adds what the self-test must try for this block. Its linear layers are known from its weights."""
+
+    def calls(self, spec: Any, weights: BlockWeights, context: PassContext) -> Iterator[Call]:
+        """Its part of every step. The calls allocate nothing, so that a CUDA graph can capture them."""
+
+
+BLOCK_KINDS: Mapping[type[BlockSpec], BlockKind] = MappingProxyType(
+    {EmbeddingSpec: embedding, AttentionSpec: attention, MlpSpec: mlp, HeadSpec: head}
+)

@@ -1,0 +1,156 @@
+"""Read the weights that a model's blocks declare, and pack them for a back end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from headrace.engine.checkpoints.architectures import ARCHITECTURES
+from headrace.engine.checkpoints.blocks.base import BlockSpec
+from headrace.engine.checkpoints.blocks.weights import (
+    LinearSpec,
+    NormSpec,
+    OutputSpec,
+    Projection,
+    TableSpec,
+    WeightSpec,
+)
+from headrace.engine.checkpoints.sharding import blocks_of
+from headrace.engine.checkpoints.spec import DecoderSpec
+from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.linear import LinearReader, check_fusable, stacked
+from headrace.kernels.interface import AnyWeight, Kernels, Screening, Weight
+
+# With a smaller share of a step's weights, the output layer is not worth the memory of a screen.
+LEAST_SCREENED_SHARE = 0.08
+
+Quantize = Callable[[Weight], AnyWeight]
+# By a block's index and a role, such as "3.qkv": a back end's matrix, a Norm or an Output.
+Weights = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None  # set for a layer norm, and not for an RMS norm
+    eps: float
+
+
+@dataclass(frozen=True)
+class Output:
+    matrix: Any
+    screen: Any  # from a `Screening` back end, or None
+
+
+def weight_specs(blocks: Sequence[BlockSpec]) -> dict[str, WeightSpec]:
+    return {f"{index}.{role}": spec for index, block in enumerate(blocks) for role, spec in block.weights().items()}
+
+
+def read_weights(
+    kernels: Kernels[Any, Any],
+    spec: DecoderSpec,
+    checkpoint: Checkpoint,
+    rank: int = 0,
+    size: int = 1,
+    quantize: Quantize | None = None,
+) -> Weights:
+    """`quantize` is applied to every dense linear layer and to the output layer, but not to the tables."""
+    specs = weight_specs(blocks_of(spec, rank, size))
+    checkpoint.expect_share(1 / size)
+    loader = _Loader(kernels, spec, checkpoint, quantize, list(specs.values()))
+    # The largest tensors come first, while their passing copies add least to the peak.
+    weights = {name: loader.load(each) for name, each in specs.items() if isinstance(each, TableSpec | OutputSpec)}
+    loader.tables.clear()
+    return weights | {name: loader.load(each) for name, each in specs.items() if name not in weights}
+
+
+class _Loader:
+    def __init__(
+        self,
+        kernels: Kernels[Any, Any],
+        spec: DecoderSpec,
+        checkpoint: Checkpoint,
+        quantize: Quantize | None,
+        all_specs: list[WeightSpec],
+    ) -> None:
+        self._kernels = kernels
+        self._checkpoint = checkpoint
+        self._quantize = quantize
+        self._linears = LinearReader(checkpoint, spec.quantization)
+        self._linear_size = sum(s.num_outputs * len(s.inputs) for s in all_specs if isinstance(s, LinearSpec))
+        self.tables: dict[TableSpec, tuple[Tensor, Any]] = {}  # as stored and as packed, for a tied output layer
+        roots = ARCHITECTURES[spec.family].names.roots
+        norm = next(each.name for each in reversed(all_specs) if isinstance(each, NormSpec))
+        self._root = next((root for root in roots if f"{norm.format(root=root)}.weight" in checkpoint), roots[0])
+
+    def load(self, spec: WeightSpec) -> Any:
+        match spec:
+            case NormSpec():
+                return self._norm(spec)
+            case LinearSpec():
+                parts = [self._projection(part, spec.is_transposed) for part in spec.parts]
+                check_fusable(parts)
+                return self._pack(*parts) if spec.activation or len(parts) == 1 else self._pack(stacked(parts))
+            case TableSpec():
+                rows = self._table(spec)
+                self.tables[spec] = rows, self._kernels.pack(Weight(rows))
+                return self.tables[spec][1]
+            case OutputSpec():
+                return self._output(spec)
+
+    def _output(self, spec: OutputSpec) -> Output:
+        matrix, packed = self._output_rows(spec)
+        if self._quantize:
+            return Output(self._pack(Weight(matrix)), None)
+        kernels, screen = self._kernels, None
+        share = matrix.numel() / (matrix.numel() + self._linear_size)
+        if spec.may_screen and share >= LEAST_SCREENED_SHARE and isinstance(kernels, Screening):
+            screen = kernels.pack_screen(Weight(matrix))
+        return Output(kernels.pack(Weight(matrix)) if packed is None else packed, screen)
+
+    def _output_rows(self, spec: OutputSpec) -> tuple[Tensor, Any]:
+        """Also the embedding's packed matrix, if it is the same."""
+        if spec.tied_to is None:
+            return self._table(spec.table), None
+        embedding, packed = self.tables[spec.tied_to]
+        if self._stored_name(spec.table) in (None, self._stored_name(spec.tied_to)):
+            return embedding, packed
+        # A fine-tune may have trained its head apart and left the config tied. transformers then uses the head.
+        own = self._table(spec.table)
+        return own, packed if torch.equal(own, embedding) else None
+
+    def _pack(self, *parts: AnyWeight) -> Any:
+        """One linear layer, or a gate and its up."""
+        if quantize := self._quantize:
+            parts = tuple(quantize(part) if isinstance(part, Weight) else part for part in parts)
+        return self._kernels.pack(*parts) if len(parts) == 1 else self._kernels.pack_gated(*parts)
+
+    def _projection(self, part: Projection, is_transposed: bool) -> AnyWeight:
+        name, (num_outputs, num_inputs) = self._named(part.name), part.shape
+        if not is_transposed:
+            return self._linears.read(name, part.shape, outputs=part.outputs, inputs=part.inputs, bias=part.bias)
+        stored = self._linears.read(name, (num_inputs, num_outputs), outputs=part.inputs, inputs=part.outputs)
+        bias = self._checkpoint.read(f"{name}.bias", num_outputs, rows=part.outputs) if part.bias else None
+        return Weight(cast(Weight, stored).matrix.T.contiguous(), bias)  # such a family is refused when quantised
+
+    def _table(self, spec: TableSpec) -> Tensor:
+        name = self._stored_name(spec) or self._named(spec.names[0])  # the usual one, for an error to name
+        rows = self._checkpoint.read(f"{name}.weight", *spec.shape, rows=spec.rows)
+        padding = spec.padded_rows - len(rows)
+        return torch.nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows
+
+    def _norm(self, spec: NormSpec) -> Norm:
+        def read(part: str) -> Tensor:
+            stored = self._checkpoint.read(f"{self._named(spec.name)}.{part}", spec.width)
+            return stored.to(self._kernels.device, torch.float32)
+
+        weight = read("weight") + 1 if spec.kind == "rms_plus_one" else read("weight")
+        return Norm(weight, read("bias") if spec.kind == "layer" else None, spec.eps)
+
+    def _stored_name(self, spec: TableSpec) -> str | None:
+        return next((name for name in map(self._named, spec.names) if f"{name}.weight" in self._checkpoint), None)
+
+    def _named(self, name: str) -> str:
+        return name.format(root=self._root)
