@@ -4,6 +4,7 @@ Blocks with the same window form cache groups, and a sequence has a block table 
 the same tensors, so any KV block can serve any group, and what a window frees goes to whichever needs it.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ class CacheLayout:
         for index, cache in caches.items():
             frees = not keeps_all and cache.window is not None and cache.window < max_model_len
             by_window[cache.window if frees else None].append(index)
-        size = _group_size([len(indices) for indices in by_window.values()])
+        size = _group_size([(len(indices), window or max_model_len) for window, indices in by_window.items()])
         windows: list[int | None] = []
         places = {}
         for window, indices in by_window.items():
@@ -52,11 +53,17 @@ class CacheLayout:
         return list(dict.fromkeys(tensor for _, tensor in self.places.values()))
 
 
-def _group_size(counts: list[int]) -> int:
-    """A group that is not full leaves part of each of its KV blocks unused, so choose the size that wastes least."""
+def _group_size(kinds: list[tuple[int, int]]) -> int:
+    """A group that is not full wastes part of each KV block. Choose the size at which the longest sequence takes least.
+
+    Each of `kinds` is a number of layers, and the most tokens that they keep.
+    """
 
     def num_groups(size: int) -> int:
-        return sum(-(-count // size) for count in counts)
+        return sum(math.ceil(count / size) for count, _ in kinds)
 
-    sizes = [size for size in range(max(counts), 0, -1) if num_groups(size) <= max(MOST_GROUPS, len(counts))]
-    return min(sizes, key=lambda size: size * num_groups(size))
+    def cost(size: int) -> int:
+        return size * sum(math.ceil(count / size) * tokens for count, tokens in kinds)
+
+    sizes = range(max(count for count, _ in kinds), 0, -1)
+    return min((size for size in sizes if num_groups(size) <= max(MOST_GROUPS, len(kinds))), key=cost)

@@ -174,9 +174,9 @@ def test_a_worker_needs_neither_transformers_nor_a_map_of_the_weights(tiny_model
     script = """
 import sys, msgspec, psutil, torch
 from headrace.engine.protocol import Load
-from headrace.engine.worker.model_runner import Runner
+from headrace.engine.worker.model_runner import ModelRunner
 
-runner = Runner(msgspec.json.decode(sys.argv[1], type=Load), lambda line: None)
+runner = ModelRunner(msgspec.json.decode(sys.argv[1], type=Load), lambda line: None)
 mapped = any(region.path.endswith(".safetensors") for region in psutil.Process().memory_maps())
 print("transformers" in sys.modules, mapped, torch.get_num_threads())
 """
