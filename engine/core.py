@@ -39,13 +39,16 @@ class Engine:
         *,
         slot: int = 0,
         logs_requests: bool = False,
+        is_replaceable: bool = False,
     ) -> None:
-        """`slot` tells it from the model's other engines on this host."""
+        """`slot` tells it from the model's other engines on this host. `is_replaceable`: another can take over."""
         self.inbox = Inbox(settings.max_waiting)
+        self.is_outdated = False
+        self._is_replaceable = is_replaceable
         self._settings = settings
         self._metrics = EngineMetrics(socket.gethostname() + (f"/{slot}" if slot else ""))
         self._tracker = RequestTracker(self._metrics, logging.INFO if logs_requests else logging.DEBUG)
-        self._replica_set = ReplicaSet(settings, self._tracker, report, wait_for_devices)
+        self._replica_set = ReplicaSet(settings, self._tracker, report, wait_for_devices, self._give_way)
         # Long prompts and grammars have lanes of their own, so that short prompts never queue behind them.
         self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
@@ -127,6 +130,14 @@ class Engine:
         if self._draining or self._stopping.is_set():
             return [msgspec.structs.replace(status, state="draining") for status in statuses]
         return statuses
+
+    def _give_way(self) -> bool:
+        """After an upgrade on disk it can start no worker of its own build. Its open requests resume on a successor."""
+        if self._is_replaceable:
+            logger.warning("the engine is stopping: headrace's files have changed since it started")
+            self.is_outdated = True
+            self.stop()
+        return self._is_replaceable
 
     async def _take_requests(self) -> None:
         while True:

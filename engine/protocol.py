@@ -36,6 +36,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     host_ranks: int = 1  # how many of this replica's ranks are on this one's host
     gpu_index: int | None = None  # a cluster's choice; otherwise the settings say
     draft: DraftModel | None = None
+    build: str = ""  # the engine's `build_id`
     is_draft: bool = False  # the worker makes such a load for its draft model
 
     def cache_layouts(self) -> list[CacheLayout]:
@@ -146,6 +147,7 @@ class Fault(msgspec.Struct, frozen=True, tag=True):
     kind: Literal["memory", "model", "crash"]
     summary: str
     traceback: str = ""
+    is_other_build: bool = False  # the worker runs other code than its engine
 
 
 Command = Load | Step

@@ -35,7 +35,12 @@ class Consumer:
         device_lock = DeviceLock(runtime_root(settings), engine_settings, shares_cpu=True)
         slot, self._slot_lock = _take_slot(settings)
         self._engine = Engine(
-            engine_settings, lambda line: logger.info("%s", line), device_lock.wait, slot=slot, logs_requests=True
+            engine_settings,
+            lambda line: logger.info("%s", line),
+            device_lock.wait,
+            slot=slot,
+            logs_requests=True,
+            is_replaceable=True,
         )
         client = redis.asyncio.Redis.from_pool(
             open_pool(redis.asyncio.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
@@ -50,7 +55,7 @@ class Consumer:
             asyncio.get_running_loop().add_signal_handler(number, self._engine.stop_on_signal, number)
         server = await serve_probes(probes, self._is_ready) if probes else None
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._work_shifts())
+            group.create_task(self._run_sessions())
             start = group.create_task(self._stop_if_it_cannot_start())
             await self._engine.run()
             start.cancel()
@@ -58,7 +63,7 @@ class Consumer:
         await self._scripts.client.aclose()
         if server:
             server.close()
-        return self._exit_code
+        return int(self._exit_code or self._engine.is_outdated)  # so that a process manager starts it again
 
     def _is_ready(self) -> bool:
         has_joined = self._session is not None and self._session.has_joined
@@ -72,7 +77,7 @@ class Consumer:
             await asyncio.sleep(START_POLL_S)
         return None
 
-    async def _work_shifts(self) -> None:
+    async def _run_sessions(self) -> None:
         warnings: tuple[str, ...] = ()
         trouble = ""
         while not self._leaving.is_set():

@@ -33,7 +33,9 @@ class EngineProcess:
         self._lock = lock
         self._is_foreground = is_foreground
         self._device_lock = DeviceLock(engine_dir.path.parent, settings)
-        self._engine = Engine(settings, lambda line: logger.info("%s", line), self._device_lock.wait)
+        self._engine = Engine(
+            settings, lambda line: logger.info("%s", line), self._device_lock.wait, is_replaceable=True
+        )
         self._has_served = False
 
     def run(self, requests: socket.socket, followers: socket.socket) -> int:
@@ -48,7 +50,7 @@ class EngineProcess:
             except Exception:
                 logger.exception("the engine failed")
                 return 1
-        return int(self._cannot_start())
+        return int(self._cannot_start() or self._engine.is_outdated)
 
     async def _serve(self, requests: socket.socket) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):

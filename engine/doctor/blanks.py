@@ -25,9 +25,8 @@ def load_blank_weights(load: Load, kernels: Kernels[Any, Any], dtype: torch.dtyp
         return weights, int8_weight_bytes(load, dtype.itemsize)
     if spec.quantization is None:
         return read_weights(kernels, spec, checkpoint, load.rank, size), checkpoint.num_bytes
-    table = next(
-        each for each in weight_specs(blocks_of(spec, load.rank, size)).values() if isinstance(each, TableSpec)
-    )
+    specs = weight_specs(blocks_of(spec, load.rank, size))
+    table = next(each for each in specs.values() if isinstance(each, TableSpec))
     packer = Int4Packer(kernels, spec.quantization.group_size, table.padded_rows)
     dense = msgspec.structs.replace(spec, quantization=None)
     weights = read_weights(cast(Kernels[Any, Any], packer), dense, checkpoint, load.rank, size)

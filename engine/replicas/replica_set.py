@@ -16,14 +16,22 @@ from headrace.engine.replicas.supervisor import Service, Supervisor
 from headrace.engine.requests.input_processor import InputProcessor
 from headrace.engine.requests.request_tracker import RequestTracker
 from headrace.engine.scheduler.sequence import Sequence
+from headrace.sources import build_id
 
 DeviceWait = Callable[[Report], Awaitable[None]]
 
 
 class ReplicaSet:
     def __init__(
-        self, settings: EngineSettings, tracker: RequestTracker, report: Report, wait_for_devices: DeviceWait | None
+        self,
+        settings: EngineSettings,
+        tracker: RequestTracker,
+        report: Report,
+        wait_for_devices: DeviceWait | None,
+        give_way: Callable[[], bool],
     ) -> None:
+        self.build = build_id()
+        self.give_way = give_way
         self._wait_for_devices = wait_for_devices
         self._settings = settings
         self._tracker = tracker

@@ -3,8 +3,11 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn, Protocol
+
+from msgspec.structs import replace
 
 from headrace.bridge.errors import HeadraceError, ModelError, Unavailable
 from headrace.bridge.messages import EngineState, WorkerStatus
@@ -32,6 +35,9 @@ PROGRESS_EVERY_S = 1.0
 
 
 class Owner(Protocol):
+    build: str
+    give_way: Callable[[], bool]
+
     async def lock_devices(self, report: Report) -> None: ...
 
     async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]: ...
@@ -111,10 +117,8 @@ class Supervisor:
         ).connected() as worker_group:
             model, context, draft = await self._owner.find_model(self.report)  # while the workers import torch
             num_blocks = self.service.scheduler.cache.pool.num_blocks if self.service else None
-            load = Load(
-                self._settings, model.folder, model.decoder, context, num_blocks, replica=self.index, draft=draft
-            )
-            readies = await worker_group.load(load)
+            load = Load(self._settings, model.folder, model.decoder, context, num_blocks, self.index, draft=draft)
+            readies = await worker_group.load(replace(load, build=self._owner.build))
             await self._probe(worker_group, readies[0])
             service = self.service = self.service or self._open_service(readies, context)
             self._become_ready(processes, readies, service.pool_tokens)
@@ -177,6 +181,8 @@ class Supervisor:
     def _recover(self, loss: WorkerLost) -> None:
         fault = loss.fault
         self.workers = ()
+        if fault.is_other_build and self._owner.give_way():
+            return
         if fault.summary != self.detail or self.state != "failed":
             what = "cannot load the model" if fault.kind == "model" else "lost the worker"
             logger.error("%s%s: %s", self._label, what, f"{fault.summary}\n{fault.traceback}".strip())

@@ -11,17 +11,21 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
+
+import msgspec
 
 from headrace.bridge.children import leave_deleted_directory
 from headrace.bridge.errors import ModelError
 from headrace.bridge.wire import Unframer, frame
 from headrace.engine.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
 from headrace.engine.system import die_with_parent
+from headrace.sources import build_id
 
 if TYPE_CHECKING:
     from headrace.engine.worker.model_runner import ModelRunner
 
+OTHER_BUILD = "headrace's files have changed since this engine started. Restart the process that runs it."
 PULSE_S = 0.25
 HANG_UP = select.POLLHUP | getattr(select, "POLLRDHUP", 0)  # a closed TCP connection shows only as the second
 
@@ -99,16 +103,21 @@ class StepServer:
 def serve(channel: Channel) -> None:
     from headrace.engine.worker.model_runner import ModelRunner  # slow, so the pulse starts first
 
-    for command in channel.commands():
-        if isinstance(command, Load):
-            runner = ModelRunner(command, lambda line: channel.send(Progress(line)), channel.send)
-            steps = StepServer(channel, runner)
-            channel.work_done = steps.work_done
-            gc.freeze()
-            gc.enable()
-            channel.send(runner.ready)
-        else:
-            steps.take(command)
+    commands = channel.commands()
+    try:
+        load = next(commands)
+    except msgspec.ValidationError:  # another build may have other fields
+        load = None
+    if not isinstance(load, Load) or load.build != build_id():
+        exit_with(channel, Fault("model", OTHER_BUILD, is_other_build=True))
+    runner = ModelRunner(load, lambda line: channel.send(Progress(line)), channel.send)
+    steps = StepServer(channel, runner)
+    channel.work_done = steps.work_done
+    gc.freeze()
+    gc.enable()
+    channel.send(runner.ready)
+    for step in commands:
+        steps.take(cast(Step, step))
 
 
 def exit_with(channel: Channel, fault: Fault) -> NoReturn:

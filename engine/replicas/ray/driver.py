@@ -12,13 +12,13 @@ import msgspec
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from headrace import __version__
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.bridge.wire import Unframer, frame
 from headrace.engine.replicas.ray.keeper import Keeper
 from headrace.engine.replicas.ray.protocol import Kill, News, Place, Placed, Refusal, Seat, Start
 from headrace.engine.system import die_with_parent
+from headrace.sources import build_id
 
 NEWS_EVERY_S = 0.25
 
@@ -74,8 +74,8 @@ def fill_posts(group: Any, on_gpus: bool) -> list[Post]:
     posts = []
     for bundle, keeper, version, gpu in zip(bundles, keepers, versions, gpus, strict=True):
         host = addresses[nodes[bundle]]
-        if version != __version__:
-            raise ModelError(f"The host {host} has headrace {version}. Install the engine's, {__version__}, there.")
+        if version != (own := build_id()):
+            raise ModelError(f"The host {host} has headrace {version}. Install the engine's, {own}, there.")
         if on_gpus:
             visible = sorted(own for other, own in zip(bundles, gpus, strict=True) if nodes[other] == nodes[bundle])
             posts.append(Post(keeper, Seat(host, visible.index(gpu)), ",".join(visible)))

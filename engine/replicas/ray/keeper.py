@@ -9,11 +9,11 @@ from typing import IO
 
 import msgspec
 
-from headrace import __version__
 from headrace.bridge.children import module_command
 from headrace.engine.replicas.launch import NUM_LINES_KEPT, WORKER_MODULE
 from headrace.engine.replicas.ray.protocol import News
 from headrace.engine.system import activity_of
+from headrace.sources import build_id
 
 CONNECT_TIMEOUT_S = 10
 LAST_WORDS_TIMEOUT_S = 1
@@ -29,8 +29,8 @@ class Keeper:
         self._reader: threading.Thread
 
     def introduce(self) -> tuple[str, str]:
-        """This host's version of headrace, and the GPU that Ray chose."""
-        return __version__, os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        """This host's build of headrace, and the GPU that Ray chose."""
+        return build_id(), os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
     def start(self, engine_host: str, port: int, token: bytes, visible_gpus: str) -> None:
         with socket.create_connection((engine_host, port), CONNECT_TIMEOUT_S) as connection:

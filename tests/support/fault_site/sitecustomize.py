@@ -95,6 +95,8 @@ def patch_runner(runner_class):
 def patch_worker(module):
     if how := read_faults().get("at_start"):
         misbehave(how)
+    if read_faults().get("upgraded") and is_first_time():
+        sys.modules["__main__"].build_id = lambda: "another"
     patch_runner(module.ModelRunner)
 
 
