@@ -21,8 +21,8 @@ VARIABLE = "TEST_CUDA"
 
 def environment(**options):
     """Takes the options of `Card`. It shares its start-up hook with `Faults.env`, so the two can be merged."""
-    site = Path(__file__).with_name("fault_site")
-    return {VARIABLE: json.dumps(options), "TRITON_INTERPRET": "1", "PYTHONPATH": str(site)}
+    paths = filter(None, [str(Path(__file__).with_name("fault_site")), os.environ.get("PYTHONPATH")])
+    return {VARIABLE: json.dumps(options), "TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(paths)}
 
 
 def serve_process():

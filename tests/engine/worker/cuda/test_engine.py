@@ -14,7 +14,7 @@ from support.cuda_stand_in import environment
 from support.faults import rig
 from support.steps import load_oracle, oracle_logits, random_prompt
 
-pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 PROMPTS = [random_prompt(length, seed=length) for length in (3, 19, 6)]
 NEAR_TIE = 0.05
@@ -44,14 +44,16 @@ def check_greedy(folder, prompts, greedy):
         assert (logits.max(-1).values - logits[range(4), answer]).max() < NEAR_TIE
 
 
-def test_it_gives_the_references_tokens_without_a_warning(tmp_path):
-    with engine_on_gpu(tmp_path, num_layers=2, max_running=4, kv_cache_bytes=1 << 16) as engine:
+@pytest.mark.parametrize(("num_layers", "max_running"), [(1, 2), pytest.param(2, 4, marks=pytest.mark.full)])
+def test_it_gives_the_references_tokens_without_a_warning(tmp_path, num_layers, max_running):
+    with engine_on_gpu(tmp_path, num_layers, max_running=max_running, kv_cache_bytes=1 << 16) as engine:
         greedy, status = answers(engine, PROMPTS, temperature=0), engine.status()
         assert (status.workers[0].device, status.warnings, status.restarts) == ("cuda:1", (), 0)
         assert not any("torch" in region.path for region in psutil.Process(status.pid).memory_maps())
     check_greedy(tmp_path, PROMPTS, greedy)
 
 
+@pytest.mark.full
 def test_two_ranks_agree_on_a_pool_and_replay_their_collectives(tmp_path):
     with engine_on_gpu(tmp_path, num_layers=1, devices=(1, 0), tensor_parallel=2, max_running=1) as engine:
         scored = engine.llm.generate(PROMPTS[0], max_tokens=2, temperature=0, echo=True, logprobs=True, top_logprobs=2)
@@ -68,6 +70,7 @@ def test_two_ranks_agree_on_a_pool_and_replay_their_collectives(tmp_path):
     assert found == pytest.approx(expected.tolist(), abs=NEAR_TIE)
 
 
+@pytest.mark.full
 def test_a_lack_of_memory_keeps_the_worker_and_a_cuda_error_replaces_it(tmp_path):
     def answer(**faults):
         engine.faults.set(**faults)
