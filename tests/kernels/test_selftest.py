@@ -9,6 +9,7 @@ import torch
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cpu import CpuKernels
+from headrace.kernels.cuda import TritonKernels
 from headrace.kernels.interface import Count, Int8Weight, Kernels, Weight
 from headrace.kernels.reference import ReferenceKernels, dequantize
 from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes, checked
@@ -17,6 +18,7 @@ from headrace.kernels.selftest.run import CHECKS
 from headrace.kernels.selftest.trial import Trial
 from support import kernel_cases as cases
 from support.checkpoints import write_tiny_llama
+from support.triton_interpreter import DEVICE, tensor_core_dots
 
 DENSE = Shapes(
     hidden_size=64,
@@ -196,6 +198,18 @@ def test_the_cpu_back_end_passes(cpu, tmp_path):
         usable, found = check(cpu, shapes)
         assert usable is cpu
         assert (found.warnings, found.is_deterministic) == ((), True)
+
+
+@pytest.mark.parametrize(
+    "shapes", [SHAPES, pytest.param(replace(DENSE, int8=True), marks=pytest.mark.full)], ids=["dense and int4", "int8"]
+)
+def test_the_triton_back_end_passes(shapes):
+    kernels = TritonKernels(DEVICE, torch.float16)
+    with tensor_core_dots():
+        usable, found = check(kernels, shapes)
+    assert usable is kernels
+    assert (found.warnings, found.is_deterministic) == ((), True)
+    assert [result.name for result in found.results] == list(CHECKS)
 
 
 @pytest.mark.parametrize(("name", "defect"), DEFECTS.values(), ids=DEFECTS)

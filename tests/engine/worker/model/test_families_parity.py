@@ -81,7 +81,9 @@ def test_triton_matches_transformers(tmp_path, monkeypatch, family):
         # The self-test would take longer than the model, and would hide a fault behind the reference.
         monkeypatch.setattr(runner_module, "checked", lambda kernels, *_: (kernels, SelfTest((), (), True, False)))
     runner = open_runner(folder, **({} if INTERPRETED else {"device": "cuda", "dtype": "float16"}))
-    assert (runner.ready.kernels, runner.self_test.warnings) == ("triton", ())
+    assert runner.ready.kernels == "triton"
+    if not INTERPRETED:  # only there did the self-test run, and could the reference stand in for a kernel
+        assert runner.self_test.warnings == ()
     prompts = [random_prompt(WINDOW + 3)]
     check_against(oracle, prompts, *generate(runner, prompts, 2), tolerance=2e-4 if INTERPRETED else 0.1)
 
