@@ -12,6 +12,9 @@ SAMPLINGS = [
     {"temperature": 1.0, "seed": 7},
     {"temperature": 0.9, "top_p": 0.9, "top_k": 50, "min_p": 0.01, "seed": -3, "min_tokens": 20},
     {"seed": 11, "repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.4},
+    # The tiny model has a top_k of its own. Without one, every logit weighs in the draw.
+    {"temperature": 1.0, "top_k": 0, "seed": 5, "ignore_eos": True},
+    {"temperature": 1.0, "top_k": 0, "top_p": 0.9, "seed": 6, "ignore_eos": True},
 ]
 PROMPT = "The river ran through the old mill, and the miller, who had three daughters and one cat, told us that " * 2
 

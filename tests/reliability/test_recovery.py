@@ -14,6 +14,7 @@ CASES = [
     (PREFIX + "one", {"temperature": 0}),
     (PREFIX + "two", {"seed": 1, "stop": ["the end of it all"], "min_tokens": 100}),
     ([{"role": "user", "content": "three"}], {"seed": 2, "repetition_penalty": 1.2, "frequency_penalty": 0.3}),
+    ("four", {"seed": 3, "top_k": 0}),  # the tiny model has a top_k of its own
 ]
 LENGTH = {"max_tokens": 150, "ignore_eos": True}
 POISON = 666
