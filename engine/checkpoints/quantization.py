@@ -19,6 +19,11 @@ class Quantization(msgspec.Struct, frozen=True):
     zero_offset: int = 0  # to add to a stored zero: GPTQ's first format stores one less
     desc_act: bool = False  # the inputs of a group are scattered, and g_idx must say where
 
+    def groups_of(self, num_inputs: int) -> tuple[int, int]:
+        """How many groups the kernels hold for so many inputs, and their size."""
+        size = self.group_size if self.group_size > 0 else -(-num_inputs // GROUP_UNIT) * GROUP_UNIT
+        return -(-num_inputs // size), size
+
 
 def parse_quantization(config: dict[str, Any]) -> Quantization | None:
     """`config` is the whole of config.json. Raises ModelError for a layout that would be misread."""

@@ -17,10 +17,6 @@ def blocks_of(spec: DecoderSpec, rank: int = 0, size: int = 1) -> list[BlockSpec
         raise ModelError(f"tensor_parallel is {size}, which cannot share {error}. Use one of {possible}.") from error
 
 
-def check_parallel_size(spec: DecoderSpec, size: int) -> None:
-    blocks_of(spec, 0, size)
-
-
 def _can_split(blocks: list[BlockSpec], size: int) -> bool:
     try:
         for block in blocks:

@@ -74,7 +74,7 @@ class Architecture:
 
     def layer(self, spec: DecoderSpec, index: int) -> list[BlockSpec]:
         names, layer, is_windowed = self.names, f"{ROOT}{self.names.layers}.{index}.", index in spec.window_layers
-        out_norms = [self._norm(spec, layer + name) for name in names.output_norms or ()] or [None, None]
+        out_norms = [self._norm(spec, layer + name) if name else None for name in names.output_norms or ("", "")]
         common: dict[str, Any] = {"hidden_size": spec.hidden_size, "is_transposed": self.transposed}
         attention = AttentionSpec(
             **common,

@@ -1,36 +1,22 @@
-"""One rank's part of a model, made of zeros by the worker's own loader."""
+"""One rank's weights, made of zeros by the worker's own loader."""
 
-import math
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
-from headrace.engine.checkpoints.blocks.weights import TableSpec
-from headrace.engine.checkpoints.quantization import GROUP_UNIT
-from headrace.engine.checkpoints.sharding import blocks_of
+from headrace.engine.checkpoints.quantization import Quantization
 from headrace.engine.protocol import Load
-from headrace.engine.worker.model.loader import Weights, read_weights, weight_specs
-from headrace.engine.worker.preflight import int8_weight_bytes
+from headrace.engine.worker.model.loader import Weights, read_weights
 from headrace.engine.worker.weights.checkpoint import Checkpoint
-from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Weight
+from headrace.kernels.interface import Int4Weight, Int8Weight, Kernels, Weight
 
 
-def load_blank_weights(load: Load, kernels: Kernels[Any, Any], dtype: torch.dtype) -> tuple[Weights, int]:
-    """Also gives their bytes, of which those that are not quantised have the type `dtype`."""
-    spec, size, checkpoint = load.decoder, load.settings.tensor_parallel, BlankCheckpoint(dtype)
-    if load.settings.quantization:
-        weights = read_weights(kernels, spec, checkpoint, load.rank, size, _blank_int8)
-        return weights, int8_weight_bytes(load, dtype.itemsize)
-    if spec.quantization is None:
-        return read_weights(kernels, spec, checkpoint, load.rank, size), checkpoint.num_bytes
-    specs = weight_specs(blocks_of(spec, load.rank, size))
-    table = next(each for each in specs.values() if isinstance(each, TableSpec))
-    packer = Int4Packer(kernels, spec.quantization.group_size, table.padded_rows)
-    dense = msgspec.structs.replace(spec, quantization=None)
-    weights = read_weights(cast(Kernels[Any, Any], packer), dense, checkpoint, load.rank, size)
-    return weights, checkpoint.num_bytes - packer.num_saved_bytes
+def load_blank_weights(load: Load, kernels: Kernels[Any, Any]) -> Weights:
+    int4, checkpoint = load.decoder.quantization, BlankCheckpoint(kernels.dtype)
+    quantize = partial(_blank_int4, int4) if int4 else _blank_int8 if load.settings.quantization else None
+    return read_weights(kernels, load.decoder, checkpoint, load.rank, load.settings.tensor_parallel, quantize)
 
 
 def _blank_int8(weight: Weight) -> Int8Weight:
@@ -38,12 +24,21 @@ def _blank_int8(weight: Weight) -> Int8Weight:
     return Int8Weight(codes, torch.zeros(len(codes)), weight.bias)
 
 
+def _blank_int4(quantization: Quantization, weight: Weight) -> Int4Weight:
+    outputs, inputs = weight.matrix.shape
+    num_groups, group_size = quantization.groups_of(inputs)
+    columns = torch.arange(num_groups * group_size, dtype=torch.int32)
+    codes = torch.zeros((outputs, len(columns) // 2), dtype=torch.uint8)
+    zeros, scales = (torch.zeros((outputs, num_groups), dtype=dtype) for dtype in (torch.uint8, torch.float16))
+    order = columns.where(columns < inputs, -1) if len(columns) > inputs else None
+    return Int4Weight(codes, zeros, scales, group_size, order, weight.bias)
+
+
 class BlankCheckpoint(Checkpoint):
     """Holds every tensor that is required, as zeros that take no memory, and none that is optional."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._zero = torch.zeros((), dtype=dtype)
-        self.num_bytes = 0
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -53,35 +48,4 @@ class BlankCheckpoint(Checkpoint):
 
     def read(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
         shape = tuple(size if part is None else len(part) for size, part in zip(shape, (rows, columns), strict=False))
-        self.num_bytes += math.prod(shape) * self._zero.itemsize
         return self._zero.expand(shape)
-
-
-class Int4Packer:
-    """A back end that packs an int4 blank in place of each dense layer, the token tables aside."""
-
-    def __init__(self, kernels: Kernels[Any, Any], group_size: int, num_table_rows: int) -> None:
-        self._kernels = kernels
-        self._group_size = group_size
-        self._num_table_rows = num_table_rows
-        self.num_saved_bytes = 0
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernels, name)
-
-    def pack(self, weight: Weight) -> Any:
-        return self._kernels.pack(weight if len(weight.matrix) == self._num_table_rows else self._as_int4(weight))
-
-    def pack_gated(self, gate: Weight, up: Weight) -> Any:
-        return self._kernels.pack_gated(self._as_int4(gate), self._as_int4(up))
-
-    def _as_int4(self, weight: Weight) -> AnyWeight:
-        outputs, inputs = weight.matrix.shape
-        group_size = self._group_size if self._group_size > 0 else -(-inputs // GROUP_UNIT) * GROUP_UNIT
-        num_groups = -(-inputs // group_size)
-        columns = torch.arange(num_groups * group_size, dtype=torch.int32)
-        codes = torch.zeros((outputs, len(columns) // 2), dtype=torch.uint8)
-        zeros, scales = (torch.zeros((outputs, num_groups), dtype=dtype) for dtype in (torch.uint8, torch.float16))
-        self.num_saved_bytes += weight.matrix.nbytes - codes.nbytes - zeros.nbytes - scales.nbytes
-        order = columns.where(columns < inputs, -1) if len(columns) > inputs else None
-        return Int4Weight(codes, zeros, scales, group_size, order, weight.bias)

@@ -14,7 +14,7 @@ from headrace import __version__
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.quantization import check_quantizable
-from headrace.engine.checkpoints.sharding import check_parallel_size
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec, context_length
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
 from headrace.engine.protocol import Load
@@ -62,7 +62,7 @@ class Examination:
 
         spec, has_weights = look_up(self._settings.model, self._settings.config_overrides)
         _show("model", f"{self._settings.model}: {spec.family}, {spec.num_layers} layers")
-        check_parallel_size(spec, self._settings.tensor_parallel)
+        blocks_of(spec, size=self._settings.tensor_parallel)  # refuses a size that cannot work
         check_quantizable(spec.quantization, self._settings.quantization)
         if not has_weights:
             _show("", "its weights are not downloaded yet")

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from headrace.engine.doctor.blanks import load_blank_weights
@@ -13,7 +12,7 @@ from headrace.engine.worker.cuda.executor import CudaExecutor
 from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.loading import model_of
 from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes, size_text
-from headrace.engine.worker.preflight import check_host_room
+from headrace.engine.worker.preflight import check_host_room, declared_weight_bytes
 from headrace.engine.worker.ranks import Group
 from headrace.kernels.interface import Kernels
 from headrace.kernels.reference import ReferenceKernels
@@ -43,12 +42,11 @@ class AbsentRanks:
 
 def fit_on_gpu(load: Load, kernels: Kernels[Any, Any], memory: GpuMemory, can_capture: bool) -> Fit:
     """Takes the memory for a moment, since only the driver knows what kernels and graphs need. Raises ModelError."""
-    size = load.settings.tensor_parallel
-    memory.check_room(_weight_bytes(load, kernels.dtype), load.settings)
+    size, weight_bytes = load.settings.tensor_parallel, declared_weight_bytes(load, kernels.dtype.itemsize)
+    memory.check_room(weight_bytes, load.settings)
     with memory.needed_for("the weights"):
-        weights, weight_bytes = load_blank_weights(load, kernels, kernels.dtype)
+        model = model_of(load, load_blank_weights(load, kernels))
     group = Group(AbsentRanks(size) if size > 1 else None)
-    model = model_of(load, weights)
     executor = CudaExecutor(load, kernels, model, memory, group, lambda line: None, can_capture=can_capture)
     return Fit(weight_bytes, executor.num_blocks, executor.warnings)
 
@@ -58,19 +56,10 @@ def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
     spec, settings, num_workers = load.decoder, load.settings, load.host_workers
     # The tuned back end keeps weights as they are stored.
     dtype = kernels.dtype if isinstance(kernels, ReferenceKernels) else getattr(torch, spec.stored_dtype)
-    weight_bytes = _weight_bytes(load, dtype)
+    weight_bytes = declared_weight_bytes(load, dtype.itemsize)
     check_host_room(load, weight_bytes)
     block_bytes = bytes_per_block(load, kernels.dtype.itemsize)
     left_bytes = max(0, free_memory_bytes() - num_workers * weight_bytes)
     num_blocks = count_blocks(block_bytes, settings.kv_cache_bytes, left_bytes, num_workers)
     too_large = f"The weights leave {size_text(left_bytes)}, which the KV pool can outgrow. Lower kv_cache_bytes."
     return Fit(weight_bytes, num_blocks, (too_large,) if num_workers * num_blocks * block_bytes > left_bytes else ())
-
-
-def _weight_bytes(load: Load, dtype: torch.dtype) -> int:
-    def with_layers(num_layers: int) -> int:
-        shallow = replace(load, decoder=replace(load.decoder, num_layers=num_layers))
-        return load_blank_weights(shallow, ReferenceKernels("meta"), dtype)[1]
-
-    with_one, with_two = with_layers(1), with_layers(2)
-    return with_one + (load.decoder.num_layers - 1) * (with_two - with_one)

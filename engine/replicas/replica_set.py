@@ -8,7 +8,7 @@ from headrace.bridge.errors import ErrorRecord, HeadraceError
 from headrace.bridge.messages import EngineStatus
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.describe import describe_model
-from headrace.engine.checkpoints.sharding import check_parallel_size
+from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import ModelSpec, Report, context_length
 from headrace.engine.protocol import DraftModel
 from headrace.engine.replicas.draft_model import find_draft_model
@@ -72,7 +72,7 @@ class ReplicaSet:
         async with self._finding:
             model = self._model or await describe_model(self._settings.model, report, self._settings.config_overrides)
             context = context_length(model.decoder, self._settings.max_model_len)
-            check_parallel_size(model.decoder, self._settings.tensor_parallel)
+            blocks_of(model.decoder, size=self._settings.tensor_parallel)  # refuses a size that cannot work
             if self._settings.draft_model and self._settings.speculative_tokens and not self._draft:
                 self._draft = await find_draft_model(self._settings.draft_model, model, report)
             self._input_processor = self._input_processor or await asyncio.to_thread(InputProcessor, model, context)

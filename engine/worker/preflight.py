@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.checkpoints.blocks.weights import LinearSpec, OutputSpec, TableSpec
+from headrace.engine.checkpoints.blocks.weights import LinearSpec, NormSpec, OutputSpec, TableSpec, WeightSpec
 from headrace.engine.checkpoints.folder import weight_names
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.protocol import Load
@@ -17,25 +17,38 @@ def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:
     """An even share of the files. Ranks that repeat a KV head or take an odd group hold a little more."""
     if load.settings.quantization:
         is_wide = device.type == "cpu" and load.decoder.stored_dtype == "float32"
-        return int8_weight_bytes(load, 4 if is_wide else 2)
+        return declared_weight_bytes(load, 4 if is_wide else 2)
     stored_bytes = sum((folder / name).stat().st_size for name in weight_names(folder))
     if device.type == "cuda" and load.decoder.stored_dtype == "float32":
         stored_bytes //= 2
     return stored_bytes // load.settings.tensor_parallel
 
 
-def int8_weight_bytes(load: Load, table_item_bytes: int) -> int:
-    """One rank's codes, scales and embedding tables. Norms and biases are too small to count."""
-    total = 0
-    for spec in weight_specs(blocks_of(load.decoder, load.rank, load.settings.tensor_parallel)).values():
-        match spec:
-            case LinearSpec():
-                total += spec.num_outputs * (len(spec.inputs) + 4)
-            case OutputSpec():
-                total += spec.table.padded_rows * (spec.table.shape[1] + 4)
-            case TableSpec():
-                total += spec.padded_rows * spec.shape[1] * table_item_bytes
-    return total
+def declared_weight_bytes(load: Load, item_bytes: int) -> int:
+    """One rank's, counted from its blocks. `item_bytes` is the size of a number that is not quantised."""
+    specs = weight_specs(blocks_of(load.decoder, load.rank, load.settings.tensor_parallel))
+    return sum(_weight_bytes(load, spec, item_bytes) for spec in specs.values())
+
+
+def _weight_bytes(load: Load, spec: WeightSpec, item_bytes: int) -> int:
+    match spec:
+        case NormSpec():
+            return spec.width * item_bytes * (2 if spec.kind == "layer" else 1)
+        case TableSpec():
+            return spec.padded_rows * spec.shape[1] * item_bytes
+        case OutputSpec() if load.settings.quantization:
+            return spec.table.padded_rows * _row_bytes(load, spec.table.shape[1], item_bytes)
+        case OutputSpec():
+            return 0 if spec.tied_to else _weight_bytes(load, spec.table, item_bytes)
+        case LinearSpec():
+            return spec.num_outputs * (_row_bytes(load, len(spec.inputs), item_bytes) + spec.parts[0].bias * item_bytes)
+
+
+def _row_bytes(load: Load, num_inputs: int, item_bytes: int) -> int:
+    if int4 := load.decoder.quantization:
+        num_groups, group_size = int4.groups_of(num_inputs)
+        return num_groups * (group_size // 2 + 3)  # with a zero and a scale
+    return num_inputs + 4 if load.settings.quantization else num_inputs * item_bytes
 
 
 def check_host_room(load: Load, weight_bytes: int) -> None:

@@ -51,7 +51,7 @@ class Decoder:
         self.scored_logits = context.logits(model.spec.vocab_size, "scored logits")  # as they were before sampling
         self.sampled = context.buffer("sampled", for_samples=True, dtype=torch.int32)
         self.scores = Scores.allocate(len(self.sampled), partial(torch.empty, device=kernels.device))
-        self._calls = [
+        self._calls: list[Call] = [
             *self._paging_calls(inputs),
             *self._block_calls(context, after_block),
             partial(kernels.sample, inputs.sampling, self.logits, self.sampled, self.scored_logits),

@@ -78,6 +78,7 @@ class _Loader:
         self._kernels = kernels
         self._checkpoint = checkpoint
         self._quantize = quantize
+        self._quantizes_output = quantize is not None and not spec.quantization  # int4 releases leave it dense
         self._linears = LinearReader(checkpoint, spec.quantization)
         self._linear_size = sum(s.num_outputs * len(s.inputs) for s in all_specs if isinstance(s, LinearSpec))
         self.tables: dict[TableSpec, tuple[Tensor, Any]] = {}  # as stored and as packed, for a tied output layer
@@ -102,7 +103,7 @@ class _Loader:
 
     def _output(self, spec: OutputSpec) -> Output:
         matrix, packed = self._output_rows(spec)
-        if self._quantize:
+        if self._quantizes_output:
             return Output(self._pack(Weight(matrix)), None)
         kernels, screen = self._kernels, None
         share = matrix.numel() / (matrix.numel() + self._linear_size)
