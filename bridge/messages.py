@@ -1,7 +1,4 @@
-"""Requests, the events that answer them, and an engine's status: plain data that any transport can carry.
-
-An event's tag and the order of its fields cross Redis between releases, so neither may change.
-"""
+"""Requests, the events that answer them, and an engine's status: plain data that any transport can carry."""
 
 import secrets
 import time
@@ -228,7 +225,7 @@ class Failed(msgspec.Struct, frozen=True, tag="Failed", array_like=True):
     error: ErrorRecord
 
 
-Event = Accepted | Output | Failed
+Event = Accepted | Output | Failed  # Their tags and the order of their fields cross Redis between releases.
 
 
 def is_last(event: Event) -> bool:

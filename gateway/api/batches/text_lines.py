@@ -3,7 +3,6 @@
 import codecs
 import io
 import json
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ from headrace.bridge.errors import InvalidRequest, RequestTooLarge
 _PADDING = " \t\n\f\v\xa0\u200b\ufeff\x1a"  # with the marks of joined files, and DOS's end of file
 _BAD_BYTES = "\udc00"  # No valid text holds a lone surrogate. "surrogateescape" would raise on UTF-16.
 
-codecs.register_error("headrace.mark", lambda error: (_BAD_BYTES, error.end))  # type: ignore[attr-defined]
+codecs.register_error("headrace.mark", lambda error: (_BAD_BYTES, error.end))
 
 
 class _ChunkFile(io.RawIOBase):
@@ -33,9 +32,7 @@ class _ChunkFile(io.RawIOBase):
         return size
 
 
-def read_lines(
-    chunks: Iterable[bytes], max_bytes: int, max_blank: int = sys.maxsize
-) -> Iterator[tuple[int, bytes | InvalidRequest]]:
+def read_lines(chunks: Iterable[bytes], max_bytes: int, max_blank: int) -> Iterator[tuple[int, bytes | InvalidRequest]]:
     """Each line that is not blank, as UTF-8 or as what is wrong with it, numbered as in an editor."""
     stored = io.BufferedReader(_ChunkFile(chunks))
     file = io.TextIOWrapper(stored, json.detect_encoding(stored.peek()), "headrace.mark")
