@@ -154,7 +154,7 @@ class InputProcessor:
         return num_prompt_tokens + (sampling.max_tokens or max(by_default, sampling.min_tokens))
 
     def _params(self, given: Sampling, num_prompt_tokens: int) -> SamplingParams:
-        values = {"seed": 0, "temperature": 1.0} | _set_params(self._defaults) | _set_params(given)
+        values: dict[str, Any] = {"seed": 0, "temperature": 1.0, **_set_params(self._defaults), **_set_params(given)}
         params = SamplingParams(**values, num_prompt_tokens=num_prompt_tokens)
         return replace(  # the fields that a worker takes in another form
             params,
