@@ -222,7 +222,7 @@ def test_the_rq_example(cluster):
 def test_the_celery_example(cluster):
     flags = "-A celery_tasks worker --concurrency 1 --without-mingle --without-gossip"
     with (
-        Celery(broker=cluster.redis.url, served_model=cluster.redis.url, set_as_current=False) as app,
+        Celery(broker=cluster.redis.url, backend=cluster.redis.url, set_as_current=False) as app,
         task_worker(cluster, "celery", *flags.split()),
     ):
         assert app.send_task("celery_tasks.summarise", ["a river"]).get(60) == summary(cluster)
