@@ -7,7 +7,7 @@ from typing import Self
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.messages import Accepted, Event, Output, Request
-from headrace.bridge.results import Chunk, Completion
+from headrace.bridge.results import Chunk, Completion, join_chunks
 from headrace.bridge.transport import Cancel, Transport
 from headrace.gateway.calls.disconnects import ClientWatch, wait_for
 from headrace.gateway.calls.transcript import Transcript
@@ -80,10 +80,14 @@ class Call:
         transcript = self._mailbox.transcript
         return transcript.error.to_error() if transcript.error and not transcript.accepted else None
 
-    def completion(self) -> Completion:
+    def whole_chunk(self) -> Chunk:
+        """Wait for the end, and return the answer as one chunk."""
         self._wait(self._mailbox.is_over)
         self.end()
-        return self._mailbox.transcript.take_completion()
+        return self._mailbox.transcript.take_chunk()
+
+    def completion(self) -> Completion:
+        return join_chunks([self.whole_chunk()])
 
     def next_chunk(self) -> Chunk | None:
         """Text that came before a failure is returned before the failure is raised."""

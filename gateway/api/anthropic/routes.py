@@ -66,6 +66,5 @@ def _answer(served_model: ServedModel, body: MessageBody, chat: Request) -> Resp
     if body.stream:
         stream = Stream(served_model.transport, chat, ClientWatch.current())
         return event_stream(writer.events(stream, num_prompt_tokens(stream)), stream)
-    return json_response(
-        writer.whole(ending_of(Call(served_model.transport, chat, ClientWatch.current()).completion()))
-    )
+    answer = Call(served_model.transport, chat, ClientWatch.current()).whole_chunk()
+    return json_response(writer.whole(ending_of(answer)))

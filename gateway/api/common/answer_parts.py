@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from headrace.bridge.results import Chunk, Completion, FinishReason, Logprob, ToolCallDelta, Usage, merge_deltas
+from headrace.bridge.results import Chunk, FinishReason, Logprob, ToolCallDelta, Usage, merge_deltas
 
 
 @dataclass(slots=True)
@@ -96,17 +96,5 @@ def changes_of(chunks: Iterable[Chunk]) -> Iterator[Change]:
             yield Ended(parts, chunk.finish_reason, chunk.usage, chunk.stop_string)
 
 
-def ending_of(whole: Completion) -> Ended:
-    chunk = Chunk(
-        text=whole.text,
-        token_ids=whole.token_ids,
-        finish_reason=whole.finish_reason,
-        usage=whole.usage,
-        reasoning=whole.reasoning,
-        tool_calls=[
-            ToolCallDelta(index, call.arguments, call.id, call.name) for index, call in enumerate(whole.tool_calls)
-        ],
-        logprobs=whole.logprobs,
-        stop_string=whole.stop_string,
-    )
-    return next(change for change in changes_of([chunk]) if isinstance(change, Ended))
+def ending_of(whole: Chunk) -> Ended:
+    return next(change for change in changes_of([whole]) if isinstance(change, Ended))

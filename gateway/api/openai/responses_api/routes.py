@@ -34,6 +34,5 @@ def _answer(served_model: ServedModel, body: ResponseBody) -> Response:
     if body.stream:
         stream = Stream(served_model.transport, chat, ClientWatch.current())
         return event_stream(response_events(stream, writer), stream)
-    return json_response(
-        writer.ending(ending_of(Call(served_model.transport, chat, ClientWatch.current()).completion()))
-    )
+    answer = Call(served_model.transport, chat, ClientWatch.current()).whole_chunk()
+    return json_response(writer.ending(ending_of(answer)))
