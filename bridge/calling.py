@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Sized
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from headrace.bridge.errors import InvalidRequest, NotFound
 from headrace.bridge.messages import Request
@@ -16,6 +16,19 @@ Prompt = str | list[int]
 Messages = list[dict[str, Any]]
 # /v1/generate replies with it, and a resume sends it back. Not a field, which an earlier release would refuse.
 CREATED_HEADER = "X-Request-Created"
+
+
+class Closable:
+    """Leaving a `with` block closes it."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
 
 
 def build_request(prompt: Prompt | Messages, sampling: dict[str, Any]) -> Request:

@@ -6,9 +6,10 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Executor, Future
-from typing import Any, Self
+from typing import Any
 
 from headrace.bridge.calling import (
+    Closable,
     Messages,
     Prompt,
     build_chat,
@@ -30,7 +31,7 @@ from headrace.client.retries import Crowd
 MAX_SUBMITTED = 256  # open at once; further futures wait their turn
 
 
-class Client:
+class Client(Closable):
     """The methods of `Headrace`, on a server. One client serves any number of threads, and survives a fork.
 
         with Client("http://127.0.0.1:8000") as llm:
@@ -95,12 +96,6 @@ class Client:
         """Cancel the open calls, which raise `Unavailable`, as later ones do."""
         self._driver.sockets.close()
         self._pools.clear()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _complete(
         self, call: Generation, sampling: dict[str, Any], call_socket: BlockingCallSocket | None = None

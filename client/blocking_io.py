@@ -9,6 +9,7 @@ from typing import Self
 
 import httpx
 
+from headrace.bridge.calling import Closable
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.results import Chunk, Completion
 from headrace.client.call_sockets import CallSocket, OpenSockets
@@ -65,7 +66,7 @@ class Driver:
         return self._clients[key]
 
 
-class RemoteStream:
+class RemoteStream(Closable):
     """The chunks of an answer that the server has accepted. Closing or dropping it hangs up."""
 
     def __init__(self, driver: Driver, exchange: Exchange[Chunk]) -> None:
@@ -95,12 +96,6 @@ class RemoteStream:
                 self._items.close()
             finally:
                 self._reading.release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 class CallFuture(Future[Completion]):

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import flask
 from flask import Blueprint, Flask, Response
 
-from headrace.bridge.calling import Messages, Prompt, build_chat, build_request, check_map, with_progress
+from headrace.bridge.calling import Closable, Messages, Prompt, build_chat, build_request, check_map, with_progress
 from headrace.bridge.errors import HeadraceError, InvalidSettings
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Chunk, Completion
@@ -34,7 +34,7 @@ DEFAULT_NAME = "headrace"
 Hook = TypeVar("Hook", bound=Callable[[], object])
 
 
-class Headrace:
+class Headrace(Closable):
     """A language model that any number of threads, greenlets and processes can call at once.
 
         llm = Headrace(app, model="HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -147,12 +147,6 @@ class Headrace:
     def close(self) -> None:
         """Fail open requests and let go of the engine, for every app. A shared engine goes on serving others."""
         self._served_models.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
     def _complete(self, request: Request, sampling: dict[str, Any]) -> Completion:
         answer = Call(self._transport(), request, ClientWatch.current()).completion()

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Self
 
+from headrace.bridge.calling import Closable
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.messages import Accepted, Event, Output, Request
 from headrace.bridge.results import Chunk, Completion, join_chunks
@@ -135,7 +136,7 @@ class Call:
             cancel()
 
 
-class Stream:
+class Stream(Closable):
     """The chunks of an answer that the engine has accepted. Closing or dropping it cancels the rest."""
 
     def __init__(self, transport: Transport, request: Request, client: ClientWatch | None) -> None:
@@ -155,12 +156,6 @@ class Stream:
     def close(self) -> None:
         """Safe from any thread; a reader that is waiting stops."""
         self._call.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
 
 
 class CallGroup:
