@@ -1,4 +1,4 @@
-"""A message, whole or as events."""
+"""A message, whole or as events, and errors in Anthropic's shape."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,7 +6,6 @@ import msgspec
 
 from headrace.bridge.errors import ClientDisconnected, HeadraceError
 from headrace.bridge.results import Chunk, Usage
-from headrace.gateway.api.anthropic.errors import describe_error
 from headrace.gateway.api.anthropic.schemas import MessageBody
 from headrace.gateway.api.common.answer_parts import Change, Ended, Grew, Opened, Part, changes_of
 from headrace.gateway.http.openapi import Json
@@ -77,6 +76,18 @@ class MessageWriter:
             is_spent = ended.usage.completion_tokens >= self._max_tokens
             reason = "max_tokens" if is_spent else "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": ended.stop_string if reason == "stop_sequence" else None}
+
+
+def describe_error(error: HeadraceError) -> Json:
+    kinds = {
+        401: "authentication_error",
+        404: "not_found_error",
+        429: "rate_limit_error",
+        503: "overloaded_error",
+        504: "timeout_error",
+    }
+    kind = kinds.get(error.status_code, "invalid_request_error" if error.status_code < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
 
 
 def _delta(part: Part, kind: str, **fields: str) -> Json:

@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from headrace.bridge.errors import HeadraceError, PromptTooLong
 from headrace.bridge.messages import Request
-from headrace.gateway.api.anthropic.errors import describe_error
-from headrace.gateway.api.anthropic.output import MessageWriter
+from headrace.gateway.api.anthropic.output import MessageWriter, describe_error
 from headrace.gateway.api.anthropic.schemas import CountBody, MessageBody
 from headrace.gateway.api.common.answer_parts import ending_of
 from headrace.gateway.calls.call import Call, Stream, num_prompt_tokens
