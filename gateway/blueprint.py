@@ -92,7 +92,9 @@ def build_blueprint(name: str, served_models: ServedModels, *further: ServedMode
         verdicts = [(served_model.model_name, *_health_of(served_model.transport)) for served_model in served()]
         for model_name, state, cause in verdicts:
             if cause is not None:
-                return _unhealthy(state, f"{model_name}: {cause}" if further else cause)
+                response = json_response({"state": state, "cause": f"{model_name}: {cause}" if further else cause}, 503)
+                response.headers["Retry-After"] = "1"
+                return response
         return json_response({"state": next((state for _, state, _ in verdicts if state != "ready"), "ready")})
 
     @blueprint.get("/status")
@@ -144,9 +146,3 @@ def _health_of(transport: Transport) -> tuple[str, str | None]:
     if serving := next((engine for engine in engines if engine.is_serving), None):
         return serving.state, None
     return (engines[0].state, cause_of(engines[0])) if engines else ("unreachable", "no engine is running")
-
-
-def _unhealthy(state: str, cause: str) -> Response:
-    response = json_response({"state": state, "cause": cause}, 503)
-    response.headers["Retry-After"] = "1"
-    return response

@@ -71,10 +71,6 @@ class Call:
     def accepted(self) -> Accepted | None:
         return self._mailbox.transcript.accepted
 
-    @property
-    def has_queued_chunks(self) -> bool:
-        return bool(self._mailbox.chunks)
-
     def refusal(self) -> HeadraceError | None:
         """Wait until the engine accepts the request, or return why it did not."""
         self._wait(self._mailbox.has_verdict)
@@ -232,4 +228,4 @@ def num_cached_tokens(stream: Stream) -> int:
 def has_queued_chunks(chunks: object) -> bool:
     if isinstance(chunks, CallGroup):
         return bool(chunks._ready)
-    return isinstance(chunks, Stream) and chunks._call.has_queued_chunks
+    return isinstance(chunks, Stream) and bool(chunks._call._mailbox.chunks)

@@ -87,7 +87,8 @@ class ServedModels:
 
     def current(self) -> ServedModel:
         """The current app's; outside its context the newest app's; with no app at all, one of its own."""
-        served_model = self._by_app.get(_current_app()) if has_app_context() else None
+        app = current_app._get_current_object() if has_app_context() else None  # type: ignore[attr-defined]
+        served_model = None if app is None else self._by_app.get(app)
         served_model = served_model or self._newest or self._without_app.get(None) or self._open_without_app()
         transport = served_model.untraced if self.stand_in is None else self.stand_in
         return ServedModel(served_model.settings, transport, Trace.if_in_request())
@@ -108,8 +109,3 @@ class ServedModels:
         if winner.untraced is not mine.untraced:
             mine.untraced.close()
         return winner
-
-
-def _current_app() -> Flask:
-    app: Flask = current_app._get_current_object()  # type: ignore[attr-defined]
-    return app

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from flask import Response
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
-from prometheus_client.registry import Collector, CollectorRegistry
+from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from headrace.bridge.errors import HeadraceError
@@ -42,9 +42,8 @@ _HISTOGRAMS = {
 
 
 def metrics_response(served: list[ServedModel]) -> Response:
-    registry = CollectorRegistry(auto_describe=False)
-    registry.register(_Scrape([_read(served_model) for served_model in served]))
-    return Response(generate_latest(registry), content_type=CONTENT_TYPE)
+    scrape = _Scrape([_read(served_model) for served_model in served])
+    return Response(generate_latest(scrape), content_type=CONTENT_TYPE)
 
 
 @dataclass

@@ -18,7 +18,7 @@ def response_events(chunks: Iterable[Chunk], writer: ResponseWriter) -> Iterator
     def encode(events: Iterable[tuple[str, Json]]) -> bytes:
         return b"".join(named_event({"type": kind, "sequence_number": next(numbers)} | data) for kind, data in events)
 
-    yield encode((kind, {"response": writer.opening()}) for kind in ("response.created", "response.in_progress"))
+    yield encode((kind, {"response": writer.opening}) for kind in ("response.created", "response.in_progress"))
     parts: list[Part] = []
     try:
         for change in changes_of(chunks):

@@ -30,7 +30,7 @@ _ECHOED = (
 class ResponseWriter:
     def __init__(self, body: ResponseBody, request: Request, model: str) -> None:
         self._id = request.id
-        self._opening: Json = {
+        self.opening: Json = {
             "id": f"resp_{request.id}",
             "object": "response",
             "created_at": int(request.created),
@@ -46,9 +46,6 @@ class ResponseWriter:
             **{name: msgspec.to_builtins(getattr(body, name)) for name in _ECHOED},
         }
 
-    def opening(self) -> Json:
-        return self._opening
-
     def ending(self, ended: Ended) -> Json:
         usage = ended.usage
         counts = {
@@ -58,7 +55,7 @@ class ResponseWriter:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.total_tokens,
         }
-        response = self._opening | {"output": [self.item(part) for part in ended.parts], "usage": counts}
+        response = self.opening | {"output": [self.item(part) for part in ended.parts], "usage": counts}
         if ended.finish_reason == "length":
             return response | {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         return response | {"status": "completed", "completed_at": int(time.time())}
@@ -66,7 +63,7 @@ class ResponseWriter:
     def failure(self, parts: list[Part], error: HeadraceError) -> Json:
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status_code, "server_error")
         output = [self.item(part) for part in parts]
-        return self._opening | {"status": "failed", "output": output, "error": {"code": code, "message": error.message}}
+        return self.opening | {"status": "failed", "output": output, "error": {"code": code, "message": error.message}}
 
     def item_id(self, part: Part) -> str:
         prefix = {"reasoning": "rs", "text": "msg", "call": "fc"}[part.kind]
