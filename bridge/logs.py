@@ -20,9 +20,8 @@ def log_fields(logger: logging.Logger, level: int, fields: Mapping[str, object],
     """Those that are `None` are left out. A formatter finds the others in the record's `headrace`."""
     if logger.isEnabledFor(level):
         given = {name: value for name, value in fields.items() if value is not None}
-        logger.log(
-            level, "%s", json.dumps(given) if log_format == "json" else as_text(given), extra={"headrace": given}
-        )
+        line = json.dumps(given) if log_format == "json" else as_text(given)
+        logger.log(level, "%s", line, extra={"headrace": given})
 
 
 def stderr_handler(log_format: str) -> logging.Handler:

@@ -117,9 +117,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def build_lookup(cls, task: Task, /, **fields: object) -> Self:
         """An engine that knows no tasks refuses the `max_tokens`, rather than generate."""
         request = cls.build(**fields)
-        return msgspec.structs.replace(
-            request, task=task, sampling=msgspec.structs.replace(request.sampling, max_tokens=0)
-        )
+        sampling = msgspec.structs.replace(request.sampling, max_tokens=0)
+        return msgspec.structs.replace(request, task=task, sampling=sampling)
 
     @property
     def asked_at(self) -> float:
@@ -134,9 +133,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 def _check_combination(request: Request) -> None:
     sampling = request.sampling
     is_chat, choice = request.messages is not None, sampling.tool_choice
-    is_guided = not isinstance(sampling.response_format, TextFormat | None) or (
-        bool(sampling.tools) and choice != "none"
-    )
+    has_format = not isinstance(sampling.response_format, TextFormat | None)
+    is_guided = has_format or (bool(sampling.tools) and choice != "none")
     names = [tool.function.name for tool in sampling.tools]
     chosen = [choice] if isinstance(choice, NamedTool) else []
     chosen = choice.allowed_tools.tools if isinstance(choice, AllowedTools) else chosen

@@ -55,9 +55,8 @@ class FileStore:
 
     def entries(self, file: FileRecord) -> Iterator[bytes]:
         """An upload's chunks, or a batch's results."""
-        return read_list(
-            self._scripts, f"file:{file.id}:data", file.entries, 1 if file.purpose == "batch" else LINES_PER_READ
-        )
+        page_length = 1 if file.purpose == "batch" else LINES_PER_READ
+        return read_list(self._scripts, f"file:{file.id}:data", file.entries, page_length)
 
     def unrun_lines(self, file: FileRecord) -> Iterator[bytes]:
         return read_list(self._scripts, f"file:{file.id}:unrun", file.unrun, LINES_PER_READ)

@@ -54,9 +54,8 @@ def stop_engines(settings: Settings, model: str | None = None) -> list[int]:
     """Drain and stop every engine, or those of one model, and return their pids once they are gone."""
     wanted = model and msgspec.structs.replace(settings, model=model).for_engine().model
     records = {engine_dir: record for engine_dir in EngineDir.all(settings) if (record := engine_dir.record())}
-    return _stop(
-        {engine_dir: record for engine_dir, record in records.items() if wanted in (None, record.model)}, settings
-    )
+    chosen = {engine_dir: record for engine_dir, record in records.items() if wanted in (None, record.model)}
+    return _stop(chosen, settings)
 
 
 def stop_if_unused(engine_dir: EngineDir, settings: Settings) -> None:

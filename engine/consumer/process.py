@@ -42,10 +42,8 @@ class Consumer:
             logs_requests=True,
             is_replaceable=True,
         )
-        client = redis.asyncio.Redis.from_pool(
-            open_pool(redis.asyncio.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
-        )
-        self._scripts = Scripts(client, settings)
+        pool = open_pool(redis.asyncio.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
+        self._scripts = Scripts(redis.asyncio.Redis.from_pool(pool), settings)
         self._leaving = asyncio.Event()
         self._session: ConsumerSession | None = None
         self._exit_code = 0

@@ -93,11 +93,8 @@ class Examination:
         pool_tokens = KvCacheManager(fit.num_blocks, BLOCK_SIZE, load.cache_layouts()[0].windows).most_tokens(context)
         _show("memory", f"it fits: {size_text(fit.weight_bytes)} of weights, a KV pool of {size_text(pool_bytes)}")
         if (num_workers := load.settings.num_workers) > 1:
-            _show(
-                "",
-                f"that is for each of {num_workers} workers"
-                + (", before NCCL's buffers" if memory and size > 1 else ""),
-            )
+            caveat = ", before NCCL's buffers" if memory and size > 1 else ""
+            _show("", f"that is for each of {num_workers} workers{caveat}")
         longest = f"{min(context, pool_tokens):,} tokens in one request, of the model's {spec.max_positions:,}"
         _show("context", f"{longest}; {pool_tokens:,} in all requests together")
         self._report(*fit.warnings)

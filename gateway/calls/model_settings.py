@@ -34,15 +34,13 @@ def load_model_settings(models: Sequence[ModelSource], keywords: Mapping[str, An
         else:
             own["first_device"] = shared.first_device + index * share
         model_settings.append(Settings.load({**keywords, **own}))
-    _refuse_repeats(
-        "model", [settings.for_engine().model for settings in model_settings], "; for more copies, set replicas"
-    )
+    sources = [settings.for_engine().model for settings in model_settings]
+    _refuse_repeats("model", sources, "; for more copies, set replicas")
     _refuse_repeats("served_model_name", [served_name(settings) for settings in model_settings])
     _refuse_repeats("devices", [f"GPU {index}" for settings in model_settings for index in settings.devices])
     if shared.uses_redis:
-        _refuse_repeats(
-            "queue", [settings.queue_name for settings in model_settings], "; leave it unset for several models"
-        )
+        queues = [settings.queue_name for settings in model_settings]
+        _refuse_repeats("queue", queues, "; leave it unset for several models")
     return model_settings
 
 

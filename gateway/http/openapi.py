@@ -86,10 +86,8 @@ def build_document(settings: Settings) -> Json:
 def _routes(settings: Settings) -> Iterator[tuple[str, Rule, _Operation]]:
     prefix = str(request.url_rule).removesuffix("/openapi.json")
     for rule in current_app.url_map.iter_rules():
-        path, operation = (
-            rule.rule.removeprefix(prefix),
-            getattr(current_app.view_functions.get(rule.endpoint), _TAG, None),
-        )
+        path = rule.rule.removeprefix(prefix)
+        operation = getattr(current_app.view_functions.get(rule.endpoint), _TAG, None)
         is_ours = rule.endpoint.rpartition(".")[0] == request.blueprint
         is_alias = "//" in path  # for a path parameter that begins with a slash
         if operation and is_ours and not is_alias and (settings.uses_redis or not path.startswith(_REDIS_PATHS)):

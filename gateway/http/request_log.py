@@ -60,7 +60,6 @@ def _describe(trace: Trace, log_prompts: bool) -> dict[str, object]:
         fields["finish_reason"] = ",".join(sorted({answer.ending for answer in accepted}))
     if log_prompts and trace.first:
         prompt = trace.first.messages or trace.first.prompt
-        fields["prompt"] = (prompt if isinstance(prompt, str) else msgspec.json.encode(prompt).decode())[
-            :MAX_PROMPT_CHARS
-        ]
+        text = prompt if isinstance(prompt, str) else msgspec.json.encode(prompt).decode()
+        fields["prompt"] = text[:MAX_PROMPT_CHARS]
     return fields

@@ -62,9 +62,8 @@ def serve(model_settings: list[Settings], web: WebOptions) -> None:
     master_pid = os.getpid()
     # Their leases keep the engines while workers come and go.
     transports = {served_name(each): open_transport(each) for each in model_settings}
-    engine_dirs = [
-        (EngineDir.of(each), each) for each in model_settings
-    ]  # Now, as an upgrade in place would change their names.
+    # Now, as an upgrade in place would change their names.
+    engine_dirs = [(EngineDir.of(each), each) for each in model_settings]
     loading = {name: StartWatch(transport) for name, transport in transports.items() if settings.autostart}
     try:
         _Master(application, loading).run()

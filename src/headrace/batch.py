@@ -146,9 +146,8 @@ def _outcomes(
             yield request_id, line, transcript.error or transcript.take_completion()
             continue
         unavailable_since = None if isinstance(error, Overloaded) else unavailable_since or time.monotonic()
-        if not isinstance(error, Unavailable) or (
-            unavailable_since and time.monotonic() - unavailable_since > patience_s
-        ):
+        is_out_of_patience = unavailable_since and time.monotonic() - unavailable_since > patience_s
+        if not isinstance(error, Unavailable) or is_out_of_patience:
             raise error
         refused.append((request_id, line))
         window = max(1, num_in_flight)

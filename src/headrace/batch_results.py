@@ -69,9 +69,8 @@ class ResultsFile:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return False
         self.count(result.error is not None)
-        return (
-            self._database.execute("DELETE FROM open WHERE id = ?", (result.id.removeprefix(ID_PREFIX),)).rowcount > 0
-        )
+        request_id = result.id.removeprefix(ID_PREFIX)
+        return self._database.execute("DELETE FROM open WHERE id = ?", (request_id,)).rowcount > 0
 
     def _is_torn(self, text: bytes) -> bool:
         text = text.rstrip(b"\0")  # what a power cut can leave

@@ -76,9 +76,8 @@ class ScriptedTransport:
             num_calls += len(calls)
             ending: FinishReason = "tool_calls" if num_calls else "stop"
             if index >= len(request.generated or ()):
-                deliver(
-                    Output(request.id, [index], text, ending if index == len(steps) - 1 else None, tool_calls=calls)
-                )
+                is_last = index == len(steps) - 1
+                deliver(Output(request.id, [index], text, ending if is_last else None, tool_calls=calls))
 
 
 @contextmanager

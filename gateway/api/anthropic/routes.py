@@ -38,9 +38,8 @@ def add_message_routes(blueprint: Blueprint, served: Callable[[], list[ServedMod
             except PromptTooLong:
                 # Clients must send a limit, and send one meant for far longer contexts. The context is the limit then.
                 unlimited = replace(chat.sampling, max_tokens=None)
-                return _answer(
-                    served_model, body, replace(chat, id=f"{chat.id}0", sampling=unlimited, fills_context=True)
-                )
+                second_try = replace(chat, id=f"{chat.id}0", sampling=unlimited, fills_context=True)
+                return _answer(served_model, body, second_try)
 
     @blueprint.post("/v1/messages/count_tokens")
     @described("Count the tokens of a message's prompt", CountBody)

@@ -93,14 +93,13 @@ class CountBody(TranslatedBody, frozen=True, kw_only=True):
             raise unsupported("messages", "they end with a tool_use block, so send its tool_result too")
         if is_prefilled and not messages[-1]["content"]:
             messages, is_prefilled = messages[:-1], False
+        tools = [function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools]
         form = self.output_config.format or self.output_format
         return {
             "messages": messages,
             "continue_final_message": is_prefilled,
             "stop": self.stop_sequences,
-            "tools": [
-                function_tool(tool.name, tool.description, tool.input_schema, tool.strict) for tool in self.tools
-            ],
+            "tools": tools,
             "tool_choice": self._tool_choice(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "response_format": form and {"type": "json_schema", "json_schema": {"schema": form.schema}},
