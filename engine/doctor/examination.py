@@ -90,13 +90,15 @@ class Examination:
         context = context_length(spec, load.max_model_len)
         fit = fit_on_gpu(load, kernels, memory, found.can_capture) if memory else fit_on_cpu(load, kernels)
         pool_bytes = fit.num_blocks * bytes_per_block(load, kernels.dtype.itemsize)
-        pool_tokens = KvCacheManager(fit.num_blocks, BLOCK_SIZE, load.cache_layouts()[0].windows).most_tokens(context)
+        windows = load.cache_layouts()[0].windows
+        cache = KvCacheManager(fit.num_blocks, BLOCK_SIZE, windows, chunk_tokens=fit.max_batch_tokens)
         _show("memory", f"it fits: {size_text(fit.weight_bytes)} of weights, a KV pool of {size_text(pool_bytes)}")
         if (num_workers := load.settings.num_workers) > 1:
             caveat = ", before NCCL's buffers" if memory and size > 1 else ""
             _show("", f"that is for each of {num_workers} workers{caveat}")
-        longest = f"{min(context, pool_tokens):,} tokens in one request, of the model's {spec.max_positions:,}"
-        _show("context", f"{longest}; {pool_tokens:,} in all requests together")
+        longest = min(context, cache.most_tokens(context))
+        total = f"{'at least ' if any(windows) else ''}{cache.num_tokens:,} in all requests together"
+        _show("context", f"{longest:,} tokens in one request, of the model's {spec.max_positions:,}; {total}")
         self._report(*fit.warnings)
 
     @contextlib.contextmanager

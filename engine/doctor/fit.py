@@ -8,6 +8,7 @@ from torch import Tensor
 
 from headrace.engine.doctor.blanks import load_blank_weights
 from headrace.engine.protocol import Load
+from headrace.engine.worker.cpu_executor import DEFAULT_BATCH_TOKENS
 from headrace.engine.worker.cuda.executor import CudaExecutor
 from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.loading import model_of
@@ -24,6 +25,7 @@ class Fit:
 
     weight_bytes: int
     num_blocks: int
+    max_batch_tokens: int
     warnings: tuple[str, ...]
 
 
@@ -48,7 +50,7 @@ def fit_on_gpu(load: Load, kernels: Kernels[Any, Any], memory: GpuMemory, can_ca
         model = model_of(load, load_blank_weights(load, kernels))
     group = Group(AbsentRanks(size) if size > 1 else None)
     executor = CudaExecutor(load, kernels, model, memory, group, lambda line: None, can_capture=can_capture)
-    return Fit(weight_bytes, executor.num_blocks, executor.warnings)
+    return Fit(weight_bytes, executor.num_blocks, executor.max_batch_tokens, executor.warnings)
 
 
 def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
@@ -62,4 +64,5 @@ def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
     left_bytes = max(0, free_memory_bytes() - num_workers * weight_bytes)
     num_blocks = count_blocks(block_bytes, settings.kv_cache_bytes, left_bytes, num_workers)
     too_large = f"The weights leave {size_text(left_bytes)}, which the KV pool can outgrow. Lower kv_cache_bytes."
-    return Fit(weight_bytes, num_blocks, (too_large,) if num_workers * num_blocks * block_bytes > left_bytes else ())
+    warnings = (too_large,) if num_workers * num_blocks * block_bytes > left_bytes else ()
+    return Fit(weight_bytes, num_blocks, settings.max_batch_tokens or DEFAULT_BATCH_TOKENS, warnings)

@@ -16,7 +16,6 @@ from headrace.engine.replicas.supervisor import Service, Supervisor
 from headrace.engine.requests.input_processor import InputProcessor
 from headrace.engine.requests.request_tracker import RequestTracker
 from headrace.engine.scheduler.sequence import Sequence
-from headrace.sources import build_id
 
 DeviceWait = Callable[[Report], Awaitable[None]]
 
@@ -30,7 +29,6 @@ class ReplicaSet:
         wait_for_devices: DeviceWait | None,
         give_way: Callable[[], bool],
     ) -> None:
-        self.build = build_id()
         self.give_way = give_way
         self._wait_for_devices = wait_for_devices
         self._settings = settings

@@ -24,9 +24,11 @@ from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.speculation.policy import Speculator
 from headrace.engine.scheduler.step_budget import StepBudget, work_of
+from headrace.sources import build_id
 
 logger = logging.getLogger("headrace")
 
+BUILD = build_id()  # of the code that this process imported, whatever lies on disk later
 STRIKES_IN_A_LOOP = 3
 FIRST_BACK_OFF_S = 1.0
 MAX_BACK_OFF_S = 15.0
@@ -35,7 +37,6 @@ PROGRESS_EVERY_S = 1.0
 
 
 class Owner(Protocol):
-    build: str
     give_way: Callable[[], bool]
 
     async def lock_devices(self, report: Report) -> None: ...
@@ -118,12 +119,12 @@ class Supervisor:
             model, context, draft = await self._owner.find_model(self.report)  # while the workers import torch
             num_blocks = self.service.scheduler.cache.pool.num_blocks if self.service else None
             load = Load(self._settings, model.folder, model.decoder, context, num_blocks, self.index, draft=draft)
-            readies = await worker_group.load(replace(load, build=self._owner.build))
+            readies = await worker_group.load(replace(load, build=BUILD))
             await self._probe(worker_group, readies[0])
             service = self.service = self.service or self._open_service(readies, context)
             self._become_ready(processes, readies, service.pool_tokens)
             devices = ", ".join(dict.fromkeys(ready.device for ready in readies))
-            seconds, pool = time.monotonic() - began, f"a KV cache of {service.pool_tokens} tokens"
+            seconds, pool = time.monotonic() - began, f"a KV cache of {service.scheduler.cache.num_tokens} tokens"
             self._show(f"{self._label}{self._settings.model} is ready on {devices} after {seconds:.1f} s, with {pool}")
             stable = asyncio.get_running_loop().call_later(STABLE_AFTER_S, self._clear_strikes)
             try:

@@ -60,6 +60,12 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
+    def refresh(self, blocks: list[int]) -> None:
+        """Those that are cached and unheld count as just used."""
+        for block in blocks:
+            if block in self._idle:
+                self._idle.move_to_end(block)
+
     def publish(self, block: int, prefix: bytes) -> None:
         """Offer a full block to other sequences, unless one with the same contents is on offer."""
         if prefix not in self._block_of:

@@ -52,6 +52,7 @@ class CacheGroup:
                 table.blocks[index] = block
             else:
                 table.blocks.append(block)
+        table.adopted = table.blocks[shared.start : hit].tolist() if self._window else []
 
     def slide(self, sequence: Sequence) -> int:
         """Free what its next token cannot see. Returns how many blocks it then lacks."""
@@ -60,7 +61,9 @@ class CacheGroup:
         return max(0, self._reach(sequence, table.num_freed) - len(table.blocks))
 
     def grow(self, sequence: Sequence, count: int) -> None:
-        sequence.tables[self._index].blocks.extend(self._pool.allocate() for _ in range(count))
+        table = sequence.tables[self._index]
+        self._pool.refresh(table.adopted)
+        table.blocks.extend(self._pool.allocate() for _ in range(count))
 
     def publish(self, sequence: Sequence, indices: range) -> None:
         table = sequence.tables[self._index]
@@ -73,6 +76,7 @@ class CacheGroup:
         while len(table.blocks) > max(length, table.num_freed):
             self._pool.release(table.blocks.pop())
         del table.blocks[length:]
+        self._pool.refresh([] if length else table.adopted)
         table.num_freed = min(table.num_freed, length)
 
     def _first_seen(self, position: int) -> int:

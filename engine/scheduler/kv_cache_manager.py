@@ -25,6 +25,7 @@ class KvCacheManager:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
         self.prefix_cache = prefix_cache
+        self.num_tokens = num_blocks // len(windows) * block_size  # that every layer can keep
         chunk = min(math.ceil(chunk_tokens / block_size), num_blocks // (CHUNKS_IN_POOL * len(windows)))
         self._groups = [CacheGroup(index, self.pool, block_size, window, chunk) for index, window in enumerate(windows)]
 

@@ -24,6 +24,7 @@ class BlockTable:
     def __init__(self) -> None:
         self.blocks = array("i")
         self.num_freed = 0  # so many at its start lie behind the window, and are no longer held
+        self.adopted: list[int] = []  # the window of its prefix hit, which the next such request needs too
 
 
 class Sequence:

@@ -35,7 +35,7 @@ def _weight_bytes(load: Load, spec: WeightSpec, item_bytes: int) -> int:
         case NormSpec():
             return spec.width * item_bytes * (2 if spec.kind == "layer" else 1)
         case TableSpec():
-            return spec.padded_rows * spec.shape[1] * item_bytes
+            return len(spec.rows) * spec.shape[1] * item_bytes
         case OutputSpec() if load.settings.quantization:
             return spec.table.padded_rows * _row_bytes(load, spec.table.shape[1], item_bytes)
         case OutputSpec():

@@ -27,7 +27,7 @@ from headrace.kernels.interface import AnyWeight, Kernels, Screening, Weight
 LEAST_SCREENED_SHARE = 0.08
 
 Quantize = Callable[[Weight], AnyWeight]
-# By a block's index and a role, such as "3.qkv": a back end's matrix, a Norm or an Output.
+# By a block's index and a role, such as "3.qkv": a back end's matrix, a Norm or an OutputLayer.
 Weights = dict[str, Any]
 
 
@@ -39,7 +39,7 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputLayer:
     matrix: Any
     screen: Any  # from a `Screening` back end, or None
 
@@ -101,15 +101,15 @@ class _Loader:
             case OutputSpec():
                 return self._output(spec)
 
-    def _output(self, spec: OutputSpec) -> Output:
+    def _output(self, spec: OutputSpec) -> OutputLayer:
         matrix, packed = self._output_rows(spec)
         if self._quantizes_output:
-            return Output(self._pack(Weight(matrix)), None)
+            return OutputLayer(self._pack(Weight(matrix)), None)
         kernels, screen = self._kernels, None
         share = matrix.numel() / (matrix.numel() + self._linear_size)
         if spec.may_screen and share >= LEAST_SCREENED_SHARE and isinstance(kernels, Screening):
             screen = kernels.pack_screen(Weight(matrix))
-        return Output(kernels.pack(Weight(matrix)) if packed is None else packed, screen)
+        return OutputLayer(kernels.pack(Weight(matrix)) if packed is None else packed, screen)
 
     def _output_rows(self, spec: OutputSpec) -> tuple[Tensor, Any]:
         """Also the embedding's packed matrix, if it is the same."""

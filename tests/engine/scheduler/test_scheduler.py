@@ -402,6 +402,16 @@ def test_a_hit_is_one_that_every_group_can_serve():
     assert cached == [0, 10, 9, 8, 2]
 
 
+def test_a_shared_prefix_outlasts_the_blocks_that_long_answers_push_through_a_full_pool():
+    windows, prefix = (None, 8, 8, 8), [0, 1, 2, 1] * 6
+    scheduler, worker = Scheduler(KvCacheManager(80, BLOCK, windows, chunk_tokens=8), 8), ListWorker(windows)
+    requests = [sequence([*prefix, 3 + n], count=100 if n else 1) for n in range(4)]
+    for request in requests:
+        scheduler.add(request)
+        finish(scheduler, worker, budget=8)
+    assert [request.num_cached for request in requests] == [0, 24, 24, 24]
+
+
 def test_the_longest_sequence_counts_full_groups_whole_and_windows_once():
     def most_tokens(*windows):
         return KvCacheManager(100, BLOCK, windows, chunk_tokens=8).most_tokens(context=1000)
