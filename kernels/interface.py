@@ -109,6 +109,13 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None  # set for a layer norm, and not for an RMS norm
+    eps: float
+
+
+@dataclass(frozen=True)
 class Attention:
     """One layer's attention. A row of `qkv` holds the query heads, then the key heads, then the value heads."""
 
@@ -194,15 +201,8 @@ class Kernels(Protocol[Matrix, Cache]):
     def embed(self, rows: Count, token_ids: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
         """out = table[token_ids] * scale. The table is a packed layer, so tied weights are held once."""
 
-    def add_rms_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
-        """residual += delta, if there is one; then out = rms_norm(residual) * weight. `out` may be either input."""
-
-    def add_layer_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
-    ) -> None:
-        """Like `add_rms_norm`, but a row first loses its mean, and `bias` is added at the end."""
+    def add_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        """residual += delta, if there is one; then out = norm(residual). `out` may be either input."""
 
     def gelu(self, rows: Count, x: Tensor) -> None:
         """x = gelu_tanh(x), for an MLP without a gate."""

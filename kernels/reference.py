@@ -17,6 +17,7 @@ from headrace.kernels.interface import (
     Count,
     Int4Weight,
     Int8Weight,
+    Norm,
     SamplingBatch,
     Scores,
     Weight,
@@ -68,21 +69,15 @@ class ReferenceKernels:
         self._calls += 1
         out[: rows.value] = table.matrix[token_ids[: rows.value]].float() * scale
 
-    def add_rms_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
+    def add_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         self._calls += 1
         if delta is not None:
             residual[: rows.value] += delta[: rows.value]
-        out[: rows.value] = _rms_norm(residual[: rows.value].float(), weight, eps)
-
-    def add_layer_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
-    ) -> None:
-        self._calls += 1
-        if delta is not None:
-            residual[: rows.value] += delta[: rows.value]
-        out[: rows.value] = functional.layer_norm(residual[: rows.value].float(), weight.shape, weight, bias, eps)
+        x = residual[: rows.value].float()
+        if norm.bias is None:
+            out[: rows.value] = _rms_norm(x, norm.weight, norm.eps)
+        else:
+            out[: rows.value] = functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
     def gelu(self, rows: Count, x: Tensor) -> None:
         self._calls += 1

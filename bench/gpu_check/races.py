@@ -15,7 +15,7 @@ from gpu_check.sizes import Model, Sizes
 from gpu_check.steps import attention_layer, even_batch, slots_of
 from gpu_check.timing import DEVICE, Call
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import BLOCK_SIZE, Count, Int4Weight, SamplingBatch, Scores, Weight
+from headrace.kernels.interface import BLOCK_SIZE, Count, Int4Weight, Norm, SamplingBatch, Scores, Weight
 
 MOST_SAMPLES = 256
 SDPA_BACK_ENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
@@ -150,14 +150,14 @@ class Races:
         width = self._model.hidden
         buffers = [self._noise(3, rows, width) for _ in self._copies(3 * ITEM_BYTES * rows * width)]
         weight = self._noise(width)
-        ours = partial(self._kernels.add_rms_norm, Count(rows))
+        ours = partial(self._kernels.add_norm, Count(rows))
 
         def with_torch(delta: Tensor, residual: Tensor) -> Tensor:
             return functional.rms_norm(residual.add_(delta), [width], weight, 1e-5)
 
         return Race(
-            f"add_rms_norm, {rows} rows",
-            [partial(ours, delta, residual, weight.float(), 1e-5, out) for delta, residual, out in buffers],
+            f"add_norm, {rows} rows",
+            [partial(ours, delta, residual, Norm(weight.float(), None, 1e-5), out) for delta, residual, out in buffers],
             {"torch": [partial(with_torch, delta, residual) for delta, residual, _ in buffers]},
             4 * ITEM_BYTES * rows * width,
         )

@@ -31,6 +31,7 @@ from headrace.kernels.interface import (
     Count,
     Int4Weight,
     Int8Weight,
+    Norm,
     SamplingBatch,
     Scores,
     Weight,
@@ -96,15 +97,13 @@ class CpuKernels:
             )
             program.add(op, rowwise.SCRATCH_BYTES)
 
-    def add_rms_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
-        self._add_norm(rows, delta, residual, weight, None, eps, out)
-
-    def add_layer_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
-    ) -> None:
-        self._add_norm(rows, delta, residual, weight, bias, eps, out)
+    def add_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+        width, bias = len(norm.weight), norm.bias
+        check_width(width, delta=delta, residual=residual, out=out, bias=None if bias is None else bias[None])
+        with self._program() as program:
+            live = program.live(rows, delta, residual, out)
+            buffers = Floats(delta), Floats(residual), Floats(norm.weight), Floats(bias), Floats(out)
+            program.add(rowwise.NormOp(live, *buffers, width, norm.eps))
 
     def gelu(self, rows: Count, x: Tensor) -> None:
         self._curve(rows, x, rowwise.GELU)
@@ -260,23 +259,6 @@ class CpuKernels:
             program.add(op)
         self._pool.run(program)
         return matrix
-
-    def _add_norm(
-        self,
-        rows: Count,
-        delta: Tensor | None,
-        residual: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        eps: float,
-        out: Tensor,
-    ) -> None:
-        width = len(weight)
-        check_width(width, delta=delta, residual=residual, out=out, bias=None if bias is None else bias[None])
-        with self._program() as program:
-            live = program.live(rows, delta, residual, out)
-            buffers = Floats(delta), Floats(residual), Floats(weight), Floats(bias), Floats(out)
-            program.add(rowwise.NormOp(live, *buffers, width, eps))
 
     def _curve(self, rows: Count, x: Tensor, cap: float) -> None:
         with self._program() as program:

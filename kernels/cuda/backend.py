@@ -17,6 +17,7 @@ from headrace.kernels.interface import (
     Batch,
     Count,
     Int8Weight,
+    Norm,
     SamplingBatch,
     Scores,
     Weight,
@@ -74,17 +75,9 @@ class TritonKernels:
         self._launches += 1
         rowwise.pick_rows(rows.value, token_ids, table.weights, scale, out)
 
-    def add_rms_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
+    def add_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         self._launches += 1
-        rowwise.add_rms_norm(rows.value, delta, residual, weight, eps, out)
-
-    def add_layer_norm(
-        self, rows: Count, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
-    ) -> None:
-        self._launches += 1
-        rowwise.add_layer_norm(rows.value, delta, residual, weight, bias, eps, out)
+        rowwise.add_norm(rows.value, delta, residual, norm, out)
 
     def gelu(self, rows: Count, x: Tensor) -> None:
         self._launches += 1

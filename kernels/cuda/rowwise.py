@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.kernels.interface import Norm
+
 _COPY_BLOCK = 1024
 _GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 
@@ -25,14 +27,8 @@ def pick_columns(rows: int, x: Tensor, order: Tensor) -> Tensor:
     return out
 
 
-def add_rms_norm(rows: int, delta: Tensor | None, residual: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-    add_and_norm[(rows,)](delta, residual, weight, out, float(eps), **_whole_row(residual))
-
-
-def add_layer_norm(
-    rows: int, delta: Tensor | None, residual: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
-) -> None:
-    add_and_layer_norm[(rows,)](delta, residual, weight, bias, out, float(eps), **_whole_row(residual))
+def add_norm(rows: int, delta: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
+    add_and_norm[(rows,)](delta, residual, norm.weight, norm.bias, out, float(norm.eps), **_whole_row(residual))
 
 
 def gelu(rows: int, x: Tensor) -> None:
@@ -101,6 +97,7 @@ def add_and_norm(
     delta: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
@@ -111,27 +108,11 @@ def add_and_norm(
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(weight + columns, mask=inside, other=0.0)
     values = _add(delta, residual, offsets, inside)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values, axis=0) / WIDTH, 0.0)
     # `out` may be either input: no warp gets past this sum before every warp has read both and stored the residual.
     mean_square = tl.sum(values * values, axis=0) / WIDTH
-    tl.store(out + offsets, (values * tl.rsqrt(mean_square + eps) * gains).to(out.dtype.element_ty), mask=inside)
-
-
-@triton.jit
-def add_and_layer_norm(
-    delta: tl.tensor,
-    residual: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    eps: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    gains, shifts = tl.load(weight + columns, mask=inside, other=0.0), tl.load(bias + columns, mask=inside, other=0.0)
-    values = _add(delta, residual, offsets, inside)
-    centred = tl.where(inside, values - tl.sum(values, axis=0) / WIDTH, 0.0)
-    normed = centred * tl.rsqrt(tl.sum(centred * centred, axis=0) / WIDTH + eps)
-    tl.store(out + offsets, (normed * gains + shifts).to(out.dtype.element_ty), mask=inside)
+    normed = values * tl.rsqrt(mean_square + eps) * gains
+    if bias is not None:
+        normed += tl.load(bias + columns, mask=inside, other=0.0)
+    tl.store(out + offsets, normed.to(out.dtype.element_ty), mask=inside)

@@ -6,19 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.interface import Count, Kernels
+from headrace.kernels.interface import Count, Kernels, Norm
 from headrace.kernels.selftest.shapes import Shapes
 from headrace.kernels.selftest.trial import Trial
 
 NUM_ROWS = 5
-
-
-def check_add_rms_norm(trial: Trial, shapes: Shapes) -> None:
-    _check_norm(trial, shapes, None)
-
-
-def check_add_layer_norm(trial: Trial, shapes: Shapes) -> None:
-    _check_norm(trial, shapes, trial.noise(shapes.hidden_size, dtype=torch.float32) / 4)
 
 
 def check_gelu(trial: Trial, shapes: Shapes) -> None:
@@ -47,8 +39,9 @@ def _check_in_place(trial: Trial, x: Tensor, change: Callable[[Kernels[Any, Any]
     trial.expect_same(run(trial.kernels, 1), together[-1:], case)
 
 
-def _check_norm(trial: Trial, shapes: Shapes, bias: Tensor | None) -> None:
+def check_add_norm(trial: Trial, shapes: Shapes) -> None:
     weight = 1 + trial.noise(shapes.hidden_size, dtype=torch.float32) / 4
+    bias = trial.noise(shapes.hidden_size, dtype=torch.float32) / 4 if shapes.layer_norms else None
     # The first row is small enough for eps to count, and the second's squares would overflow float16.
     sizes = torch.tensor([shapes.norm_eps**0.5, 300, *[1] * (NUM_ROWS - 2)], device=weight.device)[:, None]
     deltas, residuals = ((trial.noise(NUM_ROWS, shapes.hidden_size) * sizes).to(trial.kernels.dtype) for _ in range(2))
@@ -56,10 +49,7 @@ def _check_norm(trial: Trial, shapes: Shapes, bias: Tensor | None) -> None:
     def run(kernels: Kernels[Any, Any], count: int, adds: bool, case: str) -> Tensor:
         residual, out = trial.buffer_of(residuals[-count:]), trial.blank(count, shapes.hidden_size)
         delta = trial.buffer_of(deltas[-count:]) if adds else None
-        if bias is None:
-            kernels.add_rms_norm(Count(count), delta, residual, weight, shapes.norm_eps, out)
-        else:
-            kernels.add_layer_norm(Count(count), delta, residual, weight, bias, shapes.norm_eps, out)
+        kernels.add_norm(Count(count), delta, residual, Norm(weight, bias, shapes.norm_eps), out)
         return torch.stack([trial.live_rows(residual, case), trial.live_rows(out, case)], dim=1)
 
     for adds in (True, False):

@@ -18,8 +18,7 @@ from headrace.kernels.selftest.trial import Disagreement, Trial
 CHECKS = MappingProxyType(
     {
         "embed": matmuls.check_embed,
-        "add_rms_norm": rowwise.check_add_rms_norm,
-        "add_layer_norm": rowwise.check_add_layer_norm,
+        "add_norm": rowwise.check_add_norm,
         "gelu": rowwise.check_gelu,
         "soft_cap": rowwise.check_soft_cap,
         "linear": matmuls.check_linear,
@@ -71,11 +70,7 @@ def checked(
 
 
 def _kernels_in_use(shapes: Shapes) -> list[str]:
-    is_used = {
-        "add_layer_norm": shapes.layer_norms,
-        "gelu": shapes.gelu_width is not None,
-        "soft_cap": shapes.logit_cap is not None,
-    }
+    is_used = {"gelu": shapes.gelu_width is not None, "soft_cap": shapes.logit_cap is not None}
     return [name for name in CHECKS if is_used.get(name, True)]
 
 

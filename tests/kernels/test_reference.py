@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.kernels import reference
-from headrace.kernels.interface import Attention, Count, Weight
+from headrace.kernels.interface import Attention, Count, Norm, Weight
 from headrace.kernels.reference import ReferenceKernels
 from support.kernel_cases import attention_layer, noise
 from support.steps import make_row
@@ -76,10 +76,10 @@ def test_embed_scales(kernels):
 
 
 @pytest.mark.parametrize("into", ["delta", "residual"])
-def test_add_rms_norm_may_overwrite_an_input(kernels, into):
+def test_add_norm_may_overwrite_an_input(kernels, into):
     buffers, weight = {"delta": torch.randn(3, 8), "residual": torch.randn(3, 8)}, torch.randn(8)
     expected = functional.rms_norm(buffers["delta"] + buffers["residual"], [8], weight, 0.1)
-    kernels.add_rms_norm(Count(3), buffers["delta"], buffers["residual"], weight, 0.1, buffers[into])
+    kernels.add_norm(Count(3), buffers["delta"], buffers["residual"], Norm(weight, None, 0.1), buffers[into])
     torch.testing.assert_close(buffers[into], expected)
 
 

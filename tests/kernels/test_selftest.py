@@ -136,9 +136,9 @@ def is_decode(batch):
 
 DEFECTS = {
     "no scale": ("embed", given(3, lambda scale: 1.0)),
-    "no eps": ("add_rms_norm", given(4, lambda eps: 0.0)),
-    "residual not kept": ("add_rms_norm", given(2, torch.clone)),
-    "no shift": ("add_layer_norm", given(4, torch.zeros_like)),
+    "no eps": ("add_norm", given(3, lambda norm: replace(norm, eps=0.0))),
+    "residual not kept": ("add_norm", given(2, torch.clone)),
+    "no shift": ("add_norm", given(3, lambda norm: replace(norm, bias=torch.zeros_like(norm.bias)))),
     "one row too many": ("gelu", given(0, lambda rows: Count(rows.value + 1))),
     "other cap": ("soft_cap", given(2, lambda cap: cap + 1)),
     "no bias": ("linear", given(2, lambda matrix: replace(matrix, bias=None))),
@@ -307,7 +307,7 @@ def test_any_failure_replaces_the_whole_cpu_back_end(cpu, defect):
     ("name", "spoil"),
     [
         ("gated_linear", lambda rows, out: rows.value > THRESHOLD and nudge(out[: rows.value, 0])),
-        ("add_rms_norm", lambda rows, out: rows.value == 1 and nudge(out[0, :1])),
+        ("add_norm", lambda rows, out: rows.value == 1 and nudge(out[0, :1])),
         ("attend", lambda batch, out: is_decode(batch) and nudge(out[0, :1])),
     ],
 )

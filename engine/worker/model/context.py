@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from headrace.engine.checkpoints.rope import rotary_tables
-from headrace.engine.worker.model.loader import Norm
-from headrace.kernels.interface import Batch, Count, Kernels, SamplingBatch
+from headrace.kernels.interface import Batch, Count, Kernels, Norm, SamplingBatch
 
 Call = Callable[[], None]
 BlockWeights = Mapping[str, Any]  # by the roles of the block's `weights()`
@@ -89,14 +88,14 @@ class PassContext:
     def begin_block(self, norm: Norm) -> Call:
         """Brings the stream up to date, and fills `normed` from it."""
         delta, self.has_delta = self.delta if self.has_delta else None, False
-        return self._add_and_norm(delta, self.residual, norm, self.normed)
+        return partial(self.kernels.add_norm, self.rows, delta, self.residual, norm, self.normed)
 
     def end_block(self, x: Tensor, weights: BlockWeights) -> Iterator[Call]:
         """The last projection of a `ResidualSpec`."""
         yield partial(self.kernels.linear, self.rows, x, weights["out"], self.delta)
         yield from self.sum_over_ranks(self.delta)
         if norm := weights.get("out_norm"):
-            yield self._add_and_norm(None, self.delta, norm, self.delta)
+            yield partial(self.kernels.add_norm, self.rows, None, self.delta, norm, self.delta)
         self.has_delta = True
 
     def keep_samples(self, x: Tensor) -> Generator[Call, None, Tensor]:
@@ -114,11 +113,6 @@ class PassContext:
     def sum_over_ranks(self, x: Tensor) -> Iterator[Call]:
         if self.ranks:
             yield TorchCall(partial(_sum, self.ranks, self.rows, x))
-
-    def _add_and_norm(self, delta: Tensor | None, x: Tensor, norm: Norm, out: Tensor) -> Call:
-        if norm.bias is None:
-            return partial(self.kernels.add_rms_norm, self.rows, delta, x, norm.weight, norm.eps, out)
-        return partial(self.kernels.add_layer_norm, self.rows, delta, x, norm.weight, norm.bias, norm.eps, out)
 
 
 def _sum(ranks: Ranks, rows: Count, x: Tensor) -> None:

@@ -21,7 +21,7 @@ from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.linear import LinearReader, check_fusable, stacked
-from headrace.kernels.interface import AnyWeight, Kernels, Screening, Weight
+from headrace.kernels.interface import AnyWeight, Kernels, Norm, Screening, Weight
 
 # With a smaller share of a step's weights, the output layer is not worth the memory of a screen.
 LEAST_SCREENED_SHARE = 0.08
@@ -29,13 +29,6 @@ LEAST_SCREENED_SHARE = 0.08
 Quantize = Callable[[Weight], AnyWeight]
 # By a block's index and a role, such as "3.qkv": a back end's matrix, a Norm or an OutputLayer.
 Weights = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Norm:
-    weight: Tensor
-    bias: Tensor | None  # set for a layer norm, and not for an RMS norm
-    eps: float
 
 
 @dataclass(frozen=True)

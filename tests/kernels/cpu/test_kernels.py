@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from headrace.kernels.cpu import CpuKernels
-from headrace.kernels.interface import Count, Weight
+from headrace.kernels.interface import Count, Norm, Weight
 from headrace.kernels.reference import ReferenceKernels
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits
@@ -107,7 +107,7 @@ def test_norm_matches_the_reference(cpu, reference, width, target, adds):
         names = ("out", "delta", "residual")
         buffers = {name: cases.buffer_of(kernels, noise(19, width, seed=seed)) for seed, name in enumerate(names)}
         delta = buffers["delta"] if adds else None
-        kernels.add_rms_norm(Count(19), delta, buffers["residual"], noise(width), 0.1, buffers[target])
+        kernels.add_norm(Count(19), delta, buffers["residual"], Norm(noise(width), None, 0.1), buffers[target])
         return [cases.live_rows(buffer) for buffer in buffers.values()]
 
     assert_close(run(cpu), run(reference))

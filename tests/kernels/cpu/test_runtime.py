@@ -12,7 +12,7 @@ import torch
 
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cpu.runtime.cores import usable_cores
-from headrace.kernels.interface import Count, Weight
+from headrace.kernels.interface import Count, Norm, Weight
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits
 
@@ -43,7 +43,7 @@ class ToyDecoder:
             kernels.linear(rows, x, kernels.pack(random_weight(80, WIDTH, bias=True)), qkv)
             kernels.rotary_store(batch, layer, qkv, cache)
             kernels.attend(batch, layer, qkv, cache, y)
-            kernels.add_rms_norm(rows, y, x, noise(WIDTH), 1e-5, y)
+            kernels.add_norm(rows, y, x, Norm(noise(WIDTH), None, 1e-5), y)
             kernels.gated_linear(rows, y, mlp, "silu", x)
             kernels.gather(sampling.rows, cases.ints(kernels, [19, 59]), x, y)
             kernels.linear(sampling.rows, y, table, logits)

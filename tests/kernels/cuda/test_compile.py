@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import Count, Int4Weight, Int8Weight, Weight
+from headrace.kernels.interface import Count, Int4Weight, Int8Weight, Norm, Weight
 from support.triton_compile import CARDS, compile_for_cards, compile_launches
 
 
@@ -68,8 +68,8 @@ def launch_model(kernels, shape, row_counts):
     for rows in map(Count, row_counts):
         kernels.embed(rows, indices, head, 1.0, hidden)
         kernels.gather(rows, indices, attended, attended)
-        kernels.add_rms_norm(rows, None, hidden, gains, 1e-6, hidden)
-        kernels.add_rms_norm(rows, hidden, hidden, gains, 1e-6, hidden)
+        kernels.add_norm(rows, None, hidden, Norm(gains, None, 1e-6), hidden)
+        kernels.add_norm(rows, hidden, hidden, Norm(gains, None, 1e-6), hidden)
         kernels.linear(rows, hidden, qkv, buffer(shape.qkv))
         kernels.linear(rows, attended, attention_out, hidden)
         kernels.gated_linear(rows, hidden, gate_up, shape.activation, gated)

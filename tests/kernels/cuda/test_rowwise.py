@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import Count
+from headrace.kernels.interface import Count, Norm
 from headrace.kernels.reference import ReferenceKernels
 from support.kernel_cases import blank, buffer_of, ints, live_rows, noise, random_int4, random_weight, same_bits
 from support.triton_interpreter import DEVICE, DTYPES
@@ -21,7 +21,7 @@ def run_norm(kernels, residual, delta, target="own"):
     buffers = {"own": blank(kernels, rows, width), "residual": buffer_of(kernels, residual)}
     buffers["delta"] = None if delta is None else buffer_of(kernels, delta)
     weight = (1 + noise(width, seed=5) / 4).to(kernels.device)
-    kernels.add_rms_norm(Count(rows), buffers["delta"], buffers["residual"], weight, 1e-2, buffers[target])
+    kernels.add_norm(Count(rows), buffers["delta"], buffers["residual"], Norm(weight, None, 1e-2), buffers[target])
     return live_rows(buffers["residual"]), live_rows(buffers[target])
 
 
@@ -57,7 +57,7 @@ def test_a_step_without_rows_writes_nothing_and_still_counts_as_progress(kernels
     x, out, none = blank(kernels, 0, 32), blank(kernels, 0, 32).zero_(), Count(0)
     before = kernels.progress()
     kernels.gather(none, ints(kernels, [0]), x, out)
-    kernels.add_rms_norm(none, None, x, torch.ones(32, device=DEVICE), 1e-6, out)
+    kernels.add_norm(none, None, x, Norm(torch.ones(32, device=DEVICE), None, 1e-6), out)
     kernels.linear(none, x, kernels.pack(random_weight(32, 32)), out)
     kernels.linear(none, x, kernels.pack(random_int4(32, 32, 32, padding=0)), out)
     assert not out.any()
