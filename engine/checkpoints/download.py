@@ -56,15 +56,13 @@ def _complete_snapshot(name: str) -> Path | None:
 def _download(name: str, report: Report, check_config: Callable[[Path], None]) -> Path:
     report(f"looking up {name}")
     hub = HfApi()
-    # Only the first call takes a timeout, and only the second gives sizes on every mirror.
-    commit = hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
-    entries = hub.list_repo_tree(name, revision=commit, recursive=True)
-    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-    if CONFIG not in sizes or not (WEIGHTS in sizes or WEIGHT_INDEX in sizes):
-        raise ModelError(f"{name} lacks {CONFIG} or safetensors weights; choose a repository in transformers' format")
-
-    # Fetching by branch records the commit for later runs; the other files are pinned to that commit.
+    hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)  # for its clear errors, and its timeout
+    # Fetching by branch records the commit for later runs. The branch may move, so all else is pinned to that commit.
     folder = Path(hf_hub_download(name, CONFIG)).parent
+    entries = hub.list_repo_tree(name, revision=folder.name, recursive=True)
+    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    if not (WEIGHTS in sizes or WEIGHT_INDEX in sizes):
+        raise ModelError(f"{name} lacks safetensors weights; choose a repository in transformers' format")
     wanted = (
         SMALL_FILES if TOKENIZER in sizes and not is_chatglm(folder) else (*SMALL_FILES, *VOCABULARIES, "merges.txt")
     )
@@ -120,6 +118,8 @@ def _explain(name: str, error: Exception) -> str:
         return (
             f"{name} is neither a folder nor a model on the hub; check the spelling, or set HF_TOKEN if it is private"
         )
+    if isinstance(error, errors.RemoteEntryNotFoundError) and CONFIG in str(error):
+        return f"{name} lacks {CONFIG}; choose a repository in transformers' format, with safetensors weights"
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{name} is not fully downloaded and HF_HUB_OFFLINE is set; unset it, or give a model's folder"
     reason = " ".join(str(error).split())[:300]

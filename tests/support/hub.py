@@ -40,11 +40,12 @@ class _Handler(BaseHTTPRequestHandler):
         hub.may_answer.wait()
         if refusal := next((refusal for ending, refusal in hub.refusals.items() if path.endswith(ending)), None):
             self.answer(refusal[0], b"{}", {"X-Error-Code": refusal[1]})
-        elif "/tree/" in path:
+        elif path.endswith(f"/tree/{COMMIT}"):
             tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in hub.files.items()]
             self.answer(200, json.dumps(tree).encode(), {})
-        elif path.startswith("/api/models/"):
-            self.answer(200, json.dumps({"id": "owner/model", "sha": COMMIT}).encode(), {})
+        elif path.startswith("/api/models/") and "/tree/" not in path:
+            # Another commit than the files', as when the branch moves in between, or a mirror holds an older copy.
+            self.answer(200, json.dumps({"id": "owner/model", "sha": "b" * 40}).encode(), {})
         elif (name := path.rpartition("/")[2]) in hub.files:
             if self.command == "GET":
                 hub.downloads.append(name)

@@ -111,9 +111,10 @@ def test_a_refusal_by_the_hub_names_the_way_out(hub, repository, ending, refusal
         describe(NAME)
 
 
-def test_a_repository_without_safetensors_is_refused(hub):
-    hub.files = {"config.json": b"{}", "pytorch_model.bin": b"unused"}
-    with pytest.raises(ModelError, match="safetensors"):
+@pytest.mark.parametrize(("other", "lacking"), [("config.json", "safetensors"), ("model.safetensors", "config.json")])
+def test_a_repository_in_another_format_is_refused(hub, other, lacking):
+    hub.files = {other: b"{}", "pytorch_model.bin": b"unused"}
+    with pytest.raises(ModelError, match=f"lacks {lacking}"):
         describe(NAME)
 
 
