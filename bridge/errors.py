@@ -7,7 +7,7 @@ HeadraceError
 ├── Unavailable         retry later: Overloaded, EngineUnreachable
 ├── RequestTimeout      the request's own `timeout` passed
 ├── ClientDisconnected  the HTTP client left, so the request was cancelled
-└── GenerationFailed    recovery gave up; carries the root cause
+└── GenerationFailed    recovery gave up; carries the root cause: ModelChanged
 """
 
 import re
@@ -121,6 +121,12 @@ class ClientDisconnected(HeadraceError):
 
 class GenerationFailed(HeadraceError):
     code = "generation_failed"
+
+
+class ModelChanged(GenerationFailed):
+    """The weights under which the answer began are gone, and no others may finish it."""
+
+    code = "model_changed"
 
 
 class ErrorRecord(msgspec.Struct, frozen=True):

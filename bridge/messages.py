@@ -88,6 +88,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     task: Task = "generate"
     trace_id: str = ""  # of the HTTP request behind it; for logs only, since a caller may choose it
     first_created: float | None = None  # where `created` is a later attempt's; over Redis it travels as `created`
+    fingerprint: str = ""  # under which `generated` was written
+    call_id: str = ""  # the same for all choices and prompts of one call; empty for a request that is a call by itself
 
     @classmethod
     def build(cls, /, *, prompt: object = "", messages: object = None, **options: object) -> Self:
@@ -189,12 +191,14 @@ def _check_portable(name: str, value: object) -> None:
         raise RequestTooLarge(f"{name}: {num_bytes} bytes is more than the limit of {MAX_REQUEST_BYTES}", param=name)
 
 
-class Accepted(msgspec.Struct, frozen=True, tag="Accepted", array_like=True):
-    """The request is valid and queued. It comes once, before any `Output`."""
+class Accepted(msgspec.Struct, frozen=True, tag="Accepted", array_like=True, omit_defaults=True):
+    """The request is valid and queued. It comes before any `Output`, and again if another model takes it by then."""
 
     request_id: str
     num_prompt_tokens: int
     max_model_len: int = 0  # only for the task "tokenize"
+    fingerprint: str = ""
+    model: str = ""  # only from Redis, where the caller cannot know what the queue's engines run
 
 
 class Output(msgspec.Struct, frozen=True, tag="Output", array_like=True):
@@ -270,6 +274,7 @@ class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
     consumer: str | None = None  # its name in Redis
     state: EngineState
     pid: int
+    fingerprint: str = ""  # once it has loaded a model
     detail: str = ""  # progress while starting, the cause after a fault
     error: ErrorRecord | None = None  # what new requests get in the state "failed"; its notes are not for HTTP
     running: int = 0

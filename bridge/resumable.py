@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-import msgspec
+from msgspec.structs import replace
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.inbox import Ticket, timed_out
@@ -17,6 +17,7 @@ HOPELESS_LOSSES = 5
 class Resumable:
     ticket: Ticket
     generated: list[int] | None = None  # None until an engine has accepted it
+    fingerprint: str = ""  # of the engine that wrote those tokens, or that is about to write the first
     was_sent: bool = False
     num_losses: int = 0  # engines lost since its last token
     first_loss: float = 0.0
@@ -28,18 +29,29 @@ class Resumable:
     def request(self) -> Request:
         if self.generated is None:
             return self.ticket.request
-        return msgspec.structs.replace(self.ticket.request, generated=self.generated, awaits_admission=False)
+        return replace(
+            self.ticket.request, generated=self.generated, fingerprint=self.fingerprint, awaits_admission=False
+        )
 
     def deliver(self, event: Event) -> None:
         if isinstance(event, Accepted):
-            if self.generated is not None:
+            if not self._accept(event):
                 return
-            self.generated = list(self.ticket.request.generated or ())
         elif isinstance(event, Output) and self.generated is not None:
             self.generated += event.token_ids
             self.num_losses = 0
         if not self.ticket.cancelled:
             self.ticket.deliver(event)
+
+    def _accept(self, accepted: Accepted) -> bool:
+        """Whether it is news to the caller. Any model may begin the answer, and that one binds it."""
+        if self.generated:
+            self.fingerprint = self.fingerprint or accepted.fingerprint
+            return False
+        is_news = self.generated is None or accepted.fingerprint != self.fingerprint
+        self.generated = list(self.ticket.request.generated or ())
+        self.fingerprint = accepted.fingerprint or self.ticket.request.fingerprint
+        return is_news
 
     def note_loss(self, now: float) -> None:
         self.first_loss = self.first_loss if self.num_losses else now

@@ -20,6 +20,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """The settings that shape an engine. Callers that agree on all of them share one."""
 
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face name or a folder.")] = DEFAULT_MODEL
+    revision: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=255)] | None,
+        Meta(description="A branch, tag or commit of a Hugging Face model. Default: `main`, as first downloaded."),
+    ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Meta(description="`auto` takes a GPU if torch sees one, and otherwise the CPU.")
     ] = "auto"

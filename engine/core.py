@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 
 from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
+from headrace.bridge.fingerprints import may_go_on, model_changed
 from headrace.bridge.inbox import Admission, CancelReason, Inbox, Ticket, too_many_tokens, too_many_waiting
 from headrace.bridge.messages import Accepted, EngineStatus
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.replicas.replica_set import DeviceWait, ReplicaSet
+from headrace.engine.replicas.served_weights import ServedWeights
 from headrace.engine.requests.metrics import EngineMetrics, outcome_of
 from headrace.engine.requests.output_processor import RequestState
 from headrace.engine.requests.request_tracker import RequestTracker, log_id
@@ -40,15 +42,21 @@ class Engine:
         slot: int = 0,
         logs_requests: bool = False,
         is_replaceable: bool = False,
+        pinned: str = "",
     ) -> None:
-        """`slot` tells it from the model's other engines on this host. `is_replaceable`: another can take over."""
+        """`slot` tells it from the model's other engines on this host. `is_replaceable`: another can take over.
+
+        `pinned` is the fingerprint of answers that a lost engine left open. Their weights are loaded if they can be.
+        """
         self.inbox = Inbox(settings.max_waiting)
         self.is_outdated = False
         self._is_replaceable = is_replaceable
         self._settings = settings
         self._metrics = EngineMetrics(socket.gethostname() + (f"/{slot}" if slot else ""))
         self._tracker = RequestTracker(self._metrics, logging.INFO if logs_requests else logging.DEBUG)
-        self._replica_set = ReplicaSet(settings, self._tracker, report, wait_for_devices, self._give_way)
+        self._replica_set = ReplicaSet(
+            ServedWeights(settings, pinned), self._tracker, report, wait_for_devices, self._give_way, self._open
+        )
         # Long prompts and grammars have lanes of their own, so that short prompts never queue behind them.
         self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
         self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
@@ -102,6 +110,11 @@ class Engine:
         return 0 if self._draining or self._stopping.is_set() else self._replica_set.num_slots
 
     @property
+    def fingerprint(self) -> str:
+        """Empty until a model is loaded."""
+        return self._replica_set.fingerprint
+
+    @property
     def has_failed(self) -> bool:
         return self._replica_set.error is not None
 
@@ -151,6 +164,9 @@ class Engine:
             self.note_refusal(ticket, refusal)
             ticket.fail(refusal)
             return
+        self._open(ticket)
+
+    def _open(self, ticket: Ticket) -> None:
         num_bytes = len(msgspec.msgpack.encode(ticket.request))
         preparation = asyncio.create_task(self._prepare(ticket, num_bytes > LONG_PROMPT_BYTES))
         self._count_untokenised(num_bytes)
@@ -173,6 +189,8 @@ class Engine:
         input_processor, pool_tokens = await self._replica_set.input_processor()
         request, lane = ticket.request, self._long_lane if is_long else self._short_lane
         context = TaskContext(input_processor, pool_tokens, lane, self._grammar_lane)
+        if request.generated and not may_go_on(request.fingerprint, self._replica_set.fingerprint):
+            return self._tracker.fail(ticket, model_changed(request.fingerprint, self._replica_set.fingerprint))
         try:
             prepared = await HANDLERS[request.task].prepare(request, context)
         except HeadraceError as error:
@@ -183,14 +201,17 @@ class Engine:
         return self._answer(ticket, prepared) if isinstance(prepared, tuple) else self._admit(ticket, prepared)
 
     def _admit(self, ticket: Ticket, state: RequestState) -> None:
+        num_prompt_tokens = state.sequence.params.num_prompt_tokens
+        accepted = Accepted(ticket.request.id, num_prompt_tokens, fingerprint=self._replica_set.fingerprint)
         if ticket.admission is Admission.CHECK_ONLY:
             self._tracker.close(ticket)
-            return ticket.deliver(Accepted(ticket.request.id, state.sequence.params.num_prompt_tokens))
+            return ticket.deliver(accepted)
         num_ahead, limit = self._replica_set.num_waiting_tokens, self._settings.max_waiting_tokens
         # With nobody ahead it is let in at any length, since no retry could fare better.
         if num_ahead and num_ahead + state.sequence.length > limit and ticket.admission is Admission.LIMITED:
             return self._tracker.fail(ticket, too_many_tokens(num_ahead, limit))
-        self._tracker.accept(ticket, state)
+        ticket.admission = Admission.EXEMPT  # should another model have to take it
+        self._tracker.accept(ticket, state, accepted)
         return self._replica_set.place(state.sequence)
 
     def _answer(self, ticket: Ticket, answer: Answer) -> None:

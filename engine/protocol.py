@@ -6,6 +6,7 @@ import msgspec
 
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.cache_layout import CacheLayout
+from headrace.engine.checkpoints.identity import WeightFiles
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec
 
@@ -37,6 +38,7 @@ class Load(msgspec.Struct, frozen=True, tag=True):
     gpu_index: int | None = None  # a cluster's choice; otherwise the settings say
     draft: DraftModel | None = None
     build: str = ""  # the engine's `build_id`
+    weights: WeightFiles | None = None  # the worker loads these or none
     is_draft: bool = False  # the worker makes such a load for its draft model
 
     def cache_layouts(self) -> list[CacheLayout]:
@@ -125,6 +127,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     deterministic: bool = True  # an answer does not depend on its batch
     draft_cost: float | None = None  # the time of the draft model's step, as a share of the served model's
     cache_windows: tuple[int | None, ...] = (None,)  # of each cache group
+    arithmetic: str = ""  # all but the model that decides the bits of an answer
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):
@@ -148,6 +151,7 @@ class Fault(msgspec.Struct, frozen=True, tag=True):
     summary: str
     traceback: str = ""
     is_other_build: bool = False  # the worker runs other code than its engine
+    is_other_weights: bool = False  # the folder holds others than the `Load` named
 
 
 Command = Load | Step

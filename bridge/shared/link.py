@@ -179,6 +179,8 @@ class Link:
         self._next_attempt = now + min(RETRY_S * (2**self._num_mute_engines - 1), MAX_RETRY_S)
         for call in self._calls.values():
             call.note_loss(now)
+        if began_under := next((call.fingerprint for call in self._calls.values() if call.generated), ""):
+            self._launcher.engine_dir.pin(began_under)
         if self._calls and self._num_mute_engines >= HOPELESS_LOSSES:
             self._num_mute_engines = HOPELESS_LOSSES
             self._fail(self._launcher.unreachable("the engine exits at start"), lambda call: not call.is_accepted)

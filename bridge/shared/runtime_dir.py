@@ -168,6 +168,21 @@ class EngineDir:
         """Requests made before this time do not bring up an engine."""
         return self._modified("stopped")
 
+    def pin(self, fingerprint: str) -> None:
+        """Ask the next engine for the weights under which open answers began."""
+        with contextlib.suppress(OSError):
+            (draft := self.path / f"pinned.{os.getpid()}").write_text(fingerprint)
+            draft.replace(self.path / "pinned")
+
+    def take_pin(self, max_age_s: float) -> str:
+        """Once, so that a later start takes the files as they are."""
+        fingerprint, path = "", self.path / "pinned"
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime < max_age_s:
+                fingerprint = path.read_text()
+            path.unlink()
+        return fingerprint
+
     def _modified(self, name: str) -> float:
         try:
             return (self.path / name).stat().st_mtime

@@ -30,14 +30,19 @@ class ChildMessage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unkno
 
 
 async def describe_model(
-    model: str, report: Report, overrides: Mapping[str, Any] = NO_OVERRIDES, *, stall_timeout_s: float = STALL_TIMEOUT_S
+    model: str,
+    report: Report,
+    overrides: Mapping[str, Any] = NO_OVERRIDES,
+    *,
+    revision: str | None = None,
+    stall_timeout_s: float = STALL_TIMEOUT_S,
 ) -> ModelSpec:
     """Find or download `model`, a folder or a hub name, and read it. Every failure is a `ModelError`."""
     if model.startswith(("/", ".", "~")) or os.path.isdir(model):
         model = os.path.abspath(os.path.expanduser(model))
-    if spec := await asyncio.to_thread(spec_cache.load, model, overrides):
+    if spec := await asyncio.to_thread(spec_cache.load, model, overrides, revision):
         return spec
-    child = await _start_child(model, overrides)
+    child = await _start_child(model, overrides, revision)
     try:
         return await _follow_child(child, model, report, stall_timeout_s)
     finally:
@@ -48,11 +53,11 @@ async def describe_model(
             await asyncio.wait_for(child.communicate(b""), EXIT_TIMEOUT_S)  # closes both pipes and reaps it
 
 
-async def _start_child(model: str, overrides: Mapping[str, Any]) -> asyncio.subprocess.Process:
+async def _start_child(model: str, overrides: Mapping[str, Any], revision: str | None) -> asyncio.subprocess.Process:
     try:
         encoded = msgspec.json.encode(dict(overrides)).decode()
         return await asyncio.create_subprocess_exec(
-            *detached(module_command("headrace.engine.checkpoints.describe_child", model, encoded)),
+            *detached(module_command("headrace.engine.checkpoints.describe_child", model, encoded, revision or "")),
             stdin=asyncio.subprocess.PIPE,  # never written: the child exits when it closes
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,

@@ -15,16 +15,17 @@ from headrace.bridge.children import leave_deleted_directory
 from headrace.bridge.errors import ErrorRecord, ModelError
 from headrace.engine.checkpoints import spec_cache
 from headrace.engine.checkpoints.describe import ChildMessage
-from headrace.engine.checkpoints.download import fetch_snapshot
+from headrace.engine.checkpoints.download import find_folder
 from headrace.engine.checkpoints.folder import check_folder
+from headrace.engine.checkpoints.identity import model_digest, weight_files
 from headrace.engine.checkpoints.spec import ModelSpec
 
 
-def main(model: str, overrides: dict[str, Any]) -> None:
+def main(model: str, overrides: dict[str, Any], revision: str | None) -> None:
     leave_deleted_directory()
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     try:
-        _send(ChildMessage(spec=_describe(model, overrides)))
+        _send(ChildMessage(spec=_describe(model, overrides, revision)))
     except ModelError as error:
         _send(ChildMessage(error=ErrorRecord.of(error)))
     except Exception as error:
@@ -33,18 +34,20 @@ def main(model: str, overrides: dict[str, Any]) -> None:
         _send(ChildMessage(error=ErrorRecord.of(failure)))
 
 
-def _describe(model: str, overrides: dict[str, Any]) -> ModelSpec:
+def _describe(model: str, overrides: dict[str, Any], revision: str | None) -> ModelSpec:
     check_config = partial(_check_config, overrides=overrides)
-    folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, _report, check_config)
+    folder = find_folder(model, revision, _report, check_config)
     check_folder(folder)
     # Taken first, so that a file which changes while it is read makes the record stale.
-    fingerprint = spec_cache.fingerprint(folder)
+    stamp = spec_cache.stamp_of(folder, revision)
+    weights = weight_files(folder)
+    digest = model_digest(folder, weights, overrides)
     _report("reading the configuration and the tokenizer")
     # Takes seconds, which the failures above should not wait for.
     from headrace.engine.checkpoints.inspection import inspect_folder
 
-    spec = inspect_folder(folder, overrides)
-    spec_cache.store(model, fingerprint, spec, overrides)
+    spec = msgspec.structs.replace(inspect_folder(folder, overrides), weights=weights, digest=digest)
+    spec_cache.store(model, stamp, spec, overrides, revision)
     return spec
 
 
@@ -76,4 +79,4 @@ def _exit_with_parent(parent_pid: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], msgspec.json.decode(sys.argv[2]))
+    main(sys.argv[1], msgspec.json.decode(sys.argv[2]), sys.argv[3] or None)

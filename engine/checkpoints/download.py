@@ -1,6 +1,7 @@
 """Resolve a hub name to a folder in the Hugging Face cache, downloading only what is needed and missing."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -31,34 +32,47 @@ ESSENTIAL_FILES = (CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, "chat
 SMALL_FILES = (*ESSENTIAL_FILES, "special_tokens_map.json", "added_tokens.json", WEIGHT_INDEX)
 
 
-def fetch_snapshot(name: str, report: Report, check_config: Callable[[Path], None]) -> Path:
+def find_folder(model: str, revision: str | None, report: Report, check_config: Callable[[Path], None]) -> Path:
+    """`model` is an absolute path or a hub name."""
+    if not os.path.isabs(model):
+        return fetch_snapshot(model, report, check_config, revision)
+    if revision:
+        raise ModelError(f"revision is {revision!r}, but {model} is a folder, which has none; leave revision unset")
+    return Path(model)
+
+
+def fetch_snapshot(
+    name: str, report: Report, check_config: Callable[[Path], None], revision: str | None = None
+) -> Path:
     """A complete snapshot is used as it is, without asking the hub for a newer one.
 
     `check_config` gets the folder before any weights are fetched, so that it can refuse a model in seconds.
     """
     try:
-        return _complete_snapshot(name) or _download(name, report, check_config)
+        return _complete_snapshot(name, revision) or _download(name, revision, report, check_config)
     except ModelError:
         raise
     except Exception as error:  # the HTTP library under huggingface_hub differs between its versions
         raise ModelError(_explain(name, error)) from error
 
 
-def _complete_snapshot(name: str) -> Path | None:
+def _complete_snapshot(name: str, revision: str | None) -> Path | None:
     try:
-        folder = Path(snapshot_download(name, allow_patterns=list(ESSENTIAL_FILES), local_files_only=True))
+        folder = Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(ESSENTIAL_FILES), local_files_only=True)
+        )
     except errors.LocalEntryNotFoundError:
         return None
     has_model = all((folder / file).is_file() for file in (CONFIG, *weight_names(folder)))
     return folder if has_model and has_tokenizer(folder) else None
 
 
-def _download(name: str, report: Report, check_config: Callable[[Path], None]) -> Path:
+def _download(name: str, revision: str | None, report: Report, check_config: Callable[[Path], None]) -> Path:
     report(f"looking up {name}")
     hub = HfApi()
     hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)  # for its clear errors, and its timeout
     # Fetching by branch records the commit for later runs. The branch may move, so all else is pinned to that commit.
-    folder = Path(hf_hub_download(name, CONFIG)).parent
+    folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
     entries = hub.list_repo_tree(name, revision=folder.name, recursive=True)
     sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     if not (WEIGHTS in sizes or WEIGHT_INDEX in sizes):
@@ -118,6 +132,8 @@ def _explain(name: str, error: Exception) -> str:
         return (
             f"{name} is neither a folder nor a model on the hub; check the spelling, or set HF_TOKEN if it is private"
         )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{name} has no such revision; give one of its branches, tags or commits"
     if isinstance(error, errors.RemoteEntryNotFoundError) and CONFIG in str(error):
         return f"{name} lacks {CONFIG}; choose a repository in transformers' format, with safetensors weights"
     if isinstance(error, errors.OfflineModeIsEnabled):

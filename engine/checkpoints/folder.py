@@ -17,6 +17,11 @@ SENTENCEPIECE = "tokenizer.model"
 VOCABULARIES = (SENTENCEPIECE, "vocab.json")
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+# With the weights, these decide a model's answers. A change to this list would change every fingerprint.
+DESCRIBING_FILES = (
+    *(CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, *VOCABULARIES, "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+)
 NO_OVERRIDES: Mapping[str, Any] = MappingProxyType({})  # of the keys in config.json
 
 

@@ -7,6 +7,7 @@ import msgspec
 
 from headrace.bridge.errors import ModelError
 from headrace.bridge.messages import Sampling
+from headrace.engine.checkpoints.identity import WeightFiles
 from headrace.engine.checkpoints.quantization import Quantization
 
 # Takes a short line for people, such as "loading weights: 40%".
@@ -63,6 +64,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: TokenizerSpec
     eos_token_ids: tuple[int, ...]
     defaults: Sampling  # from generation_config.json
+    weights: WeightFiles | None = None  # None where only the small files were read
+    digest: str = ""  # of the weights, config and tokenizer
 
 
 def context_length(spec: DecoderSpec, max_model_len: int | None) -> int:

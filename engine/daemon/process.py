@@ -34,7 +34,11 @@ class EngineProcess:
         self._is_foreground = is_foreground
         self._device_lock = DeviceLock(engine_dir.path.parent, settings)
         self._engine = Engine(
-            settings, lambda line: logger.info("%s", line), self._device_lock.wait, is_replaceable=True
+            settings,
+            lambda line: logger.info("%s", line),
+            self._device_lock.wait,
+            is_replaceable=True,
+            pinned=engine_dir.take_pin(settings.recovery_timeout),
         )
         self._has_served = False
 

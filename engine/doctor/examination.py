@@ -60,7 +60,7 @@ class Examination:
     def _look_up_model(self) -> DecoderSpec:
         from headrace.engine.doctor.lookup import look_up  # transformers takes seconds to import
 
-        spec, has_weights = look_up(self._settings.model, self._settings.config_overrides)
+        spec, has_weights = look_up(self._settings.model, self._settings.config_overrides, self._settings.revision)
         _show("model", f"{self._settings.model}: {spec.family}, {spec.num_layers} layers")
         blocks_of(spec, size=self._settings.tensor_parallel)  # refuses a size that cannot work
         check_quantizable(spec.quantization, self._settings.quantization)

@@ -1,12 +1,11 @@
 """Read a model's description without fetching or reading its weights."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.checkpoints.download import fetch_snapshot
+from headrace.engine.checkpoints.download import find_folder
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.checkpoints.folder import NO_OVERRIDES, check_folder
 from headrace.engine.checkpoints.spec import DecoderSpec
@@ -21,10 +20,12 @@ class _WeightsAreNext(ModelError):
         self.folder = folder
 
 
-def look_up(model: str, overrides: Mapping[str, Any] = NO_OVERRIDES) -> tuple[DecoderSpec, bool]:
+def look_up(
+    model: str, overrides: Mapping[str, Any] = NO_OVERRIDES, revision: str | None = None
+) -> tuple[DecoderSpec, bool]:
     """The description, and whether the weights are on disk. Raises ModelError."""
     try:
-        folder = Path(model) if os.path.isabs(model) else fetch_snapshot(model, lambda line: None, _stop)
+        folder = find_folder(model, revision, lambda line: None, _stop)
         has_weights = True
     except _WeightsAreNext as stop:
         folder, has_weights = stop.folder, False

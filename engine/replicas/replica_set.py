@@ -1,21 +1,22 @@
-"""An engine's replicas together: the model that they share, and which of them holds each request."""
+"""An engine's replicas together: which of them holds each request, and what becomes of it when they are lost."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Awaitable, Callable
 
 from headrace.bridge.errors import ErrorRecord, HeadraceError
+from headrace.bridge.fingerprints import fingerprint_of, model_changed
+from headrace.bridge.inbox import Ticket
 from headrace.bridge.messages import EngineStatus
-from headrace.bridge.settings import EngineSettings
-from headrace.engine.checkpoints.describe import describe_model
-from headrace.engine.checkpoints.sharding import blocks_of
-from headrace.engine.checkpoints.spec import ModelSpec, Report, context_length
-from headrace.engine.protocol import DraftModel
-from headrace.engine.replicas.draft_model import find_draft_model
+from headrace.engine.checkpoints.spec import Report
+from headrace.engine.replicas.served_weights import ServedWeights
 from headrace.engine.replicas.supervisor import Service, Supervisor
 from headrace.engine.requests.input_processor import InputProcessor
 from headrace.engine.requests.request_tracker import RequestTracker
 from headrace.engine.scheduler.sequence import Sequence
+
+logger = logging.getLogger("headrace")
 
 DeviceWait = Callable[[Report], Awaitable[None]]
 
@@ -23,20 +24,20 @@ DeviceWait = Callable[[Report], Awaitable[None]]
 class ReplicaSet:
     def __init__(
         self,
-        settings: EngineSettings,
+        weights: ServedWeights,
         tracker: RequestTracker,
         report: Report,
         wait_for_devices: DeviceWait | None,
         give_way: Callable[[], bool],
+        reopen: Callable[[Ticket], None],
     ) -> None:
         self.give_way = give_way
         self._wait_for_devices = wait_for_devices
-        self._settings = settings
+        self._settings = settings = weights.settings
+        self._reopen = reopen
         self._tracker = tracker
-        self._model: ModelSpec | None = None
-        self._draft: DraftModel | None = None
-        self._input_processor: InputProcessor | None = None
-        self._finding = asyncio.Lock()
+        self.weights = weights
+        self._locking = asyncio.Lock()
         self._has_service = asyncio.Event()
         self.replicas = [Supervisor(index, settings, tracker, self, report) for index in range(settings.replicas)]
 
@@ -45,6 +46,11 @@ class ReplicaSet:
         """What new requests get, once every replica has failed."""
         errors = [replica.error for replica in self.replicas]
         return errors[0] if all(errors) else None
+
+    @property
+    def fingerprint(self) -> str:
+        """The replicas have the same weights, and differ at most in their cards."""
+        return next((service.fingerprint for service in self._services()), "")
 
     @property
     def num_running(self) -> int:
@@ -60,28 +66,34 @@ class ReplicaSet:
         return sum(service.scheduler.waiting.num_tokens for service in self._services())
 
     async def lock_devices(self, report: Report) -> None:
-        async with self._finding:
+        async with self._locking:
             if self._wait_for_devices:
                 await self._wait_for_devices(report)
                 self._wait_for_devices = None
 
-    async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]:
-        """The model, its context length and its draft model. One replica finds them for all."""
-        async with self._finding:
-            model = self._model or await describe_model(self._settings.model, report, self._settings.config_overrides)
-            context = context_length(model.decoder, self._settings.max_model_len)
-            blocks_of(model.decoder, size=self._settings.tensor_parallel)  # refuses a size that cannot work
-            if self._settings.draft_model and self._settings.speculative_tokens and not self._draft:
-                self._draft = await find_draft_model(self._settings.draft_model, model, report)
-            self._input_processor = self._input_processor or await asyncio.to_thread(InputProcessor, model, context)
-            self._model = model
-        return model, context, self._draft
+    async def change_model(self, report: Report) -> bool:
+        """After a worker found other weights. They are served once no replica is left that holds the old ones."""
+
+        def is_needed() -> bool:
+            return not any(replica.state == "ready" for replica in self.replicas)
+
+        if not (is_needed() and (model := await self.weights.look_again(report)) and is_needed()):
+            return False
+        logger.warning("the files of %s have changed, and the engine now serves the new ones", self._settings.model)
+        error = model_changed(self.fingerprint, fingerprint_of(model.digest, self._settings.quantization, ""))
+        self.weights.replace(model)
+        self._has_service.clear()
+        for replica in self.replicas:
+            replica.forget_model()
+        for ticket in self._tracker.take_back_all(error):
+            self._reopen(ticket)
+        return True
 
     async def input_processor(self) -> tuple[InputProcessor, int]:
         """Waits for the first worker. Also gives the most tokens that every KV pool so far can hold."""
-        while not (self._input_processor and (services := self._services())):
+        while not (self.weights.found and (services := self._services())):
             await self._has_service.wait()
-        return self._input_processor, min(service.pool_tokens for service in services)
+        return self.weights.found.input_processor, min(service.pool_tokens for service in services)
 
     def place(self, sequence: Sequence) -> None:
         """After `input_processor`. If no replica is ready, it waits on one that is not."""
@@ -131,6 +143,7 @@ class ReplicaSet:
                     replica=replica.index,
                     state=replica.state,
                     pid=os.getpid(),
+                    fingerprint=replica.service.fingerprint if replica.service else "",
                     detail=replica.detail,
                     error=ErrorRecord.of(error) if error else None,
                     running=len(scheduler.running) if scheduler else 0,

@@ -10,13 +10,15 @@ from typing import NoReturn, Protocol
 from msgspec.structs import replace
 
 from headrace.bridge.errors import HeadraceError, ModelError, Unavailable
+from headrace.bridge.fingerprints import fingerprint_of
 from headrace.bridge.messages import EngineState, WorkerStatus
 from headrace.bridge.settings import EngineSettings
-from headrace.engine.checkpoints.spec import ModelSpec, Report
-from headrace.engine.protocol import DraftModel, Fault, Load, Ready, Row, SamplingParams, Step
+from headrace.engine.checkpoints.spec import Report
+from headrace.engine.protocol import Fault, Load, Ready, Row, SamplingParams, Step
 from headrace.engine.replicas.launch import RankProcess, launch_locally
 from headrace.engine.replicas.ray.launch import RayLauncher
 from headrace.engine.replicas.routing import Affinity
+from headrace.engine.replicas.served_weights import FoundModel, ServedWeights
 from headrace.engine.replicas.stepper import Stepper, with_traceback
 from headrace.engine.replicas.worker_group import WorkerGroup, WorkerLost
 from headrace.engine.requests.request_tracker import RequestTracker
@@ -37,11 +39,12 @@ PROGRESS_EVERY_S = 1.0
 
 
 class Owner(Protocol):
+    weights: ServedWeights
     give_way: Callable[[], bool]
 
     async def lock_devices(self, report: Report) -> None: ...
 
-    async def find_model(self, report: Report) -> tuple[ModelSpec, int, DraftModel | None]: ...
+    async def change_model(self, report: Report) -> bool: ...
 
     def note_change(self) -> None: ...
 
@@ -50,12 +53,13 @@ class Owner(Protocol):
 
 @dataclass(frozen=True)
 class Service:
-    """What the first workers settle for the replica's whole life."""
+    """What the first workers settle for as long as the model stays the same."""
 
     scheduler: Scheduler
     stepper: Stepper
     affinity: Affinity
     pool_tokens: int
+    fingerprint: str
 
 
 class Supervisor:
@@ -99,7 +103,8 @@ class Supervisor:
                 async with self._launch(self._settings.tensor_parallel) as processes:
                     await self._drive(processes)
             except WorkerLost as loss:
-                self._recover(loss)
+                if not (loss.fault.is_other_weights and await self._owner.change_model(self.report)):
+                    self._recover(loss)
             except ModelError as error:
                 self._recover(WorkerLost(Fault("model", error.message, "\n".join(getattr(error, "__notes__", ())))))
             except Exception as error:  # no process to be had, or a fault of our own: neither may end the loop
@@ -108,7 +113,14 @@ class Supervisor:
             await asyncio.sleep(self._back_off_s())
             self.num_restarts += 1
 
-    async def _drive(self, processes: list[RankProcess]) -> NoReturn:
+    def forget_model(self) -> None:
+        if self._give_up:
+            self._give_up.cancel()
+        self.state = "starting" if self.state == "starting" else "recovering"
+        self.service = self.error = self._give_up = None
+        self._clear_strikes()
+
+    async def _drive(self, processes: list[RankProcess]) -> None:
         began = time.monotonic()
         self.workers = tuple(
             WorkerStatus(rank, "", process.pid, process.host) for rank, process in enumerate(processes)
@@ -116,12 +128,16 @@ class Supervisor:
         async with WorkerGroup(
             processes, self._step_budget.silence_limit_s(), self.report, self.wake
         ).connected() as worker_group:
-            model, context, draft = await self._owner.find_model(self.report)  # while the workers import torch
+            found = await self._owner.weights.find(self.report)  # while the workers import torch
             num_blocks = self.service.scheduler.cache.pool.num_blocks if self.service else None
-            load = Load(self._settings, model.folder, model.decoder, context, num_blocks, self.index, draft=draft)
-            readies = await worker_group.load(replace(load, build=BUILD))
+            load = Load(self._settings, found.model.folder, found.model.decoder, found.context, num_blocks, self.index)
+            readies = await worker_group.load(
+                replace(load, build=BUILD, draft=found.draft, weights=found.model.weights)
+            )
             await self._probe(worker_group, readies[0])
-            service = self.service = self.service or self._open_service(readies, context)
+            if found is not self._owner.weights.found:  # another replica has come upon new weights meanwhile
+                return
+            service = self.service = self.service or self._open_service(readies, found)
             self._become_ready(processes, readies, service.pool_tokens)
             devices = ", ".join(dict.fromkeys(ready.device for ready in readies))
             seconds, pool = time.monotonic() - began, f"a KV cache of {service.scheduler.cache.num_tokens} tokens"
@@ -141,7 +157,7 @@ class Supervisor:
             raise WorkerLost(reply)
         self._step_budget.note_step(work_of(rows), time.monotonic() - began)
 
-    def _open_service(self, readies: list[Ready], context: int) -> Service:
+    def _open_service(self, readies: list[Ready], found: FoundModel) -> Service:
         settings, first = self._settings, readies[0]
         cache = KvCacheManager(
             min(ready.num_blocks for ready in readies),
@@ -154,7 +170,8 @@ class Supervisor:
         speculator = Speculator.of(first, settings.speculative_tokens) if settings.speculative_tokens else None
         scheduler = Scheduler(cache, max_running, speculator)
         stepper = Stepper(scheduler, self._tracker, self._step_budget, self._clear_strikes)
-        return Service(scheduler, stepper, Affinity(scheduler), cache.most_tokens(context))
+        fingerprint = fingerprint_of(found.model.digest, settings.quantization, first.arithmetic)
+        return Service(scheduler, stepper, Affinity(scheduler), cache.most_tokens(found.context), fingerprint)
 
     def _become_ready(self, processes: list[RankProcess], readies: list[Ready], pool_tokens: int) -> None:
         self.state, self.detail, self.error = "ready", "", None

@@ -58,13 +58,13 @@ class RequestTracker:
             timer = loop.call_later(deadline - time.time(), self.fail, ticket, timed_out(ticket.request))
         self._open[ticket] = TrackedRequest(ticket, preparation, timer)
 
-    def accept(self, ticket: Ticket, state: RequestState) -> None:
+    def accept(self, ticket: Ticket, state: RequestState, accepted: Accepted) -> None:
         tracked, sequence = self._open[ticket], state.sequence
         tracked.preparation, tracked.sequence = None, sequence
         self._accepted[sequence] = tracked, state
         if not (ticket.request.generated or ticket.request.is_background):
             self._unstarted[sequence] = ticket
-        ticket.deliver(Accepted(ticket.request.id, sequence.params.num_prompt_tokens))
+        ticket.deliver(accepted)
 
     def assign(self, sequence: Sequence, scheduler: Scheduler) -> None:
         if former := self._schedulers.get(sequence):
@@ -161,6 +161,14 @@ class RequestTracker:
     def fail_all(self, error: HeadraceError, chosen: Callable[[Ticket], bool] = lambda ticket: True) -> None:
         for ticket in list(filter(chosen, self._open)):
             self.fail(ticket, error)
+
+    def take_back_all(self, error: HeadraceError) -> list[Ticket]:
+        """Fail the requests that got tokens here. The others are closed, and returned to be opened anew."""
+        self.fail_all(error, lambda ticket: self._open[ticket].num_tokens > 0)
+        tickets = list(self._open)
+        for ticket in tickets:
+            self.close(ticket)
+        return tickets
 
     def _note_first_token(self, ticket: Ticket, sequence: Sequence) -> None:
         if ticket.request.generated:  # the engine that began the answer has counted this

@@ -11,6 +11,7 @@ from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.protocol import Load
 from headrace.kernels.interface import Kernels
 from headrace.kernels.select import open_cuda_kernels, open_kernels
+from headrace.sources import source_digest
 
 OLDEST_CAPABILITY = (8, 0)
 OVERFLOWING_FAMILIES = ("gemma2", "gemma3", "glm4")
@@ -98,3 +99,12 @@ def doubtful_settings(settings: EngineSettings, spec: DecoderSpec, device: torch
     if len(settings.devices) > settings.num_workers:
         used = ", ".join(f"cuda:{index}" for index in settings.gpu_indices)
         yield f"devices names {len(settings.devices)} GPUs, but the engine uses only {used}."
+
+
+def arithmetic_of(load: Load, kernels: Kernels[Any, Any]) -> str:
+    """All but the model that decides the bits of an answer."""
+    is_gpu = kernels.device.type == "cuda"
+    processor = torch.cuda.get_device_name(kernels.device) if is_gpu else torch.backends.cpu.get_cpu_capability()
+    code = source_digest("kernels", "engine/worker/model"), torch.__version__
+    choices = kernels.name, kernels.dtype, load.settings.tensor_parallel, load.settings.deterministic
+    return repr((processor, code, choices, load.max_model_len))  # LongRoPE scales by the context

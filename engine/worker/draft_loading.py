@@ -33,7 +33,7 @@ class DraftLoader:
         quantization = None if spec.quantization else load.settings.quantization
         settings = replace(load.settings, model=draft.name, draft_model=None, quantization=quantization)
         context = min(load.max_model_len, spec.max_positions)
-        load = replace(load, settings=settings, draft=None, is_draft=True)
+        load = replace(load, settings=settings, draft=None, is_draft=True, weights=None)
         load = replace(load, folder=draft.folder, decoder=spec, max_model_len=context)
         self._load, self._memory = load, memory
         self._report: Report = lambda line: report(f"draft model, {line}")

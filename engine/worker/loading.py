@@ -1,12 +1,14 @@
 """A worker's weights: from the cache of packed ones if they are there, and otherwise from the checkpoint."""
 
 import hashlib
+import socket
 import threading
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from headrace.engine.checkpoints.identity import OtherWeights, Stamps, stamps_of
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.protocol import Load
@@ -27,26 +29,46 @@ def model_of(load: Load, weights: Weights) -> Model:
     return Model(load.decoder, blocks, weights, load.cache_layouts()[0], load.max_model_len)
 
 
+def open_checkpoint(load: Load, folder: Path, report: Report) -> Checkpoint | None:
+    """None if the folder no longer holds the weights that the engine asks for."""
+    stamps = stamps_of(folder)
+    if load.weights and not load.weights.are_in(folder):
+        return None
+    checkpoint = Checkpoint(folder, report)
+    return checkpoint if checkpoint.first_stamps == stamps else None
+
+
 def load_weights(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint, report: Report) -> Weights:
-    """Only the CPU back end's are cached: a GPU takes weights much as they are stored."""
-    if kernels.name != "cpu":
-        return _pack(load, kernels, checkpoint)
-    remove_unused()
-    if not (limit_bytes := load.settings.weight_cache_bytes):
-        return _pack(load, kernels, checkpoint)
-
-    from headrace.kernels.cpu.pages import Arena  # its package imports Numba, which other back ends do without
-
-    entry, threads = _entry(load, checkpoint), getattr(kernels, "threads", 1)
-    if stored := entry.read(Arena().take, threads, lambda done: report(f"loading weights: {done}%, from the cache")):
+    if kernels.name == "cpu":
+        remove_unused()
+    entry = _entry(load, kernels, checkpoint.folder, checkpoint.first_stamps)
+    if entry and (stored := _read(entry, kernels, report)):
         return stored
     weights = _pack(load, kernels, checkpoint)
-    contents = Contents(weights)
-    # Ranks that do not fit together would evict each other at every start.
-    fits = LEAST_CACHED_BYTES <= contents.num_bytes <= limit_bytes // load.host_ranks
-    if fits and checkpoint.stamps() == checkpoint.first_stamps:
-        threading.Thread(target=entry.write, args=(contents, limit_bytes), name=WRITER, daemon=True).start()
+    if stamps_of(checkpoint.folder) != checkpoint.first_stamps:
+        raise OtherWeights(f"The weights in {checkpoint.folder} changed while they were being read.")
+    if entry:
+        contents, limit_bytes = Contents(weights), load.settings.weight_cache_bytes
+        # Ranks that do not fit together would evict each other at every start.
+        if LEAST_CACHED_BYTES <= contents.num_bytes <= limit_bytes // load.host_ranks:
+            threading.Thread(target=entry.write, args=(contents, limit_bytes), name=WRITER, daemon=True).start()
     return weights
+
+
+def load_former_weights(load: Load, kernels: Kernels[Any, Any], folder: Path, report: Report) -> Weights:
+    """Weights whose files are gone or replaced may still be in the cache."""
+    entry = load.weights and _entry(load, kernels, folder, load.weights.stamps)
+    if entry and (stored := _read(entry, kernels, report)):
+        return stored
+    Checkpoint(folder, report)  # refuses files that are missing or half copied, which the engine then waits out
+    raise OtherWeights(f"{folder} on {socket.gethostname()} holds other weights than those that the engine serves.")
+
+
+def _read(entry: CacheEntry, kernels: Kernels[Any, Any], report: Report) -> Weights | None:
+    from headrace.kernels.cpu.pages import Arena  # its package imports Numba, which other back ends do without
+
+    threads = getattr(kernels, "threads", 1)
+    return entry.read(Arena().take, threads, lambda done: report(f"loading weights: {done}%, from the cache"))
 
 
 def _pack(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint) -> Weights:
@@ -54,15 +76,17 @@ def _pack(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint) -> Wei
     return read_weights(kernels, load.decoder, checkpoint, load.rank, size, quantize)
 
 
-def _entry(load: Load, checkpoint: Checkpoint) -> CacheEntry:
+def _entry(load: Load, kernels: Kernels[Any, Any], folder: Path, stamps: Stamps) -> CacheEntry | None:
     """The name says what was asked for, and the key adds what can change under it: the files and our code."""
+    if kernels.name != "cpu" or not load.settings.weight_cache_bytes:  # a GPU takes weights much as they are stored
+        return None
     from headrace.kernels.cpu import target
 
     settings = load.settings
-    asked = checkpoint.folder.resolve(), load.decoder, load.rank, settings.tensor_parallel, settings.quantization
+    asked = folder.resolve(), load.decoder, load.rank, settings.tensor_parallel, settings.quantization
     name = _digest(asked, VERSION, Path(__file__).resolve(), target.CPU_FEATURES, target.LANES)
     code = source_digest("engine/checkpoints", "engine/worker/model", "engine/worker/weights", "kernels")
-    return CacheEntry(name, _digest(name, checkpoint.first_stamps, torch.__version__, code))
+    return CacheEntry(name, _digest(name, stamps, torch.__version__, code))
 
 
 def _digest(*values: object) -> str:

@@ -18,6 +18,7 @@ import msgspec
 from headrace.bridge.children import leave_deleted_directory
 from headrace.bridge.errors import ModelError
 from headrace.bridge.wire import Unframer, frame
+from headrace.engine.checkpoints.identity import OtherWeights
 from headrace.engine.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
 from headrace.engine.system import die_with_parent
 from headrace.sources import build_id
@@ -134,7 +135,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> Fault:
     if isinstance(error, ModelError):
-        return Fault("model", error.message)
+        return Fault("model", error.message, is_other_weights=isinstance(error, OtherWeights))
     summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:500]}"
     details = "".join(traceback.format_exception(error))
     summary, details = (text.encode(errors="backslashreplace").decode() for text in (summary, details))

@@ -9,15 +9,14 @@ from headrace.engine.protocol import Load, Ready, Sampled, Step
 from headrace.engine.worker.cpu_executor import CpuExecutor
 from headrace.engine.worker.cuda.executor import CudaExecutor
 from headrace.engine.worker.cuda.memory import GpuMemory
-from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
+from headrace.engine.worker.devices import arithmetic_of, choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.draft_loading import DraftLoader
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.inputs import LEAST_SAMPLES
-from headrace.engine.worker.loading import load_weights, model_of
+from headrace.engine.worker.loading import load_former_weights, load_weights, model_of, open_checkpoint
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
 from headrace.engine.worker.ranks import Announce, join_group
-from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.local_copy import find_local_copy
 from headrace.kernels.interface import BLOCK_SIZE
 from headrace.kernels.selftest import checked
@@ -37,10 +36,10 @@ class ModelRunner:
         memory = GpuMemory(device) if device.type == "cuda" else None  # first, so that NCCL's memory counts
         group = join_group(load, device, announce)
         folder = find_local_copy(load, report)
-        checkpoint = Checkpoint(folder, report)
-        if memory:
+        checkpoint = open_checkpoint(load, folder, report)
+        if checkpoint and memory:
             memory.check_room(rank_weight_bytes(load, folder, device), settings)
-        else:
+        elif checkpoint:
             check_host_room(load, rank_weight_bytes(load, folder, device))
         group.wait_for_all()  # or one rank's weights would count against another's check
 
@@ -55,7 +54,10 @@ class ModelRunner:
         with memory.needed_for("the self-test") if memory else nullcontext():
             kernels, self.self_test = checked(open_back_end(load, device), shapes, report)
         with memory.needed_for("the weights") if memory else nullcontext():
-            model = model_of(load, load_weights(load, kernels, checkpoint, report))
+            if checkpoint:
+                model = model_of(load, load_weights(load, kernels, checkpoint, report))
+            else:
+                model = model_of(load, load_former_weights(load, kernels, folder, report))
         draft = DraftLoader(load, load.draft, kernels, memory, report) if load.draft else None
         self._executor: Executor = (
             CudaExecutor(load, kernels, model, memory, group, report, can_capture=self.self_test.can_capture)
@@ -82,6 +84,7 @@ class ModelRunner:
             deterministic=self.self_test.is_deterministic,
             draft_cost=draft_cost,
             cache_windows=model.cache_layout.windows,
+            arithmetic=arithmetic_of(load, kernels),
         )
 
     def launch(self, step: Step) -> Pending:

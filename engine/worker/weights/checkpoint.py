@@ -6,7 +6,6 @@ The files are read, not mapped: mapped pages would stay resident beside the back
 import math
 import mmap
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
@@ -17,11 +16,11 @@ from torch import Tensor
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.folder import WEIGHT_INDEX, WEIGHTS
+from headrace.engine.checkpoints.identity import MAX_HEADER_BYTES, stamps_of
 from headrace.engine.checkpoints.spec import Report
 
 _FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
 _INT32 = MappingProxyType({"I32": torch.int32})
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _DOWNLOAD_AGAIN = "Download the model again."
 
 
@@ -51,7 +50,7 @@ class Checkpoint:
         self.folder = folder
         self._report = report
         self._shards = _find_shards(folder)
-        self.first_stamps = self.stamps()  # from before anything is read
+        self.first_stamps = stamps_of(folder)  # from before anything is read
         self._tensors = {name: stored for path in self._shards for name, stored in read_header(path)[0].items()}
         self._total_bytes = sum(stored.num_bytes for stored in self._tensors.values())
         self._bytes_read = 0
@@ -59,15 +58,6 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
-
-    def stamps(self) -> list[tuple[str, int, int, int, int]]:
-        """Changes when a file does. The change time catches a copy that keeps the size and the modification time."""
-        stamps = []
-        for path in self._shards:
-            with suppress(OSError):  # reading it names the fault
-                status = path.stat()
-                stamps.append((path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        return stamps
 
     def expect_share(self, share: float) -> None:
         """For the progress reports of a rank, which reads about that much."""
@@ -162,7 +152,7 @@ def read_header(path: Path) -> tuple[dict[str, _Stored], dict[str, object]]:
         file_bytes = path.stat().st_size
         with path.open("rb") as file:
             header_bytes = int.from_bytes(file.read(8), "little")
-            if header_bytes > min(file_bytes - 8, _MAX_HEADER_BYTES):
+            if header_bytes > min(file_bytes - 8, MAX_HEADER_BYTES):
                 raise ModelError(f"{path} is truncated, or not safetensors (a Git LFS pointer?). {_DOWNLOAD_AGAIN}")
             header = msgspec.json.decode(file.read(header_bytes), type=dict[str, object])
         metadata = header.pop("__metadata__", None)

@@ -10,7 +10,7 @@ from headrace.engine.protocol import Load
 
 
 def find_local_copy(load: Load, report: Report) -> Path:
-    """Downloads a hub model that is not here yet."""
+    """Downloads the engine's revision of a hub model, if it is not here yet."""
     model, engines_copy = load.settings.model, Path(load.folder)
     if not load.settings.ray_address:
         return engines_copy
@@ -22,10 +22,4 @@ def find_local_copy(load: Load, report: Report) -> Path:
 
     from headrace.engine.checkpoints.download import fetch_snapshot  # slow to import, and only a cluster needs it
 
-    folder = fetch_snapshot(model, report, lambda folder: None)
-    if folder.name != engines_copy.name:  # a snapshot is named for its commit
-        raise ModelError(
-            f"The host {host} has revision {folder.name} of {model}, but the engine has {engines_copy.name}. "
-            f"Run `hf download {model}` on every host."
-        )
-    return folder
+    return fetch_snapshot(model, report, lambda folder: None, engines_copy.name)  # a snapshot is named for its commit

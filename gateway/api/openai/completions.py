@@ -45,9 +45,9 @@ def _fan_out(body: CompletionBody | ChatBody) -> list[Request]:
     if len(prompts) * n > MAX_ANSWERS:
         reason = f"{len(prompts)} prompts with n = {n} are more than the limit of {MAX_ANSWERS} choices"
         raise InvalidRequest(f"{param}: {reason}", param=param)
-    requests, num_bytes = [], 0
+    requests, num_bytes, call_id = [], 0, secrets.token_hex(12)
     for prompt in prompts:
-        first = body.request_for(prompt)
+        first = replace(body.request_for(prompt), call_id=call_id)
         num_bytes += n * len(msgspec.msgpack.encode(first))
         if num_bytes > MAX_REQUEST_BYTES:
             reason = f"a copy of the request for each choice is more than the limit of {MAX_REQUEST_BYTES} bytes"

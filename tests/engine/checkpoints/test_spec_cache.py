@@ -22,7 +22,7 @@ def spec(tiny_model, tmp_path, monkeypatch):
     (tmp_path / "refs").mkdir()
     (tmp_path / "refs" / "main").write_text("first")
     spec = inspect_folder(folder)
-    spec_cache.store(NAME, spec_cache.fingerprint(folder), spec)
+    spec_cache.store(NAME, spec_cache.stamp_of(folder), spec)
     assert spec_cache.load(NAME) == spec
     return spec
 
@@ -55,7 +55,7 @@ def test_another_transformers_makes_a_miss(spec, monkeypatch):
 
 def test_other_overrides_have_a_record_of_their_own(spec):
     assert spec_cache.load(NAME, {"rope_theta": 5}) is None
-    spec_cache.store(NAME, spec_cache.fingerprint(Path(spec.folder)), spec, {"rope_theta": 5})
+    spec_cache.store(NAME, spec_cache.stamp_of(Path(spec.folder)), spec, {"rope_theta": 5})
     assert spec_cache.load(NAME, {"rope_theta": 5}) == spec_cache.load(NAME) == spec
 
 
@@ -65,14 +65,15 @@ def test_another_hub_cache_makes_a_miss(spec, monkeypatch):
 
 
 def test_a_damaged_record_makes_a_miss(spec, tmp_path):
-    (record,) = (tmp_path / "cache" / "headrace" / "models").iterdir()
-    record.write_bytes(record.read_bytes()[:100])
-    assert spec_cache.load(NAME) is None
+    assert spec_cache.load_by_digest(NAME, spec.digest) == spec
+    for record in (tmp_path / "cache" / "headrace" / "models").iterdir():
+        record.write_bytes(record.read_bytes()[:100])
+    assert spec_cache.load(NAME) is spec_cache.load_by_digest(NAME, spec.digest) is None
 
 
 def test_a_cache_that_cannot_be_written_makes_a_miss(spec, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", f"{spec.folder}/config.json")
-    spec_cache.store(NAME, spec_cache.fingerprint(Path(spec.folder)), spec)
+    spec_cache.store(NAME, spec_cache.stamp_of(Path(spec.folder)), spec)
     assert spec_cache.load(NAME) is None
 
 
@@ -83,7 +84,7 @@ def test_storing_removes_the_records_that_no_start_has_used_for_a_month(spec, tm
     for path in folder.iterdir():
         os.utime(path, (time.time() - 31 * 86400,) * 2)
     assert spec_cache.load(NAME) == spec
-    spec_cache.store("other", spec_cache.fingerprint(Path(spec.folder)), spec)
+    spec_cache.store("other", spec_cache.stamp_of(Path(spec.folder)), spec)
     assert not list(folder.glob("unused.*"))
     assert spec_cache.load(NAME) == spec_cache.load("other") == spec
 

@@ -46,9 +46,8 @@ def test_a_folder_must_be_on_the_ranks_host(tiny_model):
         find_local_copy(load, print)
 
 
-def test_a_hub_model_is_fetched_on_the_ranks_host_and_must_be_the_engines_revision(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "fetch_snapshot", lambda *arguments: tmp_path / "abc")
+def test_a_hub_model_is_fetched_on_the_ranks_host_at_the_engines_revision(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "fetch_snapshot", lambda name, report, check, revision: tmp_path / revision)
     load = replace(make_load(tiny_model), settings=EngineSettings(model="owner/model", ray_address="auto"))
     assert find_local_copy(replace(load, folder="/elsewhere/abc"), print) == tmp_path / "abc"
-    with pytest.raises(ModelError, match="revision abc of owner/model, but the engine has def"):
-        find_local_copy(replace(load, folder="/elsewhere/def"), print)
+    assert find_local_copy(replace(load, folder="/elsewhere/def"), print) == tmp_path / "def"

@@ -16,6 +16,7 @@ import torch
 from msgspec import structs
 from safetensors.torch import load_file
 
+from headrace.engine.checkpoints.identity import OtherWeights
 from headrace.engine.worker import loading
 from headrace.engine.worker.weights import packed_file, weight_cache
 from headrace.engine.worker.weights.checkpoint import Checkpoint
@@ -112,10 +113,11 @@ def test_a_changed_checkpoint_replaces_its_entry_even_with_the_same_size_and_tim
     assert load(path.parent) == (new, True) and len(entries(cache)) == 1
 
 
-def test_a_checkpoint_that_changes_during_the_load_is_not_cached(load, cache, tmp_path):
+def test_a_checkpoint_that_changes_during_the_load_is_neither_served_nor_cached(load, cache, tmp_path):
     checkpoint = Checkpoint(write_tiny_llama(tmp_path / "model"), print)
     os.utime(checkpoint.folder / "model.safetensors", (0, 0))
-    load(checkpoint.folder, checkpoint=checkpoint)
+    with pytest.raises(OtherWeights, match="changed while they were being read"):
+        load(checkpoint.folder, checkpoint=checkpoint)
     assert not entries(cache)
 
 
@@ -125,8 +127,9 @@ def test_other_code_misses(load, tmp_path, monkeypatch):
     assert [load()[1], load()[1]] == [False, True]
 
 
-def test_an_edit_to_any_file_that_shapes_the_weights_changes_their_key(tiny_model, tmp_path, monkeypatch):
-    package, asked = copy_package(tmp_path, monkeypatch), (make_load(tiny_model), Checkpoint(Path(tiny_model), print))
+def test_an_edit_to_any_file_that_shapes_the_weights_changes_their_key(kernels, tiny_model, tmp_path, monkeypatch):
+    package = copy_package(tmp_path, monkeypatch)
+    asked = make_load(tiny_model, weight_cache_bytes=ROOM), kernels, Path(tiny_model), ()
     keys = [loading._entry(*asked).key]
     (package / "engine" / "core.py").write_text("")
     assert loading._entry(*asked).key == keys[0]

@@ -1,0 +1,34 @@
+"""A fingerprint names what decides an answer: first the weights with their config and tokenizer, then the arithmetic.
+
+It crosses Redis between releases, so its form and the meaning of its first part never change.
+"""
+
+import hashlib
+
+from headrace.bridge.errors import ModelChanged
+
+
+def fingerprint_of(model_digest: str, quantization: str | None, arithmetic: str) -> str:
+    """Rounding the weights at load makes other weights of them."""
+    rounding = f"-{quantization}" if quantization else ""
+    return f"fp_{model_digest}{rounding}_{hashlib.sha256(arithmetic.encode()).hexdigest()[:8]}"
+
+
+def weights_of(fingerprint: str) -> str:
+    return fingerprint.removeprefix("fp_").partition("_")[0]
+
+
+def model_digest_of(fingerprint: str) -> str:
+    return weights_of(fingerprint).partition("-")[0]
+
+
+def may_go_on(began_under: str, current: str) -> bool:
+    """Other arithmetic may finish an answer, and so may or must an engine of a release without fingerprints."""
+    return not (began_under and current) or weights_of(began_under) == weights_of(current)
+
+
+def model_changed(began_under: str, current: str) -> ModelChanged:
+    return ModelChanged(
+        f"the model changed while this answer was being written: it began under the weights "
+        f"{weights_of(began_under)!r:.80}, and the engine now has {weights_of(current)!r}; send the request again"
+    )

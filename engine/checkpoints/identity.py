@@ -1,0 +1,87 @@
+"""Telling one model's files from another's, wherever they are copied to, without reading all of a large one.
+
+Engines of different releases compare these digests, so the same files must always give the same ones.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+from xxhash import xxh3_128
+
+from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.folder import DESCRIBING_FILES, weight_names
+
+WHOLE_BYTES = 512 << 20  # a checkpoint up to this size is read in full
+PIECE_BYTES = 4096
+MOST_PIECES = 1 << 15  # of a larger one, though every tensor gets at least one
+MOST_TENSOR_PIECES = 64
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+Stamps = tuple[tuple[str, int, int, int, int], ...]
+
+
+class OtherWeights(ModelError):
+    """A worker did not find the weights that its engine asked for."""
+
+
+class WeightFiles(msgspec.Struct, frozen=True):
+    """A folder's weights, as they were when its model was described."""
+
+    digest: str
+    stamps: Stamps
+
+    def are_in(self, folder: Path) -> bool:
+        return stamps_of(folder) == self.stamps or weight_files(folder).digest == self.digest
+
+
+class _Extent(msgspec.Struct):
+    data_offsets: tuple[int, int] = (0, 0)  # the header's metadata has none
+
+
+def stamps_of(folder: Path) -> Stamps:
+    """Changes when a file does. The change time catches a copy that keeps the size and the modification time."""
+    stamps = []
+    for name in weight_names(folder):
+        with suppress(OSError):  # reading it names the fault
+            status = (folder / name).stat()
+            stamps.append((name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return tuple(stamps)
+
+
+def weight_files(folder: Path) -> WeightFiles:
+    """A damaged file gets some digest too, since it is the worker that says what is wrong with it."""
+    stamps, digest = stamps_of(folder), xxh3_128()
+    is_small = sum(size for _, _, size, _, _ in stamps) <= WHOLE_BYTES
+    for name, *_ in stamps:
+        with suppress(OSError, ValueError, OverflowError, msgspec.DecodeError), (folder / name).open("rb") as file:
+            for piece in _whole(file) if is_small else _samples(file, MOST_PIECES // len(stamps)):
+                digest.update(piece)
+    return WeightFiles(digest.hexdigest(), stamps)
+
+
+def model_digest(folder: Path, weights: WeightFiles, overrides: Mapping[str, Any]) -> str:
+    """From the files rather than from what we make of them, which may differ between releases."""
+    paths = [*(folder / name for name in DESCRIBING_FILES), *sorted(folder.glob("additional_chat_templates/*"))]
+    files = {path.name: xxh3_128(path.read_bytes()).hexdigest() for path in paths if path.is_file()}
+    described = msgspec.json.encode([weights.digest, files, dict(overrides)], order="deterministic")
+    return xxh3_128(described).hexdigest()[:16]
+
+
+def _whole(file: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: file.read(1 << 20), b"")
+
+
+def _samples(file: BinaryIO, most_pieces: int) -> Iterator[bytes]:
+    """The header, and evenly spaced pieces of every tensor. The last ends with it, as added tokens' rows do."""
+    header = file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES))
+    yield header
+    extents = msgspec.json.decode(header, type=dict[str, _Extent]).values()
+    count = min(max(1, most_pieces // max(1, len(extents))), MOST_TENSOR_PIECES)
+    for start, stop in sorted(extent.data_offsets for extent in extents):
+        for end in sorted({start + (stop - start) * number // count for number in range(1, count + 1)}):
+            first = max(start, end - PIECE_BYTES)
+            yield os.pread(file.fileno(), max(0, end - first), 8 + len(header) + first)
