@@ -29,11 +29,16 @@ def answer(served_model: ServedModel, body: CompletionBody | ChatBody) -> Respon
         raise rename_field(error, "response_format", body.format_field) from None
 
 
-def whole_answer(request_id: str, created: int, model: str, completion: Completion, is_chat: bool) -> Json:
-    """The body that `answer` would send, for an answer that is already there."""
+def whole_answer(
+    request_id: str, created: int, model: str, completion: Completion, is_chat: bool, fingerprint: str = ""
+) -> Json:
+    """The body that `answer` would send, for an answer that is already there.
+
+    Without a fingerprint the field is left out, so a batch's output keeps the size that an earlier release measured.
+    """
     form = ChatChoice if is_chat else TextChoice
     envelope = {"id": f"{form.id_prefix}-{request_id}", "object": form.whole_object, "created": created, "model": model}
-    return envelope | _whole(form, [completion], 1)
+    return envelope | ({"system_fingerprint": fingerprint} if fingerprint else {}) | _whole(form, [completion], 1)
 
 
 def _fan_out(body: CompletionBody | ChatBody) -> list[Request]:
