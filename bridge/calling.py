@@ -5,7 +5,7 @@ from collections.abc import Generator, Sized
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
-from headrace.bridge.errors import InvalidRequest, NotFound
+from headrace.bridge.errors import InvalidRequest, ModelChanged, NotFound
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Completion
 
@@ -65,6 +65,10 @@ def checked_job_id(job_id: object) -> str:
 
 def no_such_job(job_id: object) -> NotFound:
     return NotFound(f"there is no job {str(job_id)[:128]!r}; results expire after job_ttl")
+
+
+def job_started_over(job_id: str) -> ModelChanged:
+    return ModelChanged(f"job {job_id} has started over, so what was read of it is void; read it again from the start")
 
 
 def progress_bar(prompts: object) -> "tqdm[NoReturn]":

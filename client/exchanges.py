@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 import msgspec
 
-from headrace.bridge.calling import CREATED_HEADER
+from headrace.bridge.calling import CREATED_HEADER, job_started_over
 from headrace.bridge.errors import EngineUnreachable, HeadraceError, InvalidRequest, RequestTimeout
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Chunk, ToolCallDelta
@@ -196,16 +196,17 @@ class Generation(ChunkStream):
 
 
 class JobStream(ChunkStream):
-    """Each attempt brings the answer from its beginning, so what the caller has is cut off."""
+    """Each attempt brings the answer from its beginning, so what the caller has is compared and cut off."""
 
     def __init__(self, endpoint: Endpoint, job_id: str) -> None:
         super().__init__(endpoint, "GET", f"/v1/jobs/{job_id}/chunks")
-        # Lengths by the name of a chunk's field, or by the index of a tool call.
-        self._delivered: Counter[str | int] = Counter()
-        self._seen: Counter[str | int] = Counter()
+        self._job_id = job_id
+        # By the name of a chunk's field, or by the index of a tool call.
+        self._delivered: dict[str | int, list[object]] = {}
+        self._num_seen: Counter[str | int] = Counter()
 
     def begin(self, response: httpx.Response) -> bool:
-        self._seen.clear()
+        self._num_seen.clear()
         return super().begin(response)
 
     def _adopt(self, chunk: Chunk, envelope: Envelope) -> Chunk:
@@ -215,10 +216,15 @@ class JobStream(ChunkStream):
             is_known, arguments = delta.index in self._delivered, self._new(delta.index, delta.arguments)
             if arguments or not is_known:
                 calls.append(ToolCallDelta(delta.index, arguments) if is_known else delta)
+        if chunk.finish_reason and any(self._num_seen[key] < len(known) for key, known in self._delivered.items()):
+            raise job_started_over(self._job_id)
         return replace(chunk, tool_calls=calls, **news)
 
     def _new(self, key: str | int, piece: Any) -> Any:
-        num_known = self._delivered[key] - self._seen[key]
-        self._seen[key] += len(piece)
-        self._delivered[key] = max(self._delivered[key], self._seen[key])
-        return piece[num_known:]
+        delivered, start = self._delivered.setdefault(key, []), self._num_seen[key]
+        known = delivered[start : start + len(piece)]
+        if known != list(piece[: len(known)]):
+            raise job_started_over(self._job_id)
+        self._num_seen[key] += len(piece)
+        delivered += piece[len(known) :]
+        return piece[len(known) :]

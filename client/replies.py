@@ -33,6 +33,9 @@ class JobState(msgspec.Struct, frozen=True):
     status: JobStatus
     result: Completion | None = None
     error: ErrorRecord | None = None
+    model: str | None = None
+    system_fingerprint: str | None = None
+    restarts: int = 0
 
     def completion(self) -> Completion | None:
         """`None` while there may yet be one."""
