@@ -1,5 +1,6 @@
 """The one way into an engine: a bounded queue with a side for threads and a side for the loop."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Literal
@@ -41,6 +42,18 @@ class Ticket:
             self.deliver(Failed(self.request.id, ErrorRecord.of(error)))
 
 
+def has_room(limit: int, total: int, by_call: Mapping[str, int], call_id: str, amount: int) -> bool:
+    """Whether so much more may wait beside a `total`, of which `by_call` are the parts of the calls that have an id.
+
+    A call counts for at most half of the limit, so that a large one leaves room for others. With nothing of theirs
+    waiting it is let in at any size, since no retry could fare better.
+    """
+    most = -(-limit // 2)
+    own = by_call.get(call_id, 0)
+    others = total - own - sum(max(0, part - most) for other, part in by_call.items() if other != call_id)
+    return not others or others + (min(own + amount, most) if call_id else amount) <= limit
+
+
 def too_many_waiting(limit: int) -> Overloaded:
     return Overloaded(f"the engine is full: {limit} requests are waiting (max_waiting); retry shortly")
 
@@ -58,8 +71,10 @@ def timed_out(request: Request) -> RequestTimeout:
 
 
 class Inbox:
-    def __init__(self, capacity: int) -> None:
-        self._queue: janus.Queue[Ticket] = janus.Queue(capacity)
+    def __init__(self, max_waiting: int, spare: int = 0) -> None:
+        """The engine applies `max_waiting` itself, as it takes the tickets. `spare` is room for a larger call."""
+        self._queue: janus.Queue[Ticket] = janus.Queue(max_waiting + spare)
+        self._max_waiting = max_waiting
         self.num_turned_away = 0
 
     def put(self, ticket: Ticket) -> None:
@@ -68,7 +83,7 @@ class Inbox:
             self._queue.sync_q.put_nowait(ticket)
         except janus.SyncQueueFull:
             self.num_turned_away += 1
-            ticket.fail(too_many_waiting(self._queue.maxsize))
+            ticket.fail(too_many_waiting(self._max_waiting))
         except janus.SyncQueueShutDown:
             ticket.fail(engine_stopped())
 

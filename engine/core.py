@@ -5,18 +5,19 @@ import contextlib
 import logging
 import signal
 import socket
-from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
 from headrace.bridge.errors import HeadraceError, Overloaded, Unavailable
 from headrace.bridge.fingerprints import may_go_on, model_changed
-from headrace.bridge.inbox import Admission, CancelReason, Inbox, Ticket, too_many_tokens, too_many_waiting
-from headrace.bridge.messages import Accepted, EngineStatus
+from headrace.bridge.inbox import Admission, CancelReason, Inbox, Ticket, has_room, too_many_tokens, too_many_waiting
+from headrace.bridge.messages import Accepted, EngineStatus, Request
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.replicas.replica_set import DeviceWait, ReplicaSet
 from headrace.engine.replicas.served_weights import ServedWeights
+from headrace.engine.requests.calls import OpenCall, SharedWork
+from headrace.engine.requests.lanes import Lane
 from headrace.engine.requests.metrics import EngineMetrics, outcome_of
 from headrace.engine.requests.output_processor import RequestState
 from headrace.engine.requests.request_tracker import RequestTracker, log_id
@@ -27,6 +28,7 @@ logger = logging.getLogger("headrace")
 LONG_PROMPT_BYTES = 32 << 10
 MAX_UNTOKENISED_BYTES = 256 << 20
 GRAMMAR_THREADS = 4
+SPARE_TICKETS = 512  # the choices of the largest call, and as many again of calls that come at the same moment
 DRAIN_POLL_S = 0.05
 
 
@@ -48,7 +50,7 @@ class Engine:
 
         `pinned` is the fingerprint of answers that a lost engine left open. Their weights are loaded if they can be.
         """
-        self.inbox = Inbox(settings.max_waiting)
+        self.inbox = Inbox(settings.max_waiting, SPARE_TICKETS)
         self.is_outdated = False
         self._is_replaceable = is_replaceable
         self._settings = settings
@@ -58,9 +60,9 @@ class Engine:
             ServedWeights(settings, pinned), self._tracker, report, wait_for_devices, self._give_way, self._open
         )
         # Long prompts and grammars have lanes of their own, so that short prompts never queue behind them.
-        self._short_lane = ThreadPoolExecutor(1, "headrace-short-prompts")
-        self._long_lane = ThreadPoolExecutor(1, "headrace-long-prompts")
-        self._grammar_lane = ThreadPoolExecutor(GRAMMAR_THREADS, "headrace-grammars")
+        self._short_lane = Lane(1, "headrace-short-prompts")
+        self._long_lane = Lane(1, "headrace-long-prompts")
+        self._grammar_lane = Lane(GRAMMAR_THREADS, "headrace-grammars")
         self._num_untokenised_bytes = 0
         self._draining: asyncio.Task[None] | None = None
         self._stopping = asyncio.Event()
@@ -78,8 +80,8 @@ class Engine:
                 for task in tasks:
                     task.cancel()
         finally:
-            for lane in (self._short_lane, self._long_lane, self._grammar_lane):
-                lane.shutdown(wait=False, cancel_futures=True)
+            for lane in (self._short_lane, self._long_lane, self._grammar_lane, self._tracker.pacer):
+                lane.close()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -160,7 +162,7 @@ class Engine:
         if ticket.cancelled:
             self._tracker.record(ticket, "cancelled")
             return
-        if ticket.admission is Admission.LIMITED and (refusal := self._refusal()):
+        if ticket.admission is Admission.LIMITED and (refusal := self._refusal(ticket.request)):
             self.note_refusal(ticket, refusal)
             ticket.fail(refusal)
             return
@@ -168,27 +170,43 @@ class Engine:
 
     def _open(self, ticket: Ticket) -> None:
         num_bytes = len(msgspec.msgpack.encode(ticket.request))
-        preparation = asyncio.create_task(self._prepare(ticket, num_bytes > LONG_PROMPT_BYTES))
+        call = self._tracker.call_of(ticket.request)
+        ticket.request, shared = call.share(ticket.request)
+        preparation = asyncio.create_task(self._prepare(ticket, call, shared, num_bytes > LONG_PROMPT_BYTES))
         self._count_untokenised(num_bytes)
         preparation.add_done_callback(lambda _: self._count_untokenised(-num_bytes))
-        self._tracker.open(ticket, preparation)
+        self._tracker.open(ticket, call, preparation)
 
     def _count_untokenised(self, num_bytes: int) -> None:
         self._num_untokenised_bytes += num_bytes
 
-    def _refusal(self) -> HeadraceError | None:
+    def _refusal(self, request: Request) -> HeadraceError | None:
         if self._draining:
             return Unavailable("the engine is shutting down")
-        if len(self._tracker) - self._replica_set.num_running >= self._settings.max_waiting:
+        if not self._has_place_for(request):
             return self._replica_set.error or too_many_waiting(self._settings.max_waiting)
         if self._num_untokenised_bytes > MAX_UNTOKENISED_BYTES:
             return Overloaded(f"the engine is full: over {MAX_UNTOKENISED_BYTES >> 20} MiB of prompts await tokenising")
         return self._replica_set.error
 
-    async def _prepare(self, ticket: Ticket, is_long: bool) -> None:
+    def _has_place_for(self, request: Request) -> bool:
+        num_waiting, limit = len(self._tracker) - self._replica_set.num_running, self._settings.max_waiting
+        if num_waiting < limit:
+            return True
+        by_call = self._tracker.num_open_by_call() - self._replica_set.num_running_by_call()
+        return has_room(limit, num_waiting, by_call, request.call_id, 1)
+
+    def _has_place_for_tokens(self, request: Request, num_tokens: int) -> bool:
+        num_waiting, limit = self._replica_set.num_waiting_tokens, self._settings.max_waiting_tokens
+        if num_waiting + num_tokens <= limit:
+            return True
+        by_call = self._replica_set.num_waiting_tokens_by_call()
+        return has_room(limit, num_waiting, by_call, request.call_id, num_tokens)
+
+    async def _prepare(self, ticket: Ticket, call: OpenCall, shared: SharedWork, is_long: bool) -> None:
         input_processor, pool_tokens = await self._replica_set.input_processor()
         request, lane = ticket.request, self._long_lane if is_long else self._short_lane
-        context = TaskContext(input_processor, pool_tokens, lane, self._grammar_lane)
+        context = TaskContext(input_processor, pool_tokens, lane, self._grammar_lane, call, shared)
         if request.generated and not may_go_on(request.fingerprint, self._replica_set.fingerprint):
             return self._tracker.fail(ticket, model_changed(request.fingerprint, self._replica_set.fingerprint))
         try:
@@ -206,9 +224,9 @@ class Engine:
         if ticket.admission is Admission.CHECK_ONLY:
             self._tracker.close(ticket)
             return ticket.deliver(accepted)
-        num_ahead, limit = self._replica_set.num_waiting_tokens, self._settings.max_waiting_tokens
-        # With nobody ahead it is let in at any length, since no retry could fare better.
-        if num_ahead and num_ahead + state.sequence.length > limit and ticket.admission is Admission.LIMITED:
+        is_limited = ticket.admission is Admission.LIMITED
+        if is_limited and not self._has_place_for_tokens(ticket.request, state.sequence.length):
+            num_ahead, limit = self._replica_set.num_waiting_tokens, self._settings.max_waiting_tokens
             return self._tracker.fail(ticket, too_many_tokens(num_ahead, limit))
         ticket.admission = Admission.EXEMPT  # should another model have to take it
         self._tracker.accept(ticket, state, accepted)

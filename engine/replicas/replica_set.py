@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from headrace.bridge.errors import ErrorRecord, HeadraceError
@@ -65,6 +66,12 @@ class ReplicaSet:
     def num_waiting_tokens(self) -> int:
         return sum(service.scheduler.waiting.num_tokens for service in self._services())
 
+    def num_running_by_call(self) -> Counter[str]:
+        return sum((service.scheduler.waiting.num_running_by_call() for service in self._services()), Counter())
+
+    def num_waiting_tokens_by_call(self) -> Counter[str]:
+        return sum((service.scheduler.waiting.num_tokens_by_call() for service in self._services()), Counter())
+
     async def lock_devices(self, report: Report) -> None:
         async with self._locking:
             if self._wait_for_devices:
@@ -106,8 +113,7 @@ class ReplicaSet:
         if len(fitting) > 1:
             replica, service = min(fitting, key=lambda pair: (_distance(pair[0]), pair[1].affinity.cost(sequence)))
             service.affinity.remember(sequence)
-        self._tracker.assign(sequence, service.scheduler)
-        replica.wake.set()
+        self._tracker.assign(sequence, service.scheduler, replica.wake)
 
     def note_change(self) -> None:
         """A replica came or went: requests leave those that are down, if another is up."""

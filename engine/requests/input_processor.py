@@ -6,11 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from headrace.bridge.errors import InvalidRequest, PromptTooLong
+from headrace.bridge.errors import InvalidRequest, PromptTooLong, RequestTooLarge
 from headrace.bridge.formats import ChoiceFormat, RegexFormat
 from headrace.bridge.messages import Request, Sampling
 from headrace.engine.checkpoints.spec import ModelSpec
 from headrace.engine.protocol import SamplingParams
+from headrace.engine.requests.calls import SharedWork
 from headrace.engine.requests.output_processor import Echo, RequestState
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.text.call_parser import CallParser
@@ -21,6 +22,8 @@ from headrace.engine.text.prompts import Prompt, PromptEncoder
 from headrace.engine.text.reasoning import ReasoningSplitter, Thinking
 from headrace.engine.text.thought_limit import ThoughtLimit, thought_budget
 from headrace.engine.text.vocabulary import Vocabulary
+
+MAX_ECHO_LOGPROBS = 1_000_000  # they are held until the first token, and go out with it in one message
 
 
 class InputProcessor:
@@ -38,9 +41,10 @@ class InputProcessor:
         )
         pool.shutdown(wait=False)
 
-    def prepare(self, request: Request, pool_tokens: int, prompt: Prompt | None = None) -> RequestState:
+    def prepare(self, request: Request, pool_tokens: int, shared: SharedWork | None = None) -> RequestState:
         sampling, generated = request.sampling, request.generated or []
-        prompt, constraint = prompt or self.encoder.read(request), OutputConstraint.of(sampling)
+        shared = shared or SharedWork()
+        prompt, constraint = shared.prompt(self.encoder, request), OutputConstraint.of(sampling)
         end_ids = {
             *sampling.stop_token_ids,
             *(() if sampling.ignore_eos and not constraint.is_guided else self._eos_ids),
@@ -54,12 +58,13 @@ class InputProcessor:
             detokenizer=self._detokenizer(request, prompt, constraint),
             end_ids=end_ids,
             silent_ids=end_ids | self._eos_ids,
-            matcher=self._matcher(constraint, prompt.thinking, sampling.cache_salt) if constraint.is_guided else None,
+            matcher=self._matcher(sampling, prompt.thinking, shared) if constraint.is_guided else None,
             splitter=None if prompt.thinking == "none" else ReasoningSplitter(prompt.thinking),
             thought_limit=thought_limit,
             parser=self._parser(request, constraint) if constraint.functions else None,
         )
         if sampling.echo and not generated:
+            _check_echo(sampling, len(prompt.token_ids))
             state.echo = Echo(prompt.text or self.encoder.decode(prompt.token_ids), sampling.max_tokens == 0)
         if not state.begin(generated):
             raise InvalidRequest("generated: the answer to resume has already ended", param="generated")
@@ -85,6 +90,7 @@ class InputProcessor:
             salt=(sampling.cache_salt or "").encode(),
             scores_prompt=sampling.echo and sampling.logprobs and not request.generated,
             is_guided=is_guided,
+            call_id=request.call_id,
         )
 
     def _detokenizer(self, request: Request, prompt: Prompt, constraint: OutputConstraint) -> Detokenizer:
@@ -110,7 +116,12 @@ class InputProcessor:
         self._check_ids("reasoning_effort", self.encoder.closing_ids)
         return ThoughtLimit(budget, self.encoder.closing_ids, self._vocab_size)
 
-    def _matcher(self, constraint: OutputConstraint, thinking: Thinking, salt: str | None) -> GrammarMatcher:
+    def _matcher(self, sampling: Sampling, thinking: Thinking, shared: SharedWork) -> GrammarMatcher:
+        if thinking not in shared.matchers:
+            shared.matchers[thinking] = self._compile(OutputConstraint.of(sampling), thinking, sampling.cache_salt)
+        return shared.matchers[thinking].copy()
+
+    def _compile(self, constraint: OutputConstraint, thinking: Thinking, salt: str | None) -> GrammarMatcher:
         compiler, style, matchers = self._grammar_compiler.result(), self.encoder.call_format, {}
         if constraint.functions:
             try:
@@ -174,6 +185,13 @@ class InputProcessor:
         if not allowed:
             raise InvalidRequest("stop_token_ids: they leave no token to reach min_tokens with", param="stop_token_ids")
         return allowed.to_bytes(-(-self._vocab_size // 32) * 4, "little")
+
+
+def _check_echo(sampling: Sampling, num_prompt_tokens: int) -> None:
+    count = num_prompt_tokens * (1 + sampling.top_logprobs)
+    if sampling.logprobs and count > MAX_ECHO_LOGPROBS:
+        reason = f"the prompt has {count} log-probabilities, which is more than the limit of {MAX_ECHO_LOGPROBS}"
+        raise RequestTooLarge(f"echo: {reason}; ask for fewer top_logprobs", param="echo")
 
 
 def _set_params(sampling: Sampling) -> dict[str, Any]:

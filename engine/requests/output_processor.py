@@ -1,5 +1,6 @@
 """One request's answer: tokens become text, reasoning and tool calls, and these decide when it ends."""
 
+import time
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from headrace.bridge.messages import Output
 from headrace.bridge.results import FinishReason, Logprob, ToolCallDelta
 from headrace.engine.protocol import Score
+from headrace.engine.requests.lanes import rest_after
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.text.call_parser import CallParser
 from headrace.engine.text.detokenizer import Detokenizer
@@ -59,19 +61,21 @@ class RequestState:
     def begin(self, generated: list[int]) -> bool:
         """Catch up with what the caller has already, and mask the next token; false if the answer has ended."""
         self._limit_thought()
-        if any(self._advance(token_id, None).finish_reason for token_id in generated):
-            return False
+        for token_id in generated:
+            began = time.thread_time()
+            if self._advance(token_id, None).finish_reason:
+                return False
+            rest_after(time.thread_time() - began)
         self._set_mask()
         return True
 
     def note_prompt_scores(self) -> None:
         """Called as each chunk of the prompt is scored, since all of a long one would hold up the loop."""
-        sequence = self.sequence
-        if self.echo and sequence.params.top_logprobs is not None:
-            logprobs, scores = self.echo.logprobs, sequence.prompt_scores
-            for index in range(len(logprobs), len(scores) + 1):
-                score = scores[index - 1] if index else None
-                logprobs.append(logprob_of(self.vocabulary, sequence.token_ids[index], score))
+        sequence, echo = self.sequence, self.echo
+        if echo and sequence.params.top_logprobs is not None:
+            scores, sequence.prompt_scores = sequence.prompt_scores, []
+            for score in scores if echo.logprobs else (None, *scores):  # nothing predicts the first token
+                echo.logprobs.append(logprob_of(self.vocabulary, sequence.token_ids[len(echo.logprobs)], score))
 
     @property
     def _num_cached(self) -> int:

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from headrace.bridge.errors import HeadraceError, Unavailable
 from headrace.bridge.inbox import Ticket, timed_out
 from headrace.bridge.logs import log_fields
-from headrace.bridge.messages import Accepted, Outcome, Request
+from headrace.bridge.messages import Accepted, Outcome, Output, Request
 from headrace.engine.protocol import Score
+from headrace.engine.requests.calls import OpenCall
+from headrace.engine.requests.grammar_pacer import GrammarPacer
 from headrace.engine.requests.metrics import EngineMetrics, outcome_of
 from headrace.engine.requests.output_processor import RequestState
 from headrace.engine.requests.tasks import HANDLERS
@@ -27,9 +31,11 @@ def log_id(request: Request) -> str:
 @dataclass(slots=True)
 class TrackedRequest:
     ticket: Ticket
-    preparation: asyncio.Task[None] | None
+    call: OpenCall
+    work: asyncio.Task[None] | None  # off the loop: its preparation, and later any slow token
     timer: asyncio.TimerHandle | None
     sequence: Sequence | None = None
+    wake: asyncio.Event | None = None  # of its replica
     num_tokens: int = 0  # that this engine generated
     last_token_at: float | None = None
 
@@ -43,6 +49,8 @@ class RequestTracker:
         self._open: dict[Ticket, TrackedRequest] = {}
         self._accepted: dict[Sequence, tuple[TrackedRequest, RequestState]] = {}
         self._schedulers: dict[Sequence, Scheduler] = {}
+        self._calls: dict[str, OpenCall] = {}  # those that have an id
+        self.pacer = GrammarPacer(self._open.__len__)
 
     def __len__(self) -> int:
         return len(self._open)
@@ -51,26 +59,37 @@ class RequestTracker:
     def num_unplaced(self) -> int:
         return max(0, len(self) - len(self._schedulers))  # another thread may ask in mid-change
 
-    def open(self, ticket: Ticket, preparation: asyncio.Task[None]) -> None:
+    def num_open_by_call(self) -> Counter[str]:
+        return Counter({call_id: call.num_open for call_id, call in self._calls.items()})
+
+    def call_of(self, request: Request) -> OpenCall:
+        return self._calls.get(request.call_id) or OpenCall()
+
+    def open(self, ticket: Ticket, call: OpenCall, preparation: asyncio.Task[None]) -> None:
+        call.num_open += 1
+        if call_id := ticket.request.call_id:
+            self._calls[call_id] = call
         timer = None
         if deadline := ticket.request.deadline:
             loop = asyncio.get_running_loop()
             timer = loop.call_later(deadline - time.time(), self.fail, ticket, timed_out(ticket.request))
-        self._open[ticket] = TrackedRequest(ticket, preparation, timer)
+        self._open[ticket] = TrackedRequest(ticket, call, preparation, timer)
 
     def accept(self, ticket: Ticket, state: RequestState, accepted: Accepted) -> None:
         tracked, sequence = self._open[ticket], state.sequence
-        tracked.preparation, tracked.sequence = None, sequence
+        tracked.work, tracked.sequence = None, sequence
         self._accepted[sequence] = tracked, state
         if not (ticket.request.generated or ticket.request.is_background):
             self._unstarted[sequence] = ticket
         ticket.deliver(accepted)
 
-    def assign(self, sequence: Sequence, scheduler: Scheduler) -> None:
+    def assign(self, sequence: Sequence, scheduler: Scheduler, wake: asyncio.Event) -> None:
         if former := self._schedulers.get(sequence):
             former.remove(sequence)
         self._schedulers[sequence] = scheduler
+        self._accepted[sequence][0].wake = wake
         scheduler.add(sequence)
+        wake.set()
 
     def note_started(self, sequences: Iterable[Sequence]) -> None:
         if self._unstarted:
@@ -84,11 +103,36 @@ class RequestTracker:
 
     def emit(self, sequence: Sequence, token_id: int, score: Score | None) -> None:
         tracked, state = self._accepted[sequence]
-        ticket, metrics, now = tracked.ticket, self._metrics, time.monotonic()
         try:
-            output = state.push(token_id, score)
+            if state.matcher is None:
+                output = state.push(token_id, score)
+            elif self.pacer.may_use_loop(tracked.call):
+                output = self.pacer.run_on_loop(tracked.call, partial(state.push, token_id, score))
+            else:
+                state.note_prompt_scores()  # the loop's own work, which the lane then finds done
+                sequence.awaits_mask = True
+                tracked.work = asyncio.create_task(self._emit_later(sequence, token_id, score))
+                return None
         except HeadraceError as error:
-            return self.fail(ticket, error)
+            return self.fail(tracked.ticket, error)
+        return self._deliver(tracked, sequence, output)
+
+    async def _emit_later(self, sequence: Sequence, token_id: int, score: Score | None) -> None:
+        tracked, state = self._accepted[sequence]
+        try:
+            output = await self.pacer.run_on_lane(tracked.call, partial(state.push, token_id, score))
+        except HeadraceError as error:
+            return self.fail(tracked.ticket, error)
+        except Exception as error:
+            logger.exception("could not read a token of request %r", log_id(tracked.ticket.request))
+            return self.fail(tracked.ticket, HeadraceError(f"could not read a token: {type(error).__name__}"))
+        tracked.work, sequence.awaits_mask = None, False
+        if tracked.wake:
+            tracked.wake.set()
+        return self._deliver(tracked, sequence, output)
+
+    def _deliver(self, tracked: TrackedRequest, sequence: Sequence, output: Output) -> None:
+        ticket, metrics, now = tracked.ticket, self._metrics, time.monotonic()
         if tracked.last_token_at is None:
             self._note_first_token(ticket, sequence)
         elif not sequence.is_background:
@@ -100,7 +144,6 @@ class RequestTracker:
             self.end(ticket, output.finish_reason)
         if not ticket.cancelled:
             ticket.deliver(output)
-        return None
 
     def note_prompt_scores(self, sequence: Sequence) -> None:
         if accepted := self._accepted.get(sequence):
@@ -111,12 +154,17 @@ class RequestTracker:
         tracked = self._open.pop(ticket, None)
         if tracked is None:
             return None
-        for pending in (tracked.preparation, tracked.timer):
+        tracked.call.num_open -= 1
+        if not tracked.call.num_open:
+            self._calls.pop(ticket.request.call_id, None)
+        for pending in (tracked.work, tracked.timer):
             if pending:
                 pending.cancel()
         if tracked.sequence:
             del self._accepted[tracked.sequence]
             self._schedulers.pop(tracked.sequence).remove(tracked.sequence)
+            if tracked.wake:  # it may have been all that ran, while it awaited a mask
+                tracked.wake.set()
             self._unstarted.pop(tracked.sequence, None)
         return tracked
 

@@ -1,12 +1,13 @@
 """What the engine does for each `Task`. A new one is a function and an entry in `HANDLERS`."""
 
-from asyncio import wrap_future
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Executor
+from functools import partial
 from typing import NamedTuple
 
 from headrace.bridge.messages import Accepted, Output, Request, Task
+from headrace.engine.requests.calls import OpenCall, SharedWork
 from headrace.engine.requests.input_processor import InputProcessor
+from headrace.engine.requests.lanes import Lane
 from headrace.engine.requests.output_processor import RequestState
 from headrace.engine.text.grammar import OutputConstraint
 
@@ -18,8 +19,10 @@ class TaskContext(NamedTuple):
 
     inputs: InputProcessor
     pool_tokens: int
-    prompt_lane: Executor
-    grammar_lane: Executor
+    prompt_lane: Lane
+    grammar_lane: Lane
+    call: OpenCall
+    shared: SharedWork
 
 
 class TaskHandler(NamedTuple):
@@ -28,22 +31,22 @@ class TaskHandler(NamedTuple):
 
 
 async def _generate(request: Request, context: TaskContext) -> RequestState:
-    prompt, lane = None, context.prompt_lane
+    inputs, call, lane = context.inputs, context.call, context.prompt_lane
     if OutputConstraint.of(request.sampling).is_guided:
-        prompt = await wrap_future(lane.submit(context.inputs.encoder.read, request))
+        await lane.run(call, partial(context.shared.prompt, inputs.encoder, request))
         lane = context.grammar_lane
-    return await wrap_future(lane.submit(context.inputs.prepare, request, context.pool_tokens, prompt))
+    return await lane.run(call, partial(inputs.prepare, request, context.pool_tokens, context.shared))
 
 
 async def _tokenize(request: Request, context: TaskContext) -> Answer:
     encoder = context.inputs.encoder
-    token_ids, text, _ = await wrap_future(context.prompt_lane.submit(encoder.read, request, is_lookup=True))
+    token_ids, text, _ = await context.prompt_lane.run(context.call, partial(encoder.read, request, is_lookup=True))
     return Accepted(request.id, len(token_ids), encoder.context), Output(request.id, token_ids, text, "stop")
 
 
 async def _detokenize(request: Request, context: TaskContext) -> Answer:
     accepted, checked = await _tokenize(request, context)
-    text = await wrap_future(context.prompt_lane.submit(context.inputs.encoder.decode, checked.token_ids))
+    text = await context.prompt_lane.run(context.call, partial(context.inputs.encoder.decode_lookup, checked.token_ids))
     return accepted, Output(request.id, checked.token_ids, text, "stop")
 
 

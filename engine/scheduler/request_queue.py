@@ -1,4 +1,4 @@
-"""The sequences that hold no blocks, best first."""
+"""Waiting sequences whose order never changes, best first."""
 
 import heapq
 from collections.abc import Iterator
@@ -10,7 +10,6 @@ class RequestQueue:
     def __init__(self) -> None:
         self._heap: list[Sequence] = []
         self._members: set[Sequence] = set()
-        self.num_tokens = 0
 
     def __len__(self) -> int:
         return len(self._members)
@@ -23,7 +22,6 @@ class RequestQueue:
 
     def add(self, sequence: Sequence) -> None:
         self._members.add(sequence)
-        self.num_tokens += len(sequence.token_ids)
         heapq.heappush(self._heap, sequence)
 
     def first(self) -> Sequence | None:
@@ -34,7 +32,6 @@ class RequestQueue:
     def remove(self, sequence: Sequence) -> None:
         """Its heap entry is dropped when it surfaces, or once such entries are the majority."""
         self._members.remove(sequence)
-        self.num_tokens -= len(sequence.token_ids)
         if len(self._heap) > 2 * len(self._members):
             self._heap = sorted(self._members)
         self.first()

@@ -8,13 +8,14 @@ Drafts alone count for nothing until they are confirmed, so no plan is made on t
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from headrace.engine.histories import HistorySlots
 from headrace.engine.protocol import Row, Sampled, Score
+from headrace.engine.scheduler.fair_queue import FairQueue, outranked_by, sitting_out
 from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
-from headrace.engine.scheduler.request_queue import RequestQueue
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.policy import Speculator
 from headrace.engine.scheduler.step_budget import LEAST_CHUNK, token_work, work_of
@@ -47,7 +48,7 @@ class Scheduler:
         self.cache = cache
         self.max_running = max_running
         self.running: list[Sequence] = []  # best first
-        self.waiting = RequestQueue()
+        self.waiting = FairQueue()
         self.implicated: set[Sequence] = set()  # in a step that crashed, and not yet past that point
         self.num_preemptions = 0
         self.num_drafted = self.num_accepted = 0  # tokens
@@ -64,10 +65,10 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self.implicated.discard(sequence)
-        if sequence in self.waiting:
-            self.waiting.remove(sequence)
-        else:
+        if sequence not in self.waiting:
             self._evict(sequence)
+        self.waiting.end(sequence)
+        self._reorder(sequence)
 
     def plan(self, budget: int, max_samples: int | None = None, max_work: float = math.inf) -> Plan | None:
         """`max_work` bounds a step only if streams are waiting for it."""
@@ -75,10 +76,11 @@ class Scheduler:
             return None
         plan = Plan(budget, max_samples or budget)
         if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
-            self._plan_alone(plan, min(suspects))
+            self._plan_alone(plan, min(suspects, key=attrgetter("place")))
         else:
             self._displace_background()
-            prefilling = self._plan_decodes(plan)
+            skipped = self._share_between_calls(plan) if self.waiting.has_calls else ()
+            prefilling = self._plan_decodes(plan, skipped)
             if num_decodes := len(plan.rows):
                 plan.work = max(1.0, max_work - work_of(plan.rows))
             self._plan_prefills(plan, prefilling)
@@ -104,6 +106,7 @@ class Scheduler:
                 self.implicated.discard(sequence)
             if row.targets:
                 sequence.prompt_scores += scores[: len(row.targets)]
+                sequence.num_scored += len(row.targets)
             if row.num_drafts:
                 if self._speculator and plan.uses_draft_model:
                     self._speculator.note_model_draft(sequence, draft, samples)
@@ -140,12 +143,33 @@ class Scheduler:
             while self.running and self.running[-1].is_background and not self._has_room(first, 2):
                 self._preempt(self.running[-1])
 
+    def _share_between_calls(self, plan: Plan) -> set[Sequence]:
+        """Likewise at the cost of calls that run more sequences than its own. Returns those that skip this step."""
+        self.waiting.note_step()
+        first = self.waiting.first()
+        newcomer = first if first and self._displace_outranked(first) else None
+        return sitting_out(self.running, newcomer, plan.budget, plan.max_samples)
+
+    def _displace_outranked(self, first: Sequence) -> bool:
+        """True if that made room for it. Nobody is displaced where all that they hold would not be enough."""
+        victims = outranked_by(first, self.running)
+        if not victims:
+            return False
+        hit = self.cache.find_hit(first)
+        most_freed = sum(victim.capacity for victim in victims) // self.cache.block_size
+        if not self.cache.has_room(first, hit, len(self.running) - len(victims) - most_freed):
+            return False
+        while victims and not self._has_room(first, 1, hit):
+            self.waiting.hold(victims[-1].order.rank)
+            self._preempt(victims.pop())
+        return self._has_room(first, 1, hit)
+
     def _has_room(self, sequence: Sequence, spare_blocks: int, hit: int = 0) -> bool:
         """Each running sequence is left spare blocks to grow into, or the newcomer would be preempted at once."""
         is_within_pool = self.cache.has_room(sequence, hit, spare_blocks * len(self.running))
         return is_within_pool and len(self.running) < self.max_running
 
-    def _plan_decodes(self, plan: Plan) -> list[Sequence]:
+    def _plan_decodes(self, plan: Plan, skipped: Container[Sequence]) -> list[Sequence]:
         """Open streams come first. Returns the running sequences that are still in prefill.
 
         Those get their next blocks here too, while only sequences without a row can be preempted for them.
@@ -155,6 +179,8 @@ class Scheduler:
             if sequence.num_uncomputed > 1:
                 if self._grow(sequence):
                     prefilling.append(sequence)
+            elif sequence in skipped:
+                continue
             elif plan.has_room and sequence.length < sequence.max_len and self._grow(sequence):
                 self._add_row(plan, sequence)
         return prefilling
@@ -224,7 +250,7 @@ class Scheduler:
         hit = self.cache.find_hit(sequence)
         if not self._has_room(sequence, 1, hit):
             return False
-        self.waiting.remove(sequence)
+        self.waiting.start(sequence)
         bisect.insort(self.running, sequence)
         self.cache.adopt(sequence, hit)
         if sequence.num_cached is None:
@@ -241,12 +267,14 @@ class Scheduler:
         return True
 
     def _add_row(self, plan: Plan, sequence: Sequence) -> None:
+        if sequence.awaits_mask:
+            return
         start = sequence.num_computed
         most_tokens = int(min(plan.budget, max(LEAST_CHUNK, plan.work / token_work(start))))
         end = min(sequence.length, sequence.capacity, start + most_tokens)
         targets: list[int] = []
-        if len(sequence.prompt_scores) < sequence.num_scores_wanted:
-            first = max(start, len(sequence.prompt_scores))
+        if sequence.num_scored < sequence.num_scores_wanted:
+            first = max(start, sequence.num_scored)
             end = min(end, first + plan.max_samples - plan.num_samples)  # so logits take memory by the chunk
             targets = sequence.token_ids[first + 1 : end + 1].tolist()
         sequence.num_computed = end
@@ -273,6 +301,12 @@ class Scheduler:
     def _send_back(self, sequence: Sequence) -> None:
         self._evict(sequence)
         self.waiting.add(sequence)
+        self._reorder(sequence)
+
+    def _reorder(self, stopped: Sequence) -> None:
+        """The rest of its call have moved up in rank."""
+        if stopped.call_id:
+            self.running.sort(key=attrgetter("order"))
 
     def _evict(self, sequence: Sequence) -> None:
         del self.running[self.running.index(sequence, bisect.bisect_left(self.running, sequence))]

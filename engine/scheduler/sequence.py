@@ -3,12 +3,13 @@
 import hashlib
 from array import array
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from headrace.engine.protocol import SamplingParams, Score
 from headrace.engine.scheduler.speculation.lookup import Lookup
 from headrace.engine.scheduler.speculation.tally import Tally
 
-# Requests go in order of arrival, shifted by these head starts. The order never changes, so nobody starves.
+# Requests of one rank go in order of arrival, shifted by these head starts. Time makes up for any, so nobody starves.
 PRIORITY_STEP_S = 10.0
 PROMPT_TOKEN_S = 0.005
 REPEAT_WEIGHT = 3
@@ -16,6 +17,14 @@ REPEAT_WEIGHT = 3
 
 def order_of(arrival: float, priority: int, num_prompt_tokens: int) -> float:
     return arrival + priority * PRIORITY_STEP_S + num_prompt_tokens * PROMPT_TOKEN_S
+
+
+class Order(NamedTuple):
+    """Lower goes first."""
+
+    is_background: bool
+    rank: int  # how many of its call's sequences run ahead of it
+    time: float
 
 
 class BlockTable:
@@ -42,6 +51,7 @@ class Sequence:
         salt: bytes = b"",
         scores_prompt: bool = False,
         is_guided: bool = False,
+        call_id: str = "",
     ) -> None:
         self.token_ids = array("i", token_ids)
         self.params = params
@@ -50,10 +60,15 @@ class Sequence:
         self.early_mask = early_mask  # applies until min_len
         self.is_guided = is_guided  # its next mask follows from its last token, so no step can be planned ahead
         self.grammar_mask = b""  # for its next token; empty allows all
-        self.prompt_scores: list[Score] = []  # of its second token and on; complete before the first sample commits
+        self.awaits_mask = False  # it sits out until another thread has made that
+        self.prompt_scores: list[Score] = []  # of its second token and on, until the caller of `commit` takes them
+        self.num_scored = 0  # all that are wanted, before the first sample commits
         self.num_scores_wanted = params.num_prompt_tokens - 1 if scores_prompt else 0
         self.is_background = is_background
-        self.order = is_background, order_of(arrival, priority, params.num_prompt_tokens)
+        self.call_id = call_id
+        self.arrival = arrival
+        self.place = Order(is_background, 0, order_of(arrival, priority, params.num_prompt_tokens))  # by itself
+        self.order = self.place  # as one of its call
 
         self.tables: list[BlockTable] = []
         self.capacity = 0  # the position up to which every table reaches
@@ -89,8 +104,7 @@ class Sequence:
     @property
     def num_cacheable(self) -> int:
         """How many tokens may come from the prefix cache: those whose logits nobody needs."""
-        num_scored = len(self.prompt_scores)
-        return num_scored if num_scored < self.num_scores_wanted else len(self.token_ids) - 1
+        return self.num_scored if self.num_scored < self.num_scores_wanted else len(self.token_ids) - 1
 
     def note_crash(self, positions: range, *, is_alone: bool) -> None:
         """A request that causes a crash does so at the same tokens each time, so a crash elsewhere weighs less."""

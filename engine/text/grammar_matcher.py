@@ -20,7 +20,7 @@ MAX_PARSER_ITEMS = 10_000  # at one position; an optional property takes four
 # llguidance recurses along a chain of `$ref`s, and an overflow of its stack would end the process.
 STACK_BYTES = 8 << 20
 STACK_BYTES_PER_CHAR = 2048
-# Masks are made on the engine's loop. llguidance bounds the work on each, and these bound a run of slow ones.
+# llguidance bounds the work on each mask, and these bound a run of slow ones.
 MASK_ALLOWANCE_S = 0.02
 MASK_RESERVE_S = 1.0
 
@@ -38,6 +38,11 @@ class GrammarMatcher:
     @property
     def is_finished(self) -> bool:
         return all(matcher.is_stopped() for matcher in self._matchers.values())
+
+    def copy(self) -> "GrammarMatcher":
+        """Of one that is still at its start."""
+        matchers = {param: matcher.deep_copy() for param, matcher in self._matchers.items()}
+        return GrammarMatcher(matchers, self._num_mask_bytes, self._numbers)
 
     def push(self, token_id: int) -> None:
         if self._numbers:
@@ -82,7 +87,7 @@ class GrammarCompiler:
         self._compile_once = functools.lru_cache(MAX_KEPT_GRAMMARS)(self._compile)
 
     def compile(self, param: str, grammar: str, salt: str | None) -> LLMatcher:
-        """The latest are kept, or the many choices of one call would fill the lane with the same work."""
+        """The latest are kept, since an app sends the same few again and again."""
         if len(grammar) > MAX_GRAMMAR_CHARS:
             raise _refusal(param, f"too large: {len(grammar)} characters as a grammar, of at most {MAX_GRAMMAR_CHARS}")
         matcher = self._compile_once(grammar, salt)

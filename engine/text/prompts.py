@@ -3,12 +3,13 @@
 import itertools
 import os
 import sys
+from collections import Counter
 from typing import NamedTuple
 
 import msgspec
 from tokenizers import Tokenizer
 
-from headrace.bridge.errors import InvalidRequest, PromptTooLong
+from headrace.bridge.errors import InvalidRequest, PromptTooLong, RequestTooLarge
 from headrace.bridge.messages import Request, Sampling
 from headrace.engine.checkpoints.chatglm import ChatGlmFormat, turns_of
 from headrace.engine.checkpoints.spec import TokenizerSpec
@@ -21,6 +22,10 @@ from headrace.engine.text.tool_prompts import Message
 SLICE_CHARS = 1 << 17
 SEAM_TOKENS = 256  # the most that cutting a word in two is taken to add
 MAX_LOOKUP_TOKENS = 1 << 20  # for a text that is only tokenised, unless the context is longer
+# Tokenising takes about a hundred times a text's size in memory, however few tokens come of it.
+MAX_TEXT_BYTES = 1 << 20  # unless the context calls for more
+TEXT_BYTES_PER_TOKEN = 16  # of the context; real text has about four
+DECODED_CHARS_PER_TOKEN = 8  # of a lookup's limit
 CUT = "HEADRACE_CUTS_HERE "  # its space shows whether the template trims a message
 
 
@@ -42,6 +47,8 @@ class PromptEncoder:
         self._required_bos_id = spec.required_bos_id
         self._vocab_size = vocab_size
         self.context = context
+        self._max_lookup_tokens = max(context, MAX_LOOKUP_TOKENS)
+        self._max_text_bytes = max(MAX_TEXT_BYTES, TEXT_BYTES_PER_TOKEN * context)
         source = spec.chat_template or ""
         self._adapter = ChatTemplateAdapter(self._template, source, is_chatglm=self._chatglm is not None)
         self._can_think = OPENING in source or CLOSING in source or self.tokenizer.token_to_id(CLOSING) is not None
@@ -62,13 +69,15 @@ class PromptEncoder:
         """A lookup never reaches the model, so it may be empty, or longer than the context."""
         param = "prompt" if request.messages is None else "messages"
         add_special_tokens = request.sampling.add_special_tokens
-        limit = max(self.context, MAX_LOOKUP_TOKENS) if is_lookup else self.context
+        limit = self._max_lookup_tokens if is_lookup else self.context
         if request.messages is not None:
             prompt = self._read_chat(normalize_messages(request.messages), request.sampling, limit, request.asked_at)
         elif isinstance(text := request.prompt, str):
             self._refuse_huge(text, param, limit)
             token_ids = self._tokenize(text, add_special_tokens=add_special_tokens is not False)
             prompt = Prompt(token_ids if add_special_tokens is False else self._with_bos(token_ids), text)
+        elif len(text) > self._max_lookup_tokens:  # a shorter one is refused later, with the room that is left
+            raise self._too_long(param, str(len(text)), limit)
         else:
             prompt = Prompt(list(text))
         if prompt.token_ids or not is_lookup:
@@ -79,6 +88,15 @@ class PromptEncoder:
         """Special tokens included. Like the batch call that encodes, this one releases the GIL."""
         texts: list[str] = self.tokenizer.decode_batch([token_ids], skip_special_tokens=False)
         return texts[0]
+
+    def decode_lookup(self, token_ids: list[int]) -> str:
+        """A few bytes of ids can spell a hundred times as much text."""
+        spell, limit = self.tokenizer.id_to_token, DECODED_CHARS_PER_TOKEN * self._max_lookup_tokens
+        num_chars = sum(count * len(spell(token_id) or "") for token_id, count in Counter(token_ids).items())
+        if num_chars > limit:
+            reason = f"they spell about {num_chars} characters, which is more than the limit of {limit}"
+            raise RequestTooLarge(f"prompt: {reason}", param="prompt")
+        return self.decode(token_ids)
 
     def _read_chat(self, messages: list[Message], sampling: Sampling, limit: int, asked_at: float) -> Prompt:
         is_continued, last = sampling.continue_final_message, messages[-1]
@@ -125,13 +143,18 @@ class PromptEncoder:
 
     def _refuse_huge(self, text: str, param: str, limit: int) -> None:
         """Tokenising megabytes takes seconds and gigabytes, so count by slices and stop once past the context."""
+        if (num_bytes := len(text.encode())) > self._max_text_bytes:
+            reason = f"{num_bytes} bytes of text are more than the limit of {self._max_text_bytes}"
+            raise PromptTooLong(f"{param}: {reason}", param=param)
         num_tokens = 0
         for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
             num_tokens += len(self._tokenize(text[end - SLICE_CHARS : end], add_special_tokens=False)) - SEAM_TOKENS
             if num_tokens > limit:
-                where = "the model's context" if limit == self.context else "the limit"
-                reason = f"over {num_tokens} tokens do not fit {where} of {limit} tokens"
-                raise PromptTooLong(f"{param}: {reason}", param=param)
+                raise self._too_long(param, f"over {num_tokens}", limit)
+
+    def _too_long(self, param: str, count: str, limit: int) -> PromptTooLong:
+        where = "the model's context" if limit == self.context else "the limit"
+        return PromptTooLong(f"{param}: {count} tokens do not fit {where} of {limit} tokens", param=param)
 
     def _tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if chatglm := self._chatglm:

@@ -24,6 +24,7 @@ def map_in_order(
 ) -> Generator[Completion, None, None]:
     """Each request is accepted before the next is sent, so a later one never takes the room of an earlier one."""
     in_flight: deque[Call] = deque()
+    call_id = secrets.token_hex(12)
     try:
         while True:
             try:
@@ -33,6 +34,7 @@ def map_in_order(
                 raise
             if request is None:
                 break
+            request = msgspec.structs.replace(request, call_id=call_id)
             while isinstance((call := Call(transport, request, client)).refusal(), Overloaded):
                 request = msgspec.structs.replace(request, id=secrets.token_hex(12))
                 if in_flight:

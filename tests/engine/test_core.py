@@ -30,7 +30,7 @@ def engine(tiny_model, input_processor):
     """One request fills it, since none ever starts."""
     engine = Engine(Settings(model=tiny_model, max_waiting=1).for_engine(), print)
     engine._replica_set.input_processor = mock.AsyncMock(return_value=(input_processor, CONTEXT))
-    engine._replica_set.place = lambda sequence: engine._tracker.assign(sequence, mock.Mock())
+    engine._replica_set.place = lambda sequence: engine._tracker.assign(sequence, mock.Mock(), mock.Mock())
     return engine
 
 

@@ -140,9 +140,10 @@ class Machine(RuleBasedStateMachine):
         min_tokens=st.integers(0, 6),
         guided=st.sampled_from([False, False, True]),
         penalty=st.sampled_from([0.0, 1.0]),
+        call_id=st.sampled_from(["", "a", "b"]),
     )
-    def submit(self, shared, own, count, ends_after, priority, scored, min_tokens, guided, penalty):
-        options = {"arrival": len(self.submitted), "priority": priority, "scores_prompt": scored}
+    def submit(self, shared, own, count, ends_after, priority, scored, min_tokens, guided, penalty, call_id):
+        options = {"arrival": len(self.submitted), "priority": priority, "scores_prompt": scored, "call_id": call_id}
         new = sequence([1] * shared + own, count, penalty, **options)
         new.min_len, new.early_mask, new.is_guided = len(new.token_ids) + min_tokens, b"early", guided
         self.live[new] = answer(new.token_ids, min(count, ends_after))  # as at a stop string, which nobody foresees
@@ -217,6 +218,10 @@ class Machine(RuleBasedStateMachine):
         assert all(one in scheduler.waiting and not table.blocks for one in waiting for table in one.tables)
         assert scheduler.waiting.num_tokens == sum(len(one.token_ids) for one in waiting)
         assert scheduler.implicated <= set(self.live)
+        assert scheduler.running == sorted(scheduler.running)
+        for call_id in "ab":
+            ranks = [one.order.rank for one in scheduler.running if one.call_id == call_id]
+            assert ranks == list(range(len(ranks)))
         if not self.in_flight:  # so a draft's blocks can never be what another request lacks
             assert all(
                 (len(t.blocks) - 1) * BLOCK < len(one.token_ids) for one in scheduler.running for t in one.tables
@@ -231,6 +236,7 @@ class Machine(RuleBasedStateMachine):
             self.plan(7)
         assert self.endings == Counter(self.submitted)
         assert self.scheduler.cache.pool.num_used == 0
+        assert not self.scheduler.waiting.has_calls
 
 
 TestMachine = Machine.TestCase

@@ -1,0 +1,56 @@
+"""Threads for the work that must stay off the engine's loop."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+LONG_HOLD_S = 0.005  # as long as Python lets a thread keep the GIL from another
+
+
+def rest_after(seconds: float) -> None:
+    """llguidance holds the GIL while it reads a token. After a slow one, the loop gets as long to itself."""
+    if seconds > LONG_HOLD_S:
+        time.sleep(seconds)
+
+
+class Lane:
+    """Calls take turns on its threads, and each has one job running at a time, however many it has waiting."""
+
+    def __init__(self, num_threads: int, name: str) -> None:
+        self._pool = ThreadPoolExecutor(num_threads, name)
+        self._lock = threading.Lock()
+        self._jobs: dict[object, deque[tuple[Future[Any], Callable[[], Any]]]] = {}  # of the calls that are in line
+
+    def run(self, call: object, job: Callable[[], Result]) -> "asyncio.Future[Result]":
+        """Cancelling drops a job that has not begun."""
+        future: Future[Result] = Future()
+        with self._lock:
+            if call not in self._jobs:
+                self._pool.submit(self._take_turn, call)
+                self._jobs[call] = deque()
+            self._jobs[call].append((future, job))
+        return asyncio.wrap_future(future)
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _take_turn(self, call: object) -> None:
+        with self._lock:
+            future, job = self._jobs[call].popleft()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:  # a panic in a Rust library is no `Exception`
+                future.set_exception(error)
+        with self._lock, contextlib.suppress(RuntimeError):  # the lane is closed
+            if self._jobs[call]:
+                self._pool.submit(self._take_turn, call)
+            else:
+                del self._jobs[call]
