@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from headrace.engine.checkpoints.folder import (
     is_chatglm,
     weight_names,
 )
+from headrace.engine.checkpoints.hub_waits import remove_abandoned_drafts, watching_downloads, with_retries
 from headrace.engine.checkpoints.spec import Report
 
 REPORT_INTERVAL_S = 1.0
@@ -49,7 +51,10 @@ def fetch_snapshot(
     `check_config` gets the folder before any weights are fetched, so that it can refuse a model in seconds.
     """
     try:
-        return _complete_snapshot(name, revision) or _download(name, revision, report, check_config)
+        download = partial(_download, name, revision, report, check_config)
+        folder = _complete_snapshot(name, revision) or with_retries(name, report, download)
+        remove_abandoned_drafts(folder.parents[1])
+        return folder
     except ModelError:
         raise
     except Exception as error:  # the HTTP library under huggingface_hub differs between its versions
@@ -73,6 +78,7 @@ def _download(name: str, revision: str | None, report: Report, check_config: Cal
     hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)  # for its clear errors, and its timeout
     # Fetching by branch records the commit for later runs. The branch may move, so all else is pinned to that commit.
     folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+    remove_abandoned_drafts(folder.parents[1])  # first, since they may have filled the disk
     entries = hub.list_repo_tree(name, revision=folder.name, recursive=True)
     sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     if not (WEIGHTS in sizes or WEIGHT_INDEX in sizes):
@@ -92,35 +98,51 @@ def _download(name: str, revision: str | None, report: Report, check_config: Cal
 
 def _download_missing(name: str, folder: Path, files: Iterable[str], sizes: dict[str, int], report: Report) -> None:
     missing = [file for file in files if not (folder / file).is_file()]
-    bar_class = _progress_bar_class(name, sum(sizes.get(file, 0) for file in missing), report)
-    for file in missing:
-        hf_hub_download(name, file, revision=folder.name, tqdm_class=bar_class)
+    progress = _Progress(name, sum(sizes.get(file, 0) for file in missing), report)
+    with watching_downloads(folder.parents[1], progress.note_growth):
+        for file in missing:
+            hf_hub_download(name, file, revision=folder.name, tqdm_class=progress.bar_class())
 
 
-def _progress_bar_class(name: str, total_bytes: int, report: Report) -> type[tqdm]:
-    """Bars that share one count, and report only when bytes arrive, so that a stall shows as silence."""
-    written_bytes, reported_at = 0.0, -math.inf
+class _Progress:
+    """Reports only when bytes arrive, so that a stall shows as silence."""
 
-    class ReportingBar(tqdm):
-        def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+    def __init__(self, name: str, total_bytes: int, report: Report) -> None:
+        self.written_bytes = 0.0
+        self._name, self._total_bytes, self._report = name, total_bytes, report
+        self._reported_at = -math.inf
 
-        def update(self, n: float | None = 1) -> None:
-            nonlocal written_bytes
-            written_bytes += n or 0
-            self.update_transfer(n)
+    def note_bytes(self) -> None:
+        if time.monotonic() - self._reported_at >= REPORT_INTERVAL_S:
+            self._reported_at = time.monotonic()
+            share = f"{self.written_bytes / 1e6:.0f} of {self._total_bytes / 1e6:.0f} MB"
+            self._report(f"downloading {self._name}: {share}")
 
-        def update_transfer(self, n: float | None = 1) -> None:
-            """Xet receives bytes long before it writes them."""
-            nonlocal reported_at
-            if n and time.monotonic() - reported_at >= REPORT_INTERVAL_S:
-                reported_at = time.monotonic()
-                report(f"downloading {name}: {written_bytes / 1e6:.0f} of {total_bytes / 1e6:.0f} MB")
+    def note_growth(self) -> None:
+        """Of any download of this model, which is another's if ours gets no bytes."""
+        if time.monotonic() - self._reported_at >= 3 * REPORT_INTERVAL_S:
+            self._report(f"waiting for another process, which is downloading {self._name}")
 
-        def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
-            """Xet calls this on a bar that has `update_transfer`; the speed is not reported."""
+    def bar_class(self) -> type[tqdm]:
+        progress = self
 
-    return ReportingBar
+        class ReportingBar(tqdm):
+            def __init__(self, **options: Any) -> None:
+                super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+
+            def update(self, n: float | None = 1) -> None:
+                progress.written_bytes += n or 0
+                self.update_transfer(n)
+
+            def update_transfer(self, n: float | None = 1) -> None:
+                """Xet receives bytes long before it writes them."""
+                if n:
+                    progress.note_bytes()
+
+            def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
+                """Xet calls this on a bar that has `update_transfer`; the speed is not reported."""
+
+        return ReportingBar
 
 
 def _explain(name: str, error: Exception) -> str:

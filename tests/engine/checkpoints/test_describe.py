@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -14,32 +15,26 @@ import pytest
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.describe import describe_model
 from support.checkpoints import CHAT_TEMPLATE, write_tiny_llama
-from support.hub import MockHub
+from support.hub import COMMIT, files_of, only_hub
+from support.servers import wait_until
 
 NAME = "owner/model"
+SCRIPT = f"from headrace.engine.checkpoints.download import fetch_snapshot; fetch_snapshot({NAME!r}, print, print)"
+FETCH = (sys.executable, "-P", "-c", SCRIPT)
 
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    """Children see empty caches and no hub but this one."""
-    hub = MockHub()
-    for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "200")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    yield hub
-    hub.close()
+    with only_hub(tmp_path, monkeypatch) as hub:
+        yield hub
 
 
 @pytest.fixture
 def repository(hub, tmp_path):
     """The hub's files: a model in two shards, and some that it does not need."""
     folder = write_tiny_llama(tmp_path / "source", shards=2)
-    needed = {path.name: path.read_bytes() for path in folder.iterdir()}
+    needed = files_of(folder)
     pickles = ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-00001-of-00002.bin"]
     hub.files = needed | dict.fromkeys([*pickles, "consolidated.safetensors", "modeling.py"], b"unused")
     return needed
@@ -55,8 +50,7 @@ def children(parent=None):
 
 def fetch():
     """Download alone, which needs no transformers."""
-    script = f"from headrace.engine.checkpoints.download import fetch_snapshot; fetch_snapshot({NAME!r}, print, print)"
-    return subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    return subprocess.run(FETCH, capture_output=True, text=True)
 
 
 def test_a_download_takes_only_what_is_needed_and_a_second_call_starts_no_child(hub, repository, monkeypatch):
@@ -64,7 +58,7 @@ def test_a_download_takes_only_what_is_needed_and_a_second_call_starts_no_child(
     with ThreadPoolExecutor(1) as other_thread:
         spec = other_thread.submit(describe, NAME, lines.append).result()
     assert sorted(hub.downloads) == sorted(repository)
-    assert {path.name: path.read_bytes() for path in Path(spec.folder).iterdir()} == repository
+    assert files_of(Path(spec.folder)) == repository
     assert (spec.decoder.num_layers, spec.eos_token_ids, spec.tokenizer.chat_template) == (2, (2,), CHAT_TEMPLATE)
     assert any(re.fullmatch(rf"downloading {NAME}: \d+ of \d+ MB", line) for line in lines)
 
@@ -197,3 +191,77 @@ asyncio.run(describe_model({NAME!r}, print))
             parent.kill()
     assert select.select([ended], [], [], 60)[0]
     os.close(ended)
+
+
+def test_a_revision_is_fetched_beside_main_and_then_needs_no_network(hub, repository, tmp_path):
+    hub.refs["v1"], hub.other_commits["b" * 40] = "b" * 40, files_of(write_tiny_llama(tmp_path / "v1", seed=1))
+    main, tagged = describe(NAME), describe(NAME, revision="v1")
+    assert Path(tagged.folder).name == "b" * 40 and tagged.digest != main.digest
+    hub.paths.clear()
+    assert (describe(NAME), describe(NAME, revision="v1"), describe(NAME, revision="b" * 40)) == (main, tagged, tagged)
+    assert hub.paths == []
+
+
+def test_a_revision_that_cannot_exist_is_named(hub, repository, tiny_model):
+    with pytest.raises(ModelError, match="has no such revision"):
+        describe(NAME, revision="v9")
+    with pytest.raises(ModelError, match="is a folder, which has none"):
+        describe(tiny_model, revision="v1")
+
+
+def test_a_busy_hub_is_waited_for_as_long_as_it_asks(hub, repository):
+    hub.is_busy = [
+        (NAME, 429, {"Retry-After": "2"}),
+        (COMMIT, 503, {"Retry-After": "0"}),
+        (".safetensors", 429, {"RateLimit": '"resolvers";r=0;t=0'}),
+    ]
+    result = fetch()
+    assert result.returncode == 0 and not hub.is_busy
+    assert re.findall(r"answered (\d+), and is asked again in (\d+) s", result.stdout) == [
+        ("429", "2"),
+        ("429", "1"),
+        ("429", "1"),
+    ]
+
+
+@pytest.mark.parametrize(("wait", "attempts"), [("0", 5), ("3600", 1)])
+def test_a_hub_that_stays_busy_is_given_up(hub, repository, wait, attempts):
+    hub.is_busy = [(NAME, 429, {"Retry-After": wait})] * 9
+    assert f"answered 429 to attempt {attempts}, and may be tried again in {wait} s" in fetch().stderr
+
+
+@contextmanager
+def download_in_progress(hub, tmp_path):
+    """Another process, stuck in a file of weights. Gives that process and the file."""
+    hub.may_send_weights.clear()
+    with subprocess.Popen(FETCH, stdout=subprocess.DEVNULL) as other:
+        try:
+            wait_until(lambda: any(name.endswith(".safetensors") for name in hub.downloads), 60, "the download")
+            (draft,) = tmp_path.rglob("*.incomplete")
+            yield other, draft
+        finally:
+            other.kill()
+
+
+def test_a_killed_downloads_file_is_removed(hub, repository, tmp_path):
+    with download_in_progress(hub, tmp_path) as (_, draft):
+        pass
+    assert draft.exists()
+    hub.may_send_weights.set()
+    assert fetch().returncode == 0 and not list(tmp_path.rglob("*.incomplete"))
+
+
+def test_a_second_engine_follows_the_firsts_download_and_leaves_its_file_alone(hub, repository, tmp_path):
+    lines = []
+    with download_in_progress(hub, tmp_path) as (other, draft), ThreadPoolExecutor(1) as pool:
+        second = pool.submit(describe, NAME, lines.append)
+
+        def has_seen_it_grow():
+            os.utime(draft)  # as each piece does; the library writes none smaller than 10 MB
+            return lines.count(f"waiting for another process, which is downloading {NAME}") >= 2
+
+        try:
+            wait_until(has_seen_it_grow, 90, "progress")
+        finally:
+            hub.may_send_weights.set()
+        assert second.result().decoder.num_layers == 2 and other.wait() == 0
