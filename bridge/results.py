@@ -96,7 +96,7 @@ def join_chunks(chunks: Iterable[Chunk]) -> Completion:
         usage=last.usage,
         reasoning="".join(piece.reasoning for piece in pieces),
         tool_calls=[ToolCall(delta.id or "", delta.name or "", delta.arguments) for delta in deltas],
-        logprobs=[logprob for piece in pieces for logprob in piece.logprobs],
+        logprobs=last.logprobs if len(pieces) == 1 else [logprob for piece in pieces for logprob in piece.logprobs],
         stop_string=last.stop_string,
     )
 

@@ -159,6 +159,9 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
         Meta(description="Serve the chat and charts page. Default: on, but off for a blueprint in your own app."),
     ] = None
     max_body_bytes: Annotated[Positive, Meta(description="Largest request body; a larger one gets a 413.")] = 8 << 20
+    max_answer_bytes: Annotated[
+        Positive, Meta(description="Most memory that one HTTP request's answers take; more gets a 413.")
+    ] = 192 << 20
     cors_origins: Annotated[
         tuple[Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$")], ...],
         Meta(

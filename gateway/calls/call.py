@@ -1,15 +1,17 @@
 """A request that its caller waits for, whole or chunk by chunk."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Self
 
 from headrace.bridge.calling import Closable
-from headrace.bridge.errors import HeadraceError
-from headrace.bridge.messages import Accepted, Event, Output, Request
+from headrace.bridge.errors import ClientDisconnected, ErrorRecord, HeadraceError
+from headrace.bridge.messages import Accepted, Event, Failed, Output, Request
 from headrace.bridge.results import Chunk, Completion, join_chunks
 from headrace.bridge.transport import Cancel, Transport
+from headrace.gateway.calls.answer_budget import AnswerBudget
 from headrace.gateway.calls.disconnects import ClientWatch, wait_for
 from headrace.gateway.calls.transcript import Transcript
 
@@ -19,21 +21,42 @@ MAX_QUEUED_CHUNKS = 16  # a reader that is further behind gets the rest merged
 class _Mailbox:
     """The half of a call that the transport holds, so that dropping the other half can cancel."""
 
-    def __init__(self, request: Request, changed: threading.Condition, *, is_chunked: bool) -> None:
+    def __init__(
+        self, request: Request, changed: threading.Condition, budget: AnswerBudget | None, *, is_chunked: bool
+    ) -> None:
         self.changed = changed
-        self.transcript = Transcript(len(request.generated or ()))
+        self.transcript = Transcript(len(request.generated or ()), budget.labels if budget else None)
         self.chunks: deque[Chunk] = deque()
         self.is_closed = False
+        self.is_over_budget = False
+        self.cancel: Cancel | None = None  # for a request that is over its budget while the reader is stuck in a write
+        self._request = request
+        self._budget = budget
         self._is_chunked = is_chunked
 
     def deliver(self, event: Event) -> None:
         with self.changed:
+            if self._budget and (error := self._budget.spend(self._request, event)):
+                self._cut_off(error)
+                return
             self.transcript.add(event)
             if isinstance(event, Output) and event.finish_reason is None:
                 if not (self._is_chunked and event.has_content and len(self.chunks) < MAX_QUEUED_CHUNKS):
                     return
                 self.chunks.append(self.transcript.take_chunk())
             self.changed.notify_all()
+
+    def hand_over(self, chunk: Chunk) -> Chunk:
+        if self._budget:
+            self._budget.release(self._request, chunk)
+        return chunk
+
+    def _cut_off(self, error: ErrorRecord) -> None:
+        self.is_over_budget = True
+        self.transcript.add(Failed(self._request.id, error))
+        self.changed.notify_all()
+        if cancel := self.cancel:
+            cancel()
 
     def is_over(self) -> bool:
         return self.transcript.is_over or self.is_closed
@@ -55,21 +78,26 @@ class Call:
         transport: Transport,
         request: Request,
         client: ClientWatch | None,
+        budget: AnswerBudget | None = None,
         *,
         is_chunked: bool = False,
         changed: threading.Condition | None = None,
     ) -> None:
         self._client = client
-        self._mailbox = _Mailbox(request, changed or threading.Condition(), is_chunked=is_chunked)
-        self._open = transport, transport.submit(request, self._mailbox.deliver)
+        self._mailbox = _Mailbox(request, changed or threading.Condition(), budget, is_chunked=is_chunked)
+        cancel = transport.submit(request, self._mailbox.deliver)
+        self._open = transport, cancel
+        if budget:
+            self._mailbox.cancel = cancel
 
     @property
     def is_over(self) -> bool:
         return self._mailbox.is_over()
 
     @property
-    def accepted(self) -> Accepted | None:
-        return self._mailbox.transcript.accepted
+    def accepted(self) -> Accepted:
+        """The last, which from the first token on names the model that answers. It is blank until there is one."""
+        return self._mailbox.transcript.accepted or Accepted("", 0)
 
     def refusal(self) -> HeadraceError | None:
         """Wait until the engine accepts the request, or return why it did not."""
@@ -96,11 +124,12 @@ class Call:
             if mailbox.is_closed:
                 return None
             if mailbox.chunks:
-                return mailbox.chunks.popleft()
+                return mailbox.hand_over(mailbox.chunks.popleft())
             if mailbox.transcript.has_content and mailbox.transcript.finish_reason is None:
-                return mailbox.transcript.take_chunk()
+                return mailbox.hand_over(mailbox.transcript.take_chunk())
         self.end()
-        return mailbox.transcript.take_chunk()
+        with mailbox.changed:
+            return mailbox.hand_over(mailbox.transcript.take_chunk())
 
     def end(self) -> None:
         """Close, and raise the request's error if it has one."""
@@ -127,7 +156,10 @@ class Call:
 
     def _let_go(self) -> None:
         opened, self._open = self._open, None
-        if opened and not self._mailbox.transcript.is_over:
+        if opened is None:
+            return
+        self._mailbox.cancel = None  # It leads back to the mailbox, in a cycle.
+        if self._mailbox.is_over_budget or not self._mailbox.transcript.is_over:
             _, cancel = opened
             cancel()
 
@@ -135,8 +167,10 @@ class Call:
 class Stream(Closable):
     """The chunks of an answer that the engine has accepted. Closing or dropping it cancels the rest."""
 
-    def __init__(self, transport: Transport, request: Request, client: ClientWatch | None) -> None:
-        self._call = Call(transport, request, client, is_chunked=True)
+    def __init__(
+        self, transport: Transport, request: Request, client: ClientWatch | None, budget: AnswerBudget | None = None
+    ) -> None:
+        self._call = Call(transport, request, client, budget, is_chunked=True)
         if self._call.refusal():
             self._call.end()
 
@@ -158,13 +192,24 @@ class CallGroup:
     """Requests that one reader waits for together. A failure of one, closing or dropping it cancels them all."""
 
     def __init__(
-        self, transport: Transport, requests: Sequence[Request], client: ClientWatch | None, *, is_chunked: bool = False
+        self,
+        transport: Transport,
+        requests: Sequence[Request],
+        client: ClientWatch | None,
+        budget: AnswerBudget,
+        *,
+        is_chunked: bool = False,
     ) -> None:
         self._client = client
         self._changed = threading.Condition()
-        self._calls = [Call(transport, each, client, is_chunked=is_chunked, changed=self._changed) for each in requests]
+        self._calls = [
+            Call(transport, each, client, budget, is_chunked=is_chunked, changed=self._changed) for each in requests
+        ]
         self._mailboxes = [call._mailbox for call in self._calls]
         self._ready: deque[int] = deque()  # calls with a chunk to take, each once, so that they take turns
+
+    def accepted(self, index: int) -> Accepted:
+        return self._calls[index].accepted
 
     def refusal(self) -> tuple[int, HeadraceError] | None:
         """Wait until the engine accepts every request, or return the first that it did not, and why."""
@@ -216,9 +261,14 @@ class CallGroup:
             raise
 
 
-def num_prompt_tokens(stream: Stream) -> int:
-    accepted = stream._call.accepted
-    return accepted.num_prompt_tokens if accepted else 0
+def accepted_of(stream: Stream) -> Accepted:
+    return stream._call.accepted
+
+
+def await_first_chunk(stream: Stream) -> None:
+    """Or the stream's end. Until then, another model may still take the request."""
+    with contextlib.suppress(ClientDisconnected):  # That closes the stream.
+        stream._call._wait(stream._call._mailbox.has_news)
 
 
 def num_cached_tokens(stream: Stream) -> int:

@@ -14,6 +14,7 @@ from headrace.bridge.connect import open_transport
 from headrace.bridge.errors import NeedsRedis, UnknownModel
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport
+from headrace.gateway.calls.answer_budget import AnswerBudget
 from headrace.gateway.calls.model_settings import served_name
 from headrace.gateway.calls.server_checks import ServerChecks
 from headrace.gateway.calls.trace import Trace, TracedTransport
@@ -35,6 +36,13 @@ class ServedModel:
     @property
     def model_name(self) -> str:
         return served_name(self.settings)
+
+    def name_for(self, engines_name: str) -> str:
+        """For an answer. An engine behind Redis says what it runs, which need not be this app's `model`."""
+        return self.settings.served_model_name or engines_name or self.settings.model
+
+    def new_budget(self, *, keeps_chunks: bool) -> AnswerBudget:
+        return AnswerBudget(self.settings.max_answer_bytes, keeps_chunks=keeps_chunks)
 
     @property
     def has_jobs(self) -> bool:

@@ -1,14 +1,22 @@
 """Folds a request's events into chunks or a whole answer."""
 
+from typing import cast
+
+from msgspec.structs import replace
+
 from headrace.bridge.errors import ErrorRecord
 from headrace.bridge.messages import Accepted, Event, Output
-from headrace.bridge.results import Chunk, Completion, FinishReason, Usage, join_chunks, merge_deltas
+from headrace.bridge.results import Chunk, Completion, FinishReason, Logprob, Usage, join_chunks, merge_deltas
+from headrace.gateway.calls.packed_logprobs import Labels, PackedLogprobs
+
+MAX_LOOSE_OUTPUTS = 64  # then they are merged, as an `Output` takes ten times the memory of its token
 
 
 class Transcript:
     """What has arrived and was not yet taken. Its owner does the locking."""
 
-    def __init__(self, num_resumed_tokens: int = 0) -> None:
+    def __init__(self, num_resumed_tokens: int = 0, labels: Labels | None = None) -> None:
+        """With `labels`, a chunk's `logprobs` are `PackedLogprobs`, for a reader that only writes them out."""
         self.accepted: Accepted | None = None
         self.has_content = False
         self.finish_reason: FinishReason | None = None
@@ -16,7 +24,10 @@ class Transcript:
         self.error: ErrorRecord | None = None
         self.num_cached_tokens = 0
         self._outputs: list[Output] = []
+        self._num_merged = 0  # of those, from the start
         self._num_generated_tokens = num_resumed_tokens
+        self._labels = labels
+        self._packed: PackedLogprobs | None = None
 
     @property
     def is_over(self) -> bool:
@@ -24,7 +35,7 @@ class Transcript:
 
     def add(self, event: Event) -> None:
         if isinstance(event, Output):
-            self._outputs.append(event)
+            self._keep(event)
             self.has_content = self.has_content or event.has_content
             self._num_generated_tokens += len(event.token_ids)
             self.num_cached_tokens = event.num_cached_tokens or self.num_cached_tokens
@@ -35,25 +46,45 @@ class Transcript:
             self.error = event.error
 
     def take_chunk(self) -> Chunk:
-        outputs, self._outputs, self.has_content = self._outputs, [], False
-        last = outputs[-1]
-        if len(outputs) == 1 and not last.finish_reason:  # most chunks
-            calls, logprobs = list(last.tool_calls), list(last.logprobs)
-            return Chunk(last.text, last.token_ids, None, None, last.reasoning, calls, logprobs)
+        output, packed = _merge(self._outputs), self._packed
+        self._outputs, self._num_merged, self._packed, self.has_content = [], 0, None, False
         return Chunk(
-            text="".join(output.text for output in outputs),
-            token_ids=[token_id for output in outputs for token_id in output.token_ids],
-            finish_reason=last.finish_reason,
-            usage=self._usage(last) if last.finish_reason else None,
-            reasoning="".join(output.reasoning for output in outputs),
-            tool_calls=merge_deltas(delta for output in outputs for delta in output.tool_calls),
-            logprobs=[logprob for output in outputs for logprob in output.logprobs],
-            stop_string=last.stop_string,
+            output.text,
+            output.token_ids,
+            output.finish_reason,
+            self._usage(output) if output.finish_reason else None,
+            output.reasoning,
+            merge_deltas(output.tool_calls) if output.tool_calls else [],
+            cast(list[Logprob], packed) if packed else list(output.logprobs),
+            output.stop_string,
         )
 
     def take_completion(self) -> Completion:
         return join_chunks([self.take_chunk()])
 
+    def _keep(self, output: Output) -> None:
+        if output.logprobs and self._labels:
+            self._packed = self._packed or PackedLogprobs(self._labels)
+            self._packed.extend(output.logprobs)
+            output = replace(output, logprobs=())
+        self._outputs.append(output)
+        if len(self._outputs) == self._num_merged + MAX_LOOSE_OUTPUTS:
+            self._outputs[self._num_merged :] = [_merge(self._outputs[self._num_merged :])]
+            self._num_merged += 1
+
     def _usage(self, last: Output) -> Usage:
         num_prompt_tokens = self.accepted.num_prompt_tokens if self.accepted else 0
         return Usage(num_prompt_tokens, self._num_generated_tokens, self.num_cached_tokens, last.num_reasoning_tokens)
+
+
+def _merge(outputs: list[Output]) -> Output:
+    if len(outputs) == 1:  # most chunks
+        return outputs[0]
+    return replace(
+        outputs[-1],
+        token_ids=[token_id for output in outputs for token_id in output.token_ids],
+        text="".join(output.text for output in outputs),
+        reasoning="".join(output.reasoning for output in outputs),
+        tool_calls=tuple(merge_deltas(delta for output in outputs for delta in output.tool_calls)),
+        logprobs=tuple(logprob for output in outputs for logprob in output.logprobs),
+    )

@@ -1,17 +1,24 @@
 """JSON responses, written without the host app's JSON provider, and errors in OpenAI's shape."""
 
+import itertools
 import math
 import re
 from typing import Any
 
-import msgspec
 from flask import Response
 
 from headrace.bridge.errors import HeadraceError, Unauthorized
+from headrace.gateway.http.json_pieces import gathered, json_pieces
+
+MAX_WRITES_AHEAD = 16  # at least 1 MiB
 
 
 def json_response(body: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, mimetype="application/json")
+    """A large body with lazy arrays is sent as it is made, and so has no Content-Length."""
+    writes = gathered(json_pieces(body))
+    ahead = list(itertools.islice(writes, MAX_WRITES_AHEAD))
+    content = b"".join(ahead) if len(ahead) < MAX_WRITES_AHEAD else itertools.chain(ahead, writes)
+    return Response(content, status, mimetype="application/json")
 
 
 def error_body(message: str, status: int, code: str, param: str | None = None) -> dict[str, Any]:

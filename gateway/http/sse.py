@@ -1,16 +1,19 @@
 """Server-sent events. Their JSON is ASCII, because some clients split lines at U+2028 and its kin."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
 from flask import Response
 
 from headrace.bridge.errors import ClientDisconnected, HeadraceError
 from headrace.bridge.results import Chunk
 from headrace.gateway.calls.call import has_queued_chunks
+from headrace.gateway.http.json_pieces import WRITE_BYTES, gathered, json_pieces, logprob_array
 from headrace.gateway.http.responses import describe_error
+
+_NOT_ASCII = re.compile(r"[^\0-\x7f]+")
 
 
 def event(data: object) -> bytes:
@@ -19,6 +22,18 @@ def event(data: object) -> bytes:
 
 def named_event(data: dict[str, Any]) -> bytes:
     return f"event: {data['type']}\n".encode() + event(data)
+
+
+def event_pieces(data: object, name: str = "") -> Iterator[bytes]:
+    """An event that may hold lazy arrays."""
+    yield f"event: {name}\ndata: ".encode() if name else b"data: "
+    for piece in json_pieces(data):
+        yield piece if piece.isascii() else _NOT_ASCII.sub(_escape, piece.decode()).encode()
+    yield b"\n\n"
+
+
+def _escape(characters: re.Match[str]) -> str:
+    return json.dumps(characters[0]).strip('"')
 
 
 class TextEvent:
@@ -47,8 +62,8 @@ def chunk_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
         data: dict[str, object] = {"text": chunk.text}
         for name in ("reasoning", "tool_calls", "logprobs", "finish_reason", "usage"):
             if value := getattr(chunk, name):
-                data[name] = value
-        yield event(msgspec.to_builtins(data))
+                data[name] = logprob_array(value) if name == "logprobs" else value
+        yield from gathered(event_pieces(data))
 
 
 def sse_response(events: Iterator[bytes], source: Iterable[object]) -> Response:
@@ -70,7 +85,7 @@ def _writes(events: Iterator[bytes], source: Iterable[object]) -> Iterator[bytes
     ready = b""
     for data in events:
         ready += data
-        if not has_queued_chunks(source):
+        if len(ready) >= WRITE_BYTES or not has_queued_chunks(source):
             yield ready
             ready = b""
     if ready:

@@ -1,6 +1,6 @@
 """POST /v1/messages and /v1/messages/count_tokens"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -8,11 +8,11 @@ from flask import Blueprint, Response, request
 from msgspec.structs import replace
 
 from headrace.bridge.errors import HeadraceError, PromptTooLong
-from headrace.bridge.messages import Request
+from headrace.bridge.messages import Accepted, Request
 from headrace.gateway.api.anthropic.output import MessageWriter, describe_error
 from headrace.gateway.api.anthropic.schemas import CountBody, MessageBody
 from headrace.gateway.api.common.answer_parts import ending_of
-from headrace.gateway.calls.call import Call, Stream, num_prompt_tokens
+from headrace.gateway.calls.call import Call, Stream, accepted_of, await_first_chunk
 from headrace.gateway.calls.disconnects import ClientWatch
 from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.calls.server_checks import ServerChecks
@@ -60,9 +60,19 @@ def error_response_for_route(error: HeadraceError) -> Response:
 
 
 def _answer(served_model: ServedModel, body: MessageBody, chat: Request) -> Response:
-    writer = MessageWriter(body, chat.id, served_model.model_name)
+    client, budget = ClientWatch.current(), served_model.new_budget(keeps_chunks=True)
+
+    def writer_for(accepted: Accepted) -> MessageWriter:
+        return MessageWriter(body, chat.id, served_model.name_for(accepted.model))
+
+    def events(stream: Stream) -> Iterator[bytes]:
+        await_first_chunk(stream)
+        accepted = accepted_of(stream)
+        yield from writer_for(accepted).events(stream, accepted.num_prompt_tokens)
+
     if body.stream:
-        stream = Stream(served_model.transport, chat, ClientWatch.current())
-        return event_stream(writer.events(stream, num_prompt_tokens(stream)), stream)
-    answer = Call(served_model.transport, chat, ClientWatch.current()).whole_chunk()
-    return json_response(writer.whole(ending_of(answer)))
+        stream = Stream(served_model.transport, chat, client, budget)
+        return event_stream(events(stream), stream)
+    call = Call(served_model.transport, chat, client, budget)
+    ended = ending_of(call.whole_chunk())
+    return json_response(writer_for(call.accepted).whole(ended))

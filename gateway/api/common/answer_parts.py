@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from headrace.bridge.results import Chunk, FinishReason, Logprob, ToolCallDelta, Usage, merge_deltas
+from headrace.bridge.results import Chunk, FinishReason, ToolCallDelta, Usage, merge_deltas
+from headrace.gateway.calls.packed_logprobs import PackedLogprobs
 
 
 @dataclass(slots=True)
@@ -15,7 +16,7 @@ class Part:
     kind: Literal["reasoning", "text", "call"]
     call: ToolCallDelta = ToolCallDelta(-1, "")  # noqa: RUF009 - it is frozen
     pieces: list[str] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
+    logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
     is_cut_short: bool = False
 
     @property
@@ -32,7 +33,7 @@ class Opened:
 class Grew:
     part: Part
     text: str
-    logprobs: list[Logprob]
+    logprobs: PackedLogprobs | None
 
 
 @dataclass(slots=True)
@@ -54,7 +55,7 @@ Change = Opened | Grew | Closed | Ended
 def changes_of(chunks: Iterable[Chunk]) -> Iterator[Change]:
     """One part is open at a time, and an answer has at least one. All log-probabilities go with the text."""
     parts: list[Part] = []
-    logprobs: list[Logprob] = []
+    logprobs = PackedLogprobs()
 
     def begin(part: Part) -> Iterator[Change]:
         if parts:
@@ -62,31 +63,32 @@ def changes_of(chunks: Iterable[Chunk]) -> Iterator[Change]:
         parts.append(part)
         yield Opened(part)
 
-    def grow(text: str, scores: list[Logprob]) -> Iterator[Change]:
+    def grow(text: str, scores: PackedLogprobs | None = None) -> Iterator[Change]:
         if text or scores:
             parts[-1].pieces.append(text)
-            parts[-1].logprobs += scores
+            parts[-1].logprobs.extend(scores or ())
             yield Grew(parts[-1], text, scores)
 
     for chunk in chunks:
-        logprobs += chunk.logprobs
+        logprobs.extend(chunk.logprobs)
         calls = merge_deltas(chunk.tool_calls)
         # A chunk keeps no order among its fields, but the rest of an open call came before anything else.
         if calls and parts and parts[-1].call.index == calls[0].index:
-            yield from grow(calls[0].arguments, [])
+            yield from grow(calls[0].arguments)
             calls = calls[1:]
         if chunk.reasoning:
             if not parts or parts[-1].kind != "reasoning":
                 yield from begin(Part(len(parts), "reasoning"))
-            yield from grow(chunk.reasoning, [])
+            yield from grow(chunk.reasoning)
         if chunk.text or (chunk.usage and not (parts or calls)):
             if not parts or parts[-1].kind != "text":
                 yield from begin(Part(len(parts), "text"))
-            yield from grow(chunk.text, logprobs)
-            logprobs = []
+            yield from grow(chunk.text, logprobs or None)
+            if logprobs:
+                logprobs = PackedLogprobs()
         for call in calls:
             yield from begin(Part(len(parts), "call", call))
-            yield from grow(call.arguments, [])
+            yield from grow(call.arguments)
         if chunk.finish_reason and chunk.usage:
             parts[-1].is_cut_short = chunk.finish_reason == "length"
             if logprobs and parts[-1].kind != "text":

@@ -6,13 +6,14 @@ from flask import Blueprint, Response, request
 
 from headrace.bridge.calling import CREATED_HEADER
 from headrace.gateway.api.native.schemas import GenerateBody, UnixTime, chunk_fields, native_events
-from headrace.gateway.calls.call import Stream, num_cached_tokens
+from headrace.gateway.calls.call import Stream, accepted_of, num_cached_tokens
 from headrace.gateway.calls.disconnects import ClientWatch
 from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.calls.server_checks import ServerChecks
 from headrace.gateway.http.body import read_json_object
+from headrace.gateway.http.json_pieces import gathered
 from headrace.gateway.http.openapi import EVENTS, described
-from headrace.gateway.http.sse import event, sse_response
+from headrace.gateway.http.sse import event_pieces, sse_response
 
 
 def add_native_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]], checks: ServerChecks) -> None:
@@ -26,16 +27,21 @@ def add_native_routes(blueprint: Blueprint, served: Callable[[], list[ServedMode
     def generate() -> Response:
         checks.check_worker_class(request.environ)
         body = GenerateBody.parse(read_json_object(served()[0].settings.max_body_bytes))
-        transport = choose_model(served(), body.model).transport
+        served_model = choose_model(served(), body.model)
         asked = body.to_request(request.headers.get(CREATED_HEADER))
-        stream = Stream(transport, asked, ClientWatch.current())
-        response = sse_response(_events(stream), stream)
+        budget = served_model.new_budget(keeps_chunks=False)
+        stream = Stream(served_model.transport, asked, ClientWatch.current(), budget)
+        response = sse_response(_events(stream, served_model), stream)
         response.headers[CREATED_HEADER] = str(asked.asked_at)
         return response
 
 
-def _events(stream: Stream) -> Iterator[bytes]:
-    """The first says what was cached: a call that goes on with it would count the prompt that this one computed."""
+def _events(stream: Stream, served_model: ServedModel) -> Iterator[bytes]:
+    """The first says who writes the answer, and what was cached, which a call that resumes it would overstate."""
     if first := next(stream, None):
-        yield event(chunk_fields(first) | {"cached_tokens": num_cached_tokens(stream)})
+        accepted = accepted_of(stream)
+        fields = chunk_fields(first) | {"cached_tokens": num_cached_tokens(stream)}
+        if accepted.fingerprint:
+            fields |= {"model": served_model.name_for(accepted.model), "system_fingerprint": accepted.fingerprint}
+        yield from gathered(event_pieces(fields))
     yield from native_events(stream)

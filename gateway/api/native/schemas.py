@@ -12,7 +12,8 @@ from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.messages import Int32, Request, Sampling
 from headrace.bridge.results import Chunk
 from headrace.gateway.http.body import convert_fields
-from headrace.gateway.http.sse import event
+from headrace.gateway.http.json_pieces import gathered, logprob_array
+from headrace.gateway.http.sse import event_pieces
 
 UnixTime = Annotated[float, Meta(gt=0, lt=2**33)]
 
@@ -60,8 +61,12 @@ class EnqueueBody(NativeBody, frozen=True, kw_only=True):
 
 def chunk_fields(chunk: Chunk) -> dict[str, Any]:
     """Without the optional fields that are empty, as most are."""
-    return {"text": "", "token_ids": []} | {name: value for name, value in msgspec.to_builtins(chunk).items() if value}
+    fields = {name: value for name in Chunk.__dataclass_fields__ if (value := getattr(chunk, name))}
+    if chunk.logprobs:
+        fields["logprobs"] = logprob_array(chunk.logprobs)
+    return {"text": "", "token_ids": []} | fields
 
 
 def native_events(chunks: Iterable[Chunk]) -> Iterator[bytes]:
-    return (event(chunk_fields(chunk)) for chunk in chunks)
+    for chunk in chunks:
+        yield from gathered(event_pieces(chunk_fields(chunk)))

@@ -5,6 +5,8 @@ import itertools
 import operator
 
 from headrace.bridge.results import Chunk, Completion, FinishReason, Logprob, ToolCallDelta, merge_deltas
+from headrace.gateway.calls.packed_logprobs import PackedLogprobs
+from headrace.gateway.http.json_pieces import logprob_array
 from headrace.gateway.http.openapi import Json
 
 
@@ -30,20 +32,21 @@ class TextChoice:
         return self._wrap({"text": ""}, [], finish_reason)
 
     def _wrap(self, content: Json, scores: list[Logprob], finish_reason: FinishReason | None = None) -> Json:
-        if scores and scores[0].logprob is None:
-            self._offset = -_added_length(content["text"], scores)
-        logprobs = self._logprobs(scores) if scores else None
+        logprobs = self._logprobs(content, scores) if scores else None
         return {"index": self._index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _logprobs(self, scores: list[Logprob]) -> Json:
+    def _logprobs(self, content: Json, scores: list[Logprob]) -> Json:
+        chosen = scores.without_alternatives() if isinstance(scores, PackedLogprobs) else scores
+        if chosen[0].logprob is None:
+            self._offset = -_added_length(content["text"], chosen)
         offsets = []
-        for score in scores:
+        for score in chosen:
             offsets.append(max(self._offset, 0))
             self._offset += len(self._decoder.decode(bytes(score.bytes)))
         return {
-            "tokens": [_spelling(score) for score in scores],
-            "token_logprobs": [score.logprob for score in scores],
-            "top_logprobs": [None if score.logprob is None else _by_spelling(score) for score in scores],
+            "tokens": [_spelling(score) for score in chosen],
+            "token_logprobs": [score.logprob for score in chosen],
+            "top_logprobs": logprob_array(scores, _by_spelling),
             "text_offset": offsets,
         }
 
@@ -72,9 +75,12 @@ class ChatChoice(TextChoice):
     def ending(self, finish_reason: FinishReason | None) -> Json:
         return self._wrap({"delta": {}}, [], finish_reason)
 
-    def _logprobs(self, scores: list[Logprob]) -> Json:
-        content = [_entry(score) | {"top_logprobs": [_entry(top) for top in score.top_logprobs]} for score in scores]
-        return {"content": content, "refusal": None}
+    def _logprobs(self, content: Json, scores: list[Logprob]) -> Json:
+        return {"content": logprob_array(scores, describe_logprob), "refusal": None}
+
+
+def describe_logprob(score: Logprob) -> Json:
+    return _entry(score) | {"top_logprobs": [_entry(top) for top in score.top_logprobs]}
 
 
 def _reasoning(text: str) -> Json:
@@ -114,8 +120,10 @@ def _spelling(score: Logprob) -> str:
     return score.token
 
 
-def _by_spelling(score: Logprob) -> Json:
+def _by_spelling(score: Logprob) -> Json | None:
     """The likeliest tokens and the chosen one. Of two that are spelled alike, the likelier stays."""
+    if score.logprob is None:
+        return None
     found: Json = {}
     for each in (*score.top_logprobs, score):
         found.setdefault(_spelling(each), each.logprob)

@@ -3,23 +3,24 @@
 import hashlib
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 from flask import Response
 from msgspec.structs import replace
 
 from headrace.bridge.errors import InvalidRequest, RequestTooLarge
-from headrace.bridge.messages import MAX_REQUEST_BYTES, Request
+from headrace.bridge.messages import MAX_REQUEST_BYTES, Accepted, Request
 from headrace.bridge.results import Chunk, Completion, Usage
 from headrace.gateway.api.openai.choices import ChatChoice, TextChoice
 from headrace.gateway.api.openai.schemas import MAX_ANSWERS, ChatBody, CompletionBody
-from headrace.gateway.calls.call import Call, CallGroup, Stream
+from headrace.gateway.calls.call import Call, CallGroup, Stream, accepted_of
 from headrace.gateway.calls.disconnects import ClientWatch
 from headrace.gateway.calls.served_models import ServedModel
+from headrace.gateway.http.json_pieces import LazyArray, gathered
 from headrace.gateway.http.openapi import Json
 from headrace.gateway.http.responses import json_response, rename_field
-from headrace.gateway.http.sse import TextEvent, event, is_plain, sse_response
+from headrace.gateway.http.sse import TextEvent, event, event_pieces, is_plain, sse_response
 
 
 def answer(served_model: ServedModel, body: CompletionBody | ChatBody) -> Response:
@@ -38,7 +39,8 @@ def whole_answer(
     """
     form = ChatChoice if is_chat else TextChoice
     envelope = {"id": f"{form.id_prefix}-{request_id}", "object": form.whole_object, "created": created, "model": model}
-    return envelope | ({"system_fingerprint": fingerprint} if fingerprint else {}) | _whole(form, [completion], 1)
+    envelope |= {"system_fingerprint": fingerprint} if fingerprint else {}
+    return envelope | {"choices": [form(0).whole(completion)], "usage": _usage([completion.usage], 1)}
 
 
 def _fan_out(body: CompletionBody | ChatBody) -> list[Request]:
@@ -69,63 +71,91 @@ def _further_choice(first: Request, number: int) -> Request:
 
 
 def _answer(served_model: ServedModel, body: CompletionBody | ChatBody, requests: list[Request]) -> Response:
-    form, first, client = ChatChoice if isinstance(body, ChatBody) else TextChoice, requests[0], ClientWatch.current()
-    envelope = {
-        "id": f"{form.id_prefix}-{first.id}",
-        "object": form.chunk_object if body.stream else form.whole_object,
-        "created": int(first.created),
-        "model": served_model.model_name,
-    }
-
-    def streamed(chunks: Iterable[tuple[int, Chunk]], source: Iterable[object]) -> Response:
-        choices = [form(index) for index in range(len(requests))]
-        return sse_response(_events(chunks, choices, envelope, body.n, bool(body.stream_options.include_usage)), source)
-
+    transport, client = served_model.transport, ClientWatch.current()
+    budget, writer = (
+        served_model.new_budget(keeps_chunks=not body.stream),
+        _CompletionWriter(served_model, body, requests),
+    )
     if len(requests) == 1:
         if body.stream:
-            stream = Stream(served_model.transport, first, client)
-            return streamed(zip(itertools.repeat(0), stream), stream)
-        return json_response(envelope | _whole(form, [Call(served_model.transport, first, client).completion()], 1))
-    group = CallGroup(served_model.transport, requests, client, is_chunked=body.stream)
+            stream = Stream(transport, requests[0], client, budget)
+            return sse_response(writer.events(zip(itertools.repeat(0), stream), lambda _: accepted_of(stream)), stream)
+        call = Call(transport, requests[0], client, budget)
+        return json_response(writer.whole([call.completion()], lambda _: call.accepted))
+    group = CallGroup(transport, requests, client, budget, is_chunked=body.stream)
     if refusal := group.refusal():
         index, error = refusal
         raise rename_field(error, "prompt", f"prompt[{index // body.n}]" if len(requests) > body.n else "prompt")
-    return (
-        streamed(group, group) if body.stream else json_response(envelope | _whole(form, group.completions(), body.n))
-    )
+    if body.stream:
+        return sse_response(writer.events(group, group.accepted), group)
+    return json_response(writer.whole(group.completions(), group.accepted))
 
 
-def _whole(form: type[TextChoice], answers: list[Completion], n: int) -> Json:
-    choices = [form(index).whole(completion) for index, completion in enumerate(answers)]
-    return {"choices": choices, "usage": _usage([completion.usage for completion in answers], n)}
+class _CompletionWriter:
+    """`accepted(index)` says which model writes a choice. That is settled only by the choice's first token."""
 
+    def __init__(self, served_model: ServedModel, body: CompletionBody | ChatBody, requests: list[Request]) -> None:
+        form = ChatChoice if isinstance(body, ChatBody) else TextChoice
+        self._served_model = served_model
+        self._choices = [form(index) for index in range(len(requests))]
+        self._n = body.n
+        self._includes_usage = body.stream and body.stream_options.include_usage
+        self._envelope: Json = {
+            "id": f"{form.id_prefix}-{requests[0].id}",
+            "object": form.chunk_object if body.stream else form.whole_object,
+            "created": int(requests[0].created),
+        }
+        if self._includes_usage:
+            self._envelope["usage"] = None
 
-def _events(
-    chunks: Iterable[tuple[int, Chunk]], choices: list[TextChoice], envelope: Json, n: int, include_usage: bool
-) -> Iterator[bytes]:
-    if include_usage:
-        envelope = envelope | {"usage": None}
+    def whole(self, answers: list[Completion], accepted: Callable[[int], Accepted]) -> Json:
+        sources = [self._source([accepted(index)]) for index in range(len(answers))]
+        is_mixed = any(source != sources[0] for source in sources)
+        choices = (
+            choice.whole(completion) | (source if is_mixed else {})
+            for choice, completion, source in zip(self._choices, answers, sources, strict=True)
+        )
+        return self._summary([completion.usage for completion in answers], accepted, LazyArray(choices, 1))
 
-    def wrap(choice: Json) -> Json:
-        return envelope | {"choices": [choice]}
+    def events(self, chunks: Iterable[tuple[int, Chunk]], accepted: Callable[[int], Accepted]) -> Iterator[bytes]:
+        envelopes: dict[int, Json] = {}
+        templates: dict[int, TextEvent] = {}
+        usages: dict[int, Usage] = {}
 
-    if openings := [event(wrap(opening)) for choice in choices if (opening := choice.opening())]:
-        yield b"".join(openings)
-    templates = [TextEvent(wrap(choice.piece(Chunk(TextEvent.SLOT, [])))) for choice in choices]
-    usages: dict[int, Usage] = {}
-    for index, chunk in chunks:
-        if is_plain(chunk):
-            yield templates[index].fill(chunk.text)
-            continue
-        has_news = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs
-        data = event(wrap(choices[index].piece(chunk))) if has_news else b""
-        if chunk.usage:
-            # The finish reason gets an event of its own: some clients stop reading text when they see one.
-            data += event(wrap(choices[index].ending(chunk.finish_reason)))
-            usages[index] = chunk.usage
-            if include_usage and len(usages) == len(choices):
-                data += event(envelope | {"choices": [], "usage": _usage([usages[key] for key in sorted(usages)], n)})
-        yield data
+        def wrap(index: int, piece: Json) -> Json:
+            return envelopes[index] | {"choices": [piece]}
+
+        def pieces(index: int, chunk: Chunk) -> Iterator[bytes]:
+            choice = self._choices[index]
+            if index not in envelopes:
+                envelopes[index] = self._envelope | self._source([accepted(index)])
+                templates[index] = TextEvent(wrap(index, choice.piece(Chunk(TextEvent.SLOT, []))))
+                if opening := choice.opening():
+                    yield event(wrap(index, opening))
+            if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs:
+                yield from event_pieces(wrap(index, choice.piece(chunk)))
+            if chunk.usage:
+                # The finish reason gets an event of its own: some clients stop reading text when they see one.
+                yield event(wrap(index, choice.ending(chunk.finish_reason)))
+                usages[index] = chunk.usage
+                if self._includes_usage and len(usages) == len(self._choices):
+                    yield event(self._summary([usages[key] for key in sorted(usages)], accepted, []))
+
+        for index, chunk in chunks:
+            if is_plain(chunk) and index in templates:
+                yield templates[index].fill(chunk.text)
+            else:
+                yield from gathered(pieces(index, chunk))
+
+    def _summary(self, usages: list[Usage], accepted: Callable[[int], Accepted], choices: object) -> Json:
+        source = self._source([accepted(index) for index in range(len(usages))])
+        return self._envelope | source | {"choices": choices, "usage": _usage(usages, self._n)}
+
+    def _source(self, accepted: list[Accepted]) -> Json:
+        """Where different engines wrote the choices, it lists them all."""
+        models = dict.fromkeys(self._served_model.name_for(each.model) for each in accepted)
+        fingerprints = dict.fromkeys(each.fingerprint for each in accepted if each.fingerprint)
+        return {"model": ",".join(models)} | ({"system_fingerprint": ",".join(fingerprints)} if fingerprints else {})
 
 
 def _usage(usages: list[Usage], n: int) -> Json:

@@ -62,7 +62,7 @@ def add_token_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel
             raise InvalidRequest(message, param="return_token_strs")
         lookup = call(options.pop("model"), Request.build_lookup("tokenize", **options))
         tokens = lookup.completion().token_ids
-        context = lookup.accepted.max_model_len if lookup.accepted else 0
+        context = lookup.accepted.max_model_len
         return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": None})
 
     @blueprint.post("/detokenize")

@@ -6,9 +6,11 @@ import msgspec
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.messages import Request
-from headrace.bridge.results import Logprob
 from headrace.gateway.api.common.answer_parts import Ended, Part
+from headrace.gateway.api.openai.choices import describe_logprob
 from headrace.gateway.api.openai.responses_api.schemas import ResponseBody
+from headrace.gateway.calls.packed_logprobs import PackedLogprobs
+from headrace.gateway.http.json_pieces import logprob_array
 from headrace.gateway.http.openapi import Json
 
 _ECHOED = (
@@ -87,9 +89,5 @@ def content_of(part: Part) -> Json:
     return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": describe_logprobs(part.logprobs)}
 
 
-def describe_logprobs(logprobs: list[Logprob]) -> list[Json]:
-    return [_score(each) | {"top_logprobs": [_score(top) for top in each.top_logprobs]} for each in logprobs]
-
-
-def _score(logprob: Logprob) -> Json:
-    return {"token": logprob.token, "bytes": logprob.bytes, "logprob": logprob.logprob}
+def describe_logprobs(logprobs: PackedLogprobs | None) -> object:
+    return logprob_array(logprobs or (), describe_logprob)
