@@ -16,6 +16,8 @@ Prompt = str | list[int]
 Messages = list[dict[str, Any]]
 # /v1/generate replies with it, and a resume sends it back. Not a field, which an earlier release would refuse.
 CREATED_HEADER = "X-Request-Created"
+# A resume sends the `system_fingerprint` of its first event in this, for the same reason.
+FINGERPRINT_HEADER = "X-System-Fingerprint"
 
 
 class Closable:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import httpx
 import msgspec
 
-from headrace.bridge.calling import CREATED_HEADER, job_started_over
+from headrace.bridge.calling import CREATED_HEADER, FINGERPRINT_HEADER, job_started_over
 from headrace.bridge.errors import EngineUnreachable, HeadraceError, InvalidRequest, RequestTimeout
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Chunk, ToolCallDelta
@@ -166,11 +166,13 @@ class Generation(ChunkStream):
 
     def begin(self, response: httpx.Response) -> bool:
         if created := response.headers.get(CREATED_HEADER):
-            self._headers = {CREATED_HEADER: created}
+            self._headers[CREATED_HEADER] = created
         return super().begin(response)
 
     def _adopt(self, chunk: Chunk, envelope: Envelope) -> Chunk:
         self._generated += chunk.token_ids
+        if envelope.system_fingerprint:
+            self._headers.setdefault(FINGERPRINT_HEADER, envelope.system_fingerprint)
         if self._num_cached_tokens is None:
             self._num_cached_tokens = envelope.cached_tokens
         if chunk.usage and self._num_cached_tokens is not None:

@@ -26,6 +26,7 @@ class Envelope(msgspec.Struct, frozen=True):
 
     error: ErrorRecord | None = None
     cached_tokens: int | None = None
+    system_fingerprint: str | None = None
 
 
 class JobState(msgspec.Struct, frozen=True):

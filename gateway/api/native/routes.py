@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from flask import Blueprint, Response, request
 
-from headrace.bridge.calling import CREATED_HEADER
-from headrace.gateway.api.native.schemas import GenerateBody, UnixTime, chunk_fields, native_events
+from headrace.bridge.calling import CREATED_HEADER, FINGERPRINT_HEADER
+from headrace.gateway.api.native.schemas import Fingerprint, GenerateBody, UnixTime, chunk_fields, native_events
 from headrace.gateway.calls.call import Stream, accepted_of, num_cached_tokens
 from headrace.gateway.calls.disconnects import ClientWatch
 from headrace.gateway.calls.served_models import ServedModel, choose_model
@@ -21,14 +21,14 @@ def add_native_routes(blueprint: Blueprint, served: Callable[[], list[ServedMode
     @described(
         "Stream or resume an answer, with token ids",
         GenerateBody,
-        headers={CREATED_HEADER: UnixTime},
+        headers={CREATED_HEADER: UnixTime, FINGERPRINT_HEADER: Fingerprint},
         replies=(EVENTS,),
     )
     def generate() -> Response:
         checks.check_worker_class(request.environ)
         body = GenerateBody.parse(read_json_object(served()[0].settings.max_body_bytes))
         served_model = choose_model(served(), body.model)
-        asked = body.to_request(request.headers.get(CREATED_HEADER))
+        asked = body.to_request(request.headers.get)
         budget = served_model.new_budget(keeps_chunks=False)
         stream = Stream(served_model.transport, asked, ClientWatch.current(), budget)
         response = sse_response(_events(stream, served_model), stream)

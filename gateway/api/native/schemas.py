@@ -1,13 +1,13 @@
 """The format of the Python client: the extension's keywords in, and whole `Chunk`s out."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from headrace.bridge.calling import CREATED_HEADER
+from headrace.bridge.calling import CREATED_HEADER, FINGERPRINT_HEADER
 from headrace.bridge.errors import InvalidRequest
 from headrace.bridge.messages import Int32, Request, Sampling
 from headrace.bridge.results import Chunk
@@ -16,6 +16,7 @@ from headrace.gateway.http.json_pieces import gathered, logprob_array
 from headrace.gateway.http.sse import event_pieces
 
 UnixTime = Annotated[float, Meta(gt=0, lt=2**33)]
+Fingerprint = Annotated[str, Meta(pattern=r"^[!-~]+$", max_length=128)]
 
 
 class NativeBody(Sampling, frozen=True, kw_only=True):
@@ -37,6 +38,7 @@ class NativeBody(Sampling, frozen=True, kw_only=True):
 
 class _ResumeHeaders(msgspec.Struct):
     created: UnixTime | None = msgspec.field(name=CREATED_HEADER)
+    fingerprint: Fingerprint | None = msgspec.field(name=FINGERPRINT_HEADER)
 
 
 class GenerateBody(NativeBody, frozen=True, kw_only=True):
@@ -44,12 +46,19 @@ class GenerateBody(NativeBody, frozen=True, kw_only=True):
     timeout: float | None = None
     generated: tuple[Int32, ...] = ()  # the token ids that an earlier call received
 
-    def to_request(self, created_header: str | None) -> Request:
+    def to_request(self, header: Callable[[str], str | None]) -> Request:
         request = self._build(priority=self.priority, timeout=self.timeout)
         if not self.generated:
             return request
-        began = convert_fields({CREATED_HEADER: created_header}, _ResumeHeaders, strict=False).created
-        return replace(request, generated=list(self.generated), awaits_admission=True, first_created=began)
+        headers = {name: header(name) for name in (CREATED_HEADER, FINGERPRINT_HEADER)}
+        began = convert_fields(headers, _ResumeHeaders, strict=False)
+        return replace(
+            request,
+            generated=list(self.generated),
+            awaits_admission=True,
+            first_created=began.created,
+            fingerprint=began.fingerprint or "",
+        )
 
 
 class EnqueueBody(NativeBody, frozen=True, kw_only=True):
