@@ -22,7 +22,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face name or a folder.")] = DEFAULT_MODEL
     revision: Annotated[
         Annotated[str, Meta(min_length=1, max_length=255)] | None,
-        Meta(description="A branch, tag or commit of a Hugging Face model. Default: `main`, as first downloaded."),
+        Meta(
+            description="A hub model's branch, tag or commit; for several, comma-separated. Default: `main`, as cached."
+        ),
     ] = None
     device: Annotated[
         Literal["auto", "cpu", "cuda"], Meta(description="`auto` takes a GPU if torch sees one, and otherwise the CPU.")
@@ -162,6 +164,9 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
     max_answer_bytes: Annotated[
         Positive, Meta(description="Most memory that one HTTP request's answers take; more gets a 413.")
     ] = 192 << 20
+    read_timeout: Annotated[
+        Seconds, Meta(description="Seconds for a request's headers, and for each 64 KiB of its body, to arrive.")
+    ] = 20.0
     cors_origins: Annotated[
         tuple[Annotated[str, Meta(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$")], ...],
         Meta(
@@ -199,6 +204,8 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
         for name in ("api_keys", "cors_origins", "devices"):
             if isinstance(listed := values.get(name), str):
                 values[name] = [item.strip() for item in listed.split(",")]
+        if values.get("revision") == "":  # Unlike `None`, this keeps the environment's away from one of several models.
+            del values["revision"]
         if isinstance(values.get("devices"), int):  # Flask's from_prefixed_env parses "1" as JSON
             values["devices"] = [values["devices"]]
         if "config_overrides" in values:

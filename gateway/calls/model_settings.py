@@ -1,4 +1,4 @@
-"""Several models in one server: each gets its own name and GPUs, and all share the other settings."""
+"""Several models in one server: each gets its own name, revision and GPUs, and all share the other settings."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,11 @@ def load_model_settings(models: Sequence[ModelSource], keywords: Mapping[str, An
     if names and len(names) != len(models):
         message = f"served_model_name: {len(models)} models need a name each, got {len(names)}"
         raise InvalidSettings(message, param="served_model_name")
-    shared = Settings.load({**keywords, "model": models[0], "served_model_name": "", "devices": ()})
+    revisions = _listed("revision", keywords)
+    if revisions and len(revisions) != len(models):
+        message = f"revision: {len(models)} models need one each, got {len(revisions)}; an empty one is the default"
+        raise InvalidSettings(message, param="revision")
+    shared = Settings.load({**keywords, "model": models[0], "served_model_name": "", "revision": "", "devices": ()})
     share = shared.tensor_parallel * shared.replicas
     if devices and len(devices) != share * len(models):
         raise InvalidSettings(
@@ -29,6 +33,7 @@ def load_model_settings(models: Sequence[ModelSource], keywords: Mapping[str, An
     model_settings = []
     for index, model in enumerate(models):
         own: dict[str, Any] = {"model": model, "served_model_name": names[index] if names else None}
+        own["revision"] = (revisions and revisions[index]) or ""
         if devices:
             own["devices"] = devices[index * share : (index + 1) * share]
         else:

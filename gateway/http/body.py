@@ -9,6 +9,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 
 from headrace.bridge.errors import InvalidRequest, RequestTooLarge
 from headrace.bridge.messages import MAX_NESTING, is_too_deep
+from headrace.gateway.http.body_deadline import BodyTimeout
 
 MAX_CONTAINERS = 100_000  # Each costs a hundred bytes of memory for two of body, and stalls a gevent worker.
 READ_BYTES = 1 << 16
@@ -63,6 +64,8 @@ def _read(max_bytes: int) -> bytes:
         while len(received) <= max_bytes and (piece := request.stream.read(READ_BYTES)):
             received += piece
         data = bytes(received) or request.get_data()  # A hook of the host's may have read it already.
+    except BodyTimeout:
+        raise
     except RequestEntityTooLarge:
         raise _too_large(request.max_content_length) from None  # the host app's own limit
     except Exception as error:  # Each server has its own classes for a broken body.

@@ -8,6 +8,7 @@ from werkzeug.sansio.multipart import Data, Epilogue, Event, Field, File, Multip
 
 from headrace.bridge.errors import InvalidRequest, RequestTooLarge
 from headrace.gateway.http.body import READ_BYTES
+from headrace.gateway.http.body_deadline import BodyTimeout
 
 MAX_FILE_BYTES = 200 << 20
 MAX_OTHER_BYTES = 1 << 18  # headers and fields
@@ -51,6 +52,8 @@ def _events() -> Iterator[Event]:
                 received += len(data)
                 decoder.receive_data(data or None)
                 continue
+        except BodyTimeout:
+            raise
         except RequestEntityTooLarge:
             raise RequestTooLarge("the form is over the app's MAX_CONTENT_LENGTH, or has too many fields") from None
         except Exception as error:  # Each server has its own classes for a broken body.
