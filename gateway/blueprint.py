@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import werkzeug
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response, current_app, request
 
 from headrace.bridge.errors import ErrorRecord, HeadraceError
 from headrace.bridge.settings import Settings
@@ -22,11 +22,13 @@ from headrace.gateway.calls.served_models import ServedModel, ServedModels, choo
 from headrace.gateway.calls.trace import Trace
 from headrace.gateway.http.auth import require_api_key, run_auth_hooks
 from headrace.gateway.http.body import read_json_object
+from headrace.gateway.http.body_deadline import drain_body_after, limit_body_time
 from headrace.gateway.http.cors import allow_origins
 from headrace.gateway.http.openapi import EVENTS, JSON, build_document, described
 from headrace.gateway.http.precedence import give_way_to_the_app
 from headrace.gateway.http.request_log import log_at_end
 from headrace.gateway.http.responses import json_response
+from headrace.gateway.http.watchdog import Watchdog
 from headrace.gateway.monitoring.metrics import metrics_response
 from headrace.gateway.monitoring.page_routes import add_page_routes, is_page_request
 from headrace.gateway.monitoring.status import cause_of, describe_engines
@@ -38,6 +40,7 @@ def build_blueprint(name: str, served_models: ServedModels, *further: ServedMode
     blueprint.register_error_handler(HeadraceError, _refuse)
     blueprint.after_request(lambda response: finish_response(response, served_models.current().settings))
     created = int(time.time())
+    watchdog = Watchdog()
 
     def served() -> list[ServedModel]:
         return [each.current() for each in (served_models, *further)]
@@ -50,18 +53,24 @@ def build_blueprint(name: str, served_models: ServedModels, *further: ServedMode
         body = schema.parse(read_json_object(served_models.current().settings.max_body_bytes))
         return answer(choose_model(served(), body.model), body)
 
+    @blueprint.url_value_preprocessor
+    def time_the_body(endpoint: str | None, values: object) -> None:
+        """These run before even the app's own `before_request` hooks, which may read the body."""
+        limit_body_time(served_models.current().settings.read_timeout, watchdog)
+
     @blueprint.before_request
     def guard() -> werkzeug.Response | None:
         Trace.current().is_logged = True
         api_keys = served_models.current().settings.api_keys
-        if not api_keys and not served_models.auth_hooks:
+        checks = served_models.auth_checks.of(current_app._get_current_object())  # type: ignore[attr-defined]
+        if not api_keys and not checks:
             served_models.server_checks.check_exposure(request.environ)
         # A browser's preflight carries no credentials, and Flask answers it without running the view.
         if request.method == "OPTIONS" or request.endpoint == f"{request.blueprint}.health" or is_page_request():
             return None
         if api_keys:
             require_api_key(api_keys)
-        return run_auth_hooks(served_models.auth_hooks)
+        return run_auth_hooks(checks)
 
     @blueprint.post("/v1/completions")
     @described("Continue a prompt", CompletionBody, replies=(JSON, EVENTS))
@@ -129,6 +138,7 @@ def build_blueprint(name: str, served_models: ServedModels, *further: ServedMode
 def finish_response(response: Response, settings: Settings) -> Response:
     allow_origins(response, settings.cors_origins)
     log_at_end(response, settings)
+    drain_body_after(response)
     return response
 
 

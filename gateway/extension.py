@@ -21,7 +21,7 @@ from headrace.gateway.calls.call import Call, Stream
 from headrace.gateway.calls.disconnects import ClientWatch
 from headrace.gateway.calls.futures import CallbackThreads, CompletionFuture
 from headrace.gateway.calls.mapping import map_in_order, parse_each
-from headrace.gateway.calls.served_models import ServedModels
+from headrace.gateway.calls.served_models import ServedModels, unread_names_of
 from headrace.gateway.calls.trace import Trace
 from headrace.gateway.http.responses import error_response
 from headrace.gateway.http.sse import chunk_events, sse_response
@@ -69,6 +69,7 @@ class Headrace(Closable):
             raise InvalidSettings(message, param="name")
         self._served_models.add(app)
         app.extensions[self._name] = self
+        flask.request_started.connect(_warn_of_unread_names, app)
         if HeadraceError not in app.error_handler_spec[None][None]:
             app.register_error_handler(HeadraceError, error_response)
 
@@ -87,8 +88,9 @@ class Headrace(Closable):
         """Decorates a check for every route of the blueprint but /health and the page's files.
 
         Only `True` lets the request in. A `Response` is sent as it is, and anything else is a 401.
+        A check that a factory registers while it builds an app guards that app; one at module level guards all.
         """
-        self._served_models.auth_hooks.append(hook)
+        self._served_models.auth_checks.add(hook)
         return hook
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Completion:
@@ -156,3 +158,9 @@ class Headrace(Closable):
         if flask.has_request_context():
             self._served_models.server_checks.check_worker_class(flask.request.environ)
         return self._served_models.current().transport
+
+
+def _warn_of_unread_names(app: Flask, **details: object) -> None:
+    """By its first request, an app has all of its extensions."""
+    flask.request_started.disconnect(_warn_of_unread_names, app)
+    unread_names_of(app).warn(is_final=True)

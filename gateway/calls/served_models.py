@@ -1,7 +1,7 @@
 """Which settings and transport serve the current app."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -15,9 +15,11 @@ from headrace.bridge.errors import NeedsRedis, UnknownModel
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport
 from headrace.gateway.calls.answer_budget import AnswerBudget
+from headrace.gateway.calls.auth_checks import AuthChecks
 from headrace.gateway.calls.model_settings import served_name
 from headrace.gateway.calls.server_checks import ServerChecks
 from headrace.gateway.calls.trace import Trace, TracedTransport
+from headrace.gateway.calls.unread_names import UnreadNames
 
 if TYPE_CHECKING:
     from headrace.bridge.redis.jobs import JobStore
@@ -74,7 +76,7 @@ class ServedModels:
     """The state that an extension shares with its blueprint, which would form a cycle if it held the extension."""
 
     def __init__(self, prefix: str, keywords: Mapping[str, Any], transport: Transport | None) -> None:
-        self.auth_hooks: list[Callable[[], object]] = []
+        self.auth_checks = AuthChecks()
         self.server_checks = ServerChecks()
         self.stand_in: Transport | None = None  # set by `headrace.testing`
         self._prefix = prefix
@@ -87,6 +89,8 @@ class ServedModels:
 
     def add(self, app: Flask) -> None:
         self._newest = self._by_app[app] = self._open(app.config)
+        self.auth_checks.add_app(app)
+        self._check_names(unread_names_of(app))
 
     def settings_of(self, app: App) -> Settings:
         """Also before `add`: an app may register the blueprint first."""
@@ -114,6 +118,18 @@ class ServedModels:
     def _open_without_app(self) -> ServedModel:
         mine = self._open({})
         winner = self._without_app.setdefault(None, mine)
-        if winner.untraced is not mine.untraced:
+        if winner is mine:
+            self._check_names(UnreadNames({}))
+        elif winner.untraced is not mine.untraced:
             mine.untraced.close()
         return winner
+
+    def _check_names(self, names: UnreadNames) -> None:
+        names.prefixes.append(self._prefix)
+        names.warn(is_final=False)
+
+
+def unread_names_of(app: Flask) -> UnreadNames:
+    """All of an app's extensions share it."""
+    names: UnreadNames = app.extensions.setdefault("headrace.unread_names", UnreadNames(app.config))
+    return names

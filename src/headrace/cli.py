@@ -1,6 +1,7 @@
 """The `headrace` command."""
 
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -13,8 +14,10 @@ import msgspec.inspect
 from headrace import __version__
 from headrace.bridge.children import module_command
 from headrace.bridge.errors import HeadraceError
+from headrace.bridge.logs import stderr_handler
 from headrace.bridge.settings import EngineSettings, Settings
 from headrace.gateway.calls.model_settings import load_model_settings
+from headrace.gateway.calls.unread_names import warn_of_unread_variables
 from headrace.gateway.monitoring.status import cause_of, describe_engines
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -49,7 +52,7 @@ def _flag_for(field: msgspec.inspect.Field) -> Callable[[Command], Command]:
     if field.default not in (None, (), msgspec.NODEFAULT):
         description += f"  [default: {field.default}]"
     name = field.name.replace("_", "-")
-    if field.name == "served_model_name":  # It may also be given once for each model.
+    if field.name in ("served_model_name", "revision"):  # These may also be given once for each model.
         return click.option(f"--{name}", multiple=True, callback=_join_by_commas, help=description)
     if isinstance(kind, msgspec.inspect.BoolType) or field.name == "page":
         return click.option(f"--{name}/--no-{name}", default=None, help=description)
@@ -66,7 +69,12 @@ def _join_by_commas(context: click.Context, parameter: click.Parameter, values: 
 
 
 def _load_settings(model_argument: str | None, flags: dict[str, Any]) -> Settings:
-    return Settings.load(flags | {"model": model_argument or flags["model"]})
+    settings = Settings.load(flags | {"model": model_argument or flags["model"]})
+    logger, handler = logging.getLogger("headrace"), stderr_handler(settings.log_format)
+    logger.addHandler(handler)  # for now only, as an engine sets up its own
+    warn_of_unread_variables()
+    logger.removeHandler(handler)
+    return settings
 
 
 @click.group(cls=_Commands)
@@ -151,7 +159,17 @@ def doctor(model_argument: str | None, **flags: Any) -> None:
 @click.option("--redis", metavar="URL", help="Use the engines behind this Redis.")
 @click.option("--max-in-flight", type=click.IntRange(1), default=256, show_default=True, help="Lines open at a time.")
 @_setting_flags(
-    set(Settings.__struct_fields__) - {"api_keys", "cors_origins", "log_format", "log_prompts", "job_ttl", "max_jobs"}
+    set(Settings.__struct_fields__)
+    - {
+        "api_keys",
+        "cors_origins",
+        "log_format",
+        "log_prompts",
+        "job_ttl",
+        "max_jobs",
+        "max_answer_bytes",
+        "read_timeout",
+    }
 )
 def batch(
     source: BinaryIO, model_argument: str | None, output: str, redis: str | None, max_in_flight: int, **flags: Any

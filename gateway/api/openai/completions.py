@@ -72,10 +72,8 @@ def _further_choice(first: Request, number: int) -> Request:
 
 def _answer(served_model: ServedModel, body: CompletionBody | ChatBody, requests: list[Request]) -> Response:
     transport, client = served_model.transport, ClientWatch.current()
-    budget, writer = (
-        served_model.new_budget(keeps_chunks=not body.stream),
-        _CompletionWriter(served_model, body, requests),
-    )
+    budget = served_model.new_budget(keeps_chunks=not body.stream)
+    writer = _CompletionWriter(served_model, body, requests)
     if len(requests) == 1:
         if body.stream:
             stream = Stream(transport, requests[0], client, budget)

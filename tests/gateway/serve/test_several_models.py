@@ -42,6 +42,7 @@ def test_gpus_are_dealt_in_order(monkeypatch):
         (MODELS, {"devices": 0}, "devices: 2 models need 2 GPUs .* got 1"),
         (MODELS, {"devices": [1, 1]}, "devices: GPU 1 is named twice"),
         (MODELS, {"served_model_name": "one"}, "served_model_name: 2 models need a name each, got 1"),
+        (MODELS, {"revision": "v1"}, "revision: 2 models need one each, got 1"),
         (MODELS, {"served_model_name": ["same", "same"]}, "same is named twice"),
         (["owner/a", "owner/a"], {"served_model_name": "x,y"}, "owner/a is named twice.*replicas"),
     ],
@@ -57,6 +58,15 @@ def test_the_flag_takes_a_name_for_each_model(monkeypatch, flags):
     monkeypatch.setattr(server, "serve", lambda model_settings, web: lineups.append(model_settings))
     CliRunner().invoke(cli.main, ["serve", *MODELS, *flags.split()])
     assert {settings.served_model_name: settings.model for settings in lineups[0]} == {"x": MODELS[0], "y": MODELS[1]}
+
+
+@pytest.mark.parametrize(("listed", "expected"), [("v1,", ["v1", None]), (",v2", [None, "v2"]), ("", [None, None])])
+def test_each_model_has_a_revision_of_its_own(monkeypatch, listed, expected):
+    opened = []
+    monkeypatch.setattr(served_models, "open_transport", lambda each: opened.append(each) or ScriptedTransport())
+    monkeypatch.setenv("HEADRACE_REVISION", listed)
+    create_app(*MODELS)
+    assert [settings.revision for settings in opened] == expected
 
 
 def test_requests_go_to_the_model_that_they_name(transports):
