@@ -7,18 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.errors import InvalidRequest, PromptTooLong, RequestTooLarge
 from headrace.bridge.messages import Request
 from headrace.engine.checkpoints.spec import TokenizerSpec
-from headrace.engine.text.prompts import PromptEncoder
+from headrace.engine.text.prompts import MAX_LOOKUP_TOKENS, MAX_TEXT_BYTES, PromptEncoder
 
 BOS = 1
 TEMPLATE = "{{ bos_token }}{% for message in messages %}{{ message.role + ': ' + message.content }}{% endfor %}"
 
 
-def make_encoder(tokenizer, template=TEMPLATE, vocab_size=None):
+def make_encoder(tokenizer, template=TEMPLATE, vocab_size=None, context=sys.maxsize):
     spec = TokenizerSpec(definition=tokenizer.to_str(), chat_template=template, special_tokens={"bos_token": "<s>"})
-    return PromptEncoder(spec, vocab_size or tokenizer.get_vocab_size())
+    return PromptEncoder(spec, vocab_size or tokenizer.get_vocab_size(), context)
 
 
 def refusal(encoder, **arguments):
@@ -133,3 +133,27 @@ print(len(os.listdir("/proc/self/task")), {"torch", "transformers"} & set(sys.mo
         [sys.executable, "-P", "-c", script], input=byte_fallback.to_str(), env=environment, encoding="utf-8"
     )
     assert output == "1 set()\n"
+
+
+@pytest.mark.parametrize("is_lookup", [False, True])
+@pytest.mark.parametrize("field", ["prompt", "messages"])
+def test_a_huge_text_is_refused_without_being_tokenised(byte_level, monkeypatch, field, is_lookup):
+    encoder, word = make_encoder(byte_level, context=8192), "é" * (MAX_TEXT_BYTES // 2 + 1)
+    monkeypatch.setattr(encoder, "tokenizer", None)
+    request = Request.build(**{field: word if field == "prompt" else [{"role": "user", "content": word}]})
+    with pytest.raises(PromptTooLong, match=f"^{field}: .* bytes of text are more than the limit of 1048576"):
+        encoder.read(request, is_lookup=is_lookup)
+
+
+def test_a_long_context_raises_the_limit_on_text(byte_level):
+    request = Request.build(prompt=" information" * 90_000)
+    assert len(request.prompt) > MAX_TEXT_BYTES
+    assert len(make_encoder(byte_level, context=1 << 17).encode(request)) == 90_000
+
+
+def test_ids_to_decode_are_limited_in_number_and_in_what_they_spell(byte_level):
+    encoder, longest = make_encoder(byte_level, context=8192), max(byte_level.get_vocab(), key=len)
+    with pytest.raises(PromptTooLong, match="1048577 tokens do not fit the limit of 1048576"):
+        encoder.read(Request.build(prompt=[9] * (MAX_LOOKUP_TOKENS + 1)), is_lookup=True)
+    with pytest.raises(RequestTooLarge, match="limit of 8388608"):
+        encoder.decode_lookup([byte_level.token_to_id(longest)] * 200_000)
