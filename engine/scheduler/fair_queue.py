@@ -114,7 +114,8 @@ class FairQueue:
         self._held_rank, self._num_held_steps = rank, HOLD_STEPS
 
     def note_step(self) -> None:
-        self._num_held_steps = max(0, self._num_held_steps - 1)
+        if self._num_held_steps:
+            self._num_held_steps -= 1
 
     def num_running_by_call(self) -> Counter[str]:
         return Counter({call_id: len(call.running) for (call_id, _), call in self._calls.items()})

@@ -78,6 +78,7 @@ class Scheduler:
         if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
             self._plan_alone(plan, min(suspects, key=attrgetter("place")))
         else:
+            self.waiting.note_step()
             self._displace_background()
             skipped = self._share_between_calls(plan) if self.waiting.has_calls else ()
             prefilling = self._plan_decodes(plan, skipped)
@@ -145,7 +146,6 @@ class Scheduler:
 
     def _share_between_calls(self, plan: Plan) -> set[Sequence]:
         """Likewise at the cost of calls that run more sequences than its own. Returns those that skip this step."""
-        self.waiting.note_step()
         first = self.waiting.first()
         newcomer = first if first and self._displace_outranked(first) else None
         return sitting_out(self.running, newcomer, plan.budget, plan.max_samples)

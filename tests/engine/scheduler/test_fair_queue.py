@@ -148,3 +148,15 @@ def test_a_sequence_that_awaits_its_mask_sits_out_even_after_a_restart():
     assert (len(guided.token_ids), len(other.token_ids)) == (3, 7)
     guided.awaits_mask = False
     assert batch.steps_to_finish([guided]) == 19
+
+
+def test_a_choice_that_takes_its_slot_back_from_a_job_holds_up_no_other_call():
+    batch = Batch(3)
+    batch.add(2, new=900, call_id="a")
+    batch.scheduler.waiting.hold(2)
+    batch.add(new=900, is_background=True)
+    batch.step()
+    batch.add(new=900, call_id="a")
+    batch.step(HOLD_STEPS)
+    assert batch.count_running("a") == 3
+    assert batch.steps_to_finish(batch.add(call_id="b")) == 4
