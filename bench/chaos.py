@@ -1,114 +1,166 @@
 #!/usr/bin/env python3
-"""Kill and freeze the worker and the engine at random under streaming clients; no answer may fail or change."""
+"""Inject faults at random under streaming clients. No answer may change, and none may fail unless its weights are gone.
+
+The tiny model comes in three versions, which take turns in the served folder. Any other model gets only the faults that
+need no second one.
+"""
 
 import argparse
 import asyncio
 import json
-import os
 import random
-import signal
 import statistics
+import tempfile
 import time
 from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import load
 import servers
-from streaming import FAILURES, engine_status, model_or_tiny, stream
+from chaos_faults import FAULTS, Site, open_site
+from streaming import FAILURES, stream_chunks, write_tiny
 
-FAULTS = {
-    "kill worker": signal.SIGKILL,
-    "freeze worker": signal.SIGSTOP,
-    "kill engine": signal.SIGKILL,
-    "freeze engine": signal.SIGSTOP,
-}
 PROMPT_WORDS, NEW_TOKENS = 24, 48
+TINY_VERSIONS = ({"seed": 0}, {"seed": 1}, {"seed": 2, "num_hidden_layers": 3})
 SETTLE_S = 0.5  # tokens that were on their way at the fault arrive within this
 RECOVERY_LIMIT_S = 120
 
 
 @dataclass
+class Answer:
+    text: str = ""
+    fingerprints: set[str] = field(default_factory=set)
+    arrivals: list[float] = field(default_factory=list)
+
+    async def read(self, port: int, prompt: str, seed: int) -> "Answer":
+        async for chunk in stream_chunks(port, prompt, NEW_TOKENS, seed):
+            self.text += chunk["choices"][0]["text"]
+            self.fingerprints.add(chunk["system_fingerprint"])
+            self.arrivals.append(time.monotonic())
+        return self
+
+
+@dataclass
 class Chaos:
-    port: int
+    site: Site
     prompts: list[str]
-    expected: list[str] = field(default_factory=list)
-    arrivals: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))  # by client
-    num_requests: int = 0
+    expected: dict[str, list[str]]  # by fingerprint, in the order of the site's models
+    answers: defaultdict[int, list[Answer]] = field(default_factory=lambda: defaultdict(list))  # by client
     failed: list[str] = field(default_factory=list)
     num_changed: int = 0
+    num_without_weights: int = 0
     is_over: bool = False
 
-    async def answer(self, index: int, client: int) -> str:
-        pieces = []
-        async for piece in stream(self.port, self.prompts[index], NEW_TOKENS, seed=index):
-            pieces.append(piece)
-            self.arrivals[client].append(time.monotonic())
-        return "".join(pieces)
+    @property
+    def on_disk(self) -> str:
+        return list(self.expected)[self.site.on_disk]
 
     async def client(self, number: int) -> None:
         draw = random.Random(number)
         while not self.is_over:
-            index = draw.randrange(len(self.prompts))
-            self.num_requests += 1
+            index, answer = draw.randrange(len(self.prompts)), Answer()
+            self.answers[number].append(answer)
             try:
-                answer = await self.answer(index, number)
-                self.num_changed += answer != self.expected[index]
+                await answer.read(self.site.server.port, self.prompts[index], index)
+                self.num_changed += answer.text != self.right_text(answer, index)
             except FAILURES as error:
-                self.failed.append(repr(error))
-                await asyncio.sleep(1)
+                self.num_changed += not self.right_text(answer, index).startswith(answer.text)
+                if getattr(error, "code", "") == "model_changed" and answer.fingerprints != {self.on_disk}:
+                    self.num_without_weights += 1
+                else:
+                    self.failed.append(repr(error))
+                    await asyncio.sleep(1)
 
-    async def inject(self, fault: str) -> float:
-        """Returns the time of the fault, once a new worker's tokens are flowing."""
-        before = await engine_status(self.port)
-        os.kill(before["pid"] if "engine" in fault else before["workers"][0]["pid"], FAULTS[fault])
-        injected = time.monotonic()
+    def right_text(self, answer: Answer, index: int) -> str:
+        """That of the one model which all of its chunks name."""
+        return next((texts[index] for named, texts in self.expected.items() if answer.fingerprints == {named}), "")
+
+    async def inject(self, fault: str) -> list[float]:
+        """Returns, for each client, the seconds from the fault to its next token from the model that is on disk."""
         async with asyncio.timeout(RECOVERY_LIMIT_S):
-            while max(times[-1] for times in self.arrivals.values()) < injected + SETTLE_S:
-                await asyncio.sleep(0.05)
-        return injected
+            await FAULTS[fault].inject(self.site)
+            injected, firsts = time.monotonic(), {client: len(some) - 1 for client, some in self.answers.items()}
+            while None in (pauses := [self.pause(self.answers[c][first:], injected) for c, first in firsts.items()]):
+                await asyncio.sleep(0.1)
+        return [pause for pause in pauses if pause]
 
-    def pauses_after(self, injected: float) -> list[float]:
-        """For each client, the seconds from a fault to its next token."""
-        later = ([at for at in times if at > injected + SETTLE_S] for times in self.arrivals.values())
-        return [times[0] - injected for times in later if times]
+    def pause(self, answers: list[Answer], injected: float) -> float | None:
+        arrivals = (at for answer in answers if answer.fingerprints == {self.on_disk} for at in answer.arrivals)
+        return next((at - injected for at in arrivals if at > injected + SETTLE_S), None)
 
-
-async def run(port: int, num_clients: int, faults: list[str], seed: int) -> bool:
-    draw = random.Random(seed)
-    chaos = Chaos(port, [" ".join(draw.choices(load.WORDS, k=PROMPT_WORDS)) for _ in range(2 * num_clients)])
-    chaos.expected = await asyncio.gather(*(chaos.answer(n, n % num_clients) for n in range(len(chaos.prompts))))
-    clients = [asyncio.create_task(chaos.client(number)) for number in range(num_clients)]
-    injected = defaultdict(list)
-    for fault in faults:
-        await asyncio.sleep(draw.uniform(0.5, 4))
-        injected[fault].append(await chaos.inject(fault))
-    chaos.is_over = True
-    await asyncio.gather(*clients)
-
-    report: dict[str, object] = {"requests": chaos.num_requests, "failed": chaos.failed, "changed": chaos.num_changed}
-    for fault, times in sorted(injected.items()):
-        pauses = [chaos.pauses_after(at) for at in times]
-        report[fault] = {
-            "count": len(times),
-            "first_token_median_s": round(statistics.median(map(min, pauses)), 2),
-            "first_token_worst_s": round(max(map(min, pauses)), 2),
-            "stream_pause_median_s": round(statistics.median(pause for some in pauses for pause in some), 2),
+    async def run(self, num_clients: int, faults: list[str]) -> dict[str, object]:
+        clients = [asyncio.create_task(self.client(number)) for number in range(num_clients)]
+        pauses = defaultdict(list)
+        for fault in faults:
+            await asyncio.sleep(self.site.draw.uniform(0.2, 1.5))
+            try:
+                pauses[fault].append(await self.inject(fault))
+            except TimeoutError:
+                self.failed.append(f"no recovery from '{fault}' within {RECOVERY_LIMIT_S} s")
+                break
+        self.is_over = True
+        await asyncio.gather(*clients)
+        return {
+            "requests": sum(map(len, self.answers.values())),
+            "changed": self.num_changed,
+            "failed as their weights were gone": self.num_without_weights,
+            "failed otherwise": self.failed,
+            **{fault: summary(some) for fault, some in sorted(pauses.items())},
         }
-    print(json.dumps(report, indent=2))
-    return not chaos.failed and not chaos.num_changed
+
+
+def summary(pauses: list[list[float]]) -> dict[str, float]:
+    return {
+        "count": len(pauses),
+        "first_token_median_s": round(statistics.median(map(min, pauses)), 2),
+        "first_token_worst_s": round(max(map(min, pauses)), 2),
+        "stream_pause_median_s": round(statistics.median(pause for some in pauses for pause in some), 2),
+    }
+
+
+async def undisturbed_answers(model: str, prompts: list[str]) -> dict[str, list[str]]:
+    with servers.headrace(model) as server:
+        answers = await asyncio.gather(*(Answer().read(server.port, text, n) for n, text in enumerate(prompts)))
+    (fingerprint,) = {named for answer in answers for named in answer.fingerprints}
+    return {fingerprint: [answer.text for answer in answers]}
+
+
+async def run(models: list[str], num_clients: int, faults: list[str], seed: int) -> bool:
+    draw = random.Random(seed)
+    prompts = [" ".join(draw.choices(load.WORDS, k=PROMPT_WORDS)) for _ in range(2 * num_clients)]
+    expected: dict[str, list[str]] = {}
+    for model in models:
+        expected |= await undisturbed_answers(model, prompts)
+    is_sound = True
+    for bridge in sorted({FAULTS[fault].bridge for fault in faults}, reverse=True):
+        with open_site(bridge, models, seed) as site:
+            chaos = Chaos(site, prompts, expected)
+            report = await chaos.run(num_clients, [fault for fault in faults if FAULTS[fault].bridge == bridge])
+        print(json.dumps({bridge: report}, indent=2), flush=True)
+        is_sound &= not chaos.failed and not chaos.num_changed
+    return is_sound
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=load.MODEL, help='a name, a folder or "tiny"')
+    parser.add_argument("--model", default="tiny", help='a name, a folder or "tiny"')
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--faults", type=int, default=220)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", choices=FAULTS, help="one kind of fault")
+    parser.add_argument("--only", choices=FAULTS, action="append", help="one kind of fault; may be repeated")
     args = parser.parse_args()
-    faults = random.Random(args.seed).choices([args.only] if args.only else list(FAULTS), k=args.faults)
-    with model_or_tiny(args.model) as model, servers.headrace(model) as server:
-        raise SystemExit(not asyncio.run(run(server.port, args.clients, faults, args.seed)))
+    possible = [name for name, fault in FAULTS.items() if args.model == "tiny" or not fault.swaps_model]
+    if impossible := set(args.only or ()) - set(possible):
+        parser.error(f"{impossible.pop()!r} needs --model tiny")
+    kinds = args.only or possible
+    faults = random.Random(args.seed).sample((kinds * args.faults)[: args.faults], args.faults)
+    with ExitStack() as stack:
+        models = [] if args.model == "tiny" else [args.model]
+        for options in () if models else TINY_VERSIONS:
+            models.append(stack.enter_context(tempfile.TemporaryDirectory()))
+            write_tiny(models[-1], **options)
+        raise SystemExit(not asyncio.run(run(models, args.clients, faults, args.seed)))
 
 
 if __name__ == "__main__":

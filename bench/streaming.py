@@ -16,6 +16,10 @@ import psutil
 class RequestFailed(Exception):
     """The server refused a request, or its stream ended badly."""
 
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
 
 async def _lines(port: int, method: str, path: str, body: object = None) -> AsyncGenerator[bytes, None]:
     """HTTP/1.0, so that the answer is not chunked."""
@@ -44,6 +48,14 @@ async def engine_status(port: int) -> dict[str, Any]:
 
 async def stream(port: int, prompt: str | list[int], max_tokens: int, seed: int) -> AsyncGenerator[str, None]:
     """Yield each chunk's text. Closing it hangs up."""
+    async with aclosing(stream_chunks(port, prompt, max_tokens, seed)) as chunks:
+        async for chunk in chunks:
+            yield chunk["choices"][0]["text"]
+
+
+async def stream_chunks(
+    port: int, prompt: str | list[int], max_tokens: int, seed: int
+) -> AsyncGenerator[dict[str, Any], None]:
     options = {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     body = {"prompt": prompt, "max_tokens": max_tokens, "seed": seed, **options}
     num_tokens = 0
@@ -52,9 +64,9 @@ async def stream(port: int, prompt: str | list[int], max_tokens: int, seed: int)
             if line.startswith(b"data: {"):
                 chunk = json.loads(line[6:])
                 if "error" in chunk:
-                    raise RequestFailed(chunk["error"]["message"])
+                    raise RequestFailed(chunk["error"]["message"], chunk["error"]["code"])
                 if chunk["choices"]:
-                    yield chunk["choices"][0]["text"]
+                    yield chunk
                 else:
                     num_tokens = chunk["usage"]["completion_tokens"]
     if num_tokens != max_tokens:
@@ -76,6 +88,10 @@ def model_or_tiny(model: str) -> Iterator[str]:
         yield model
         return
     with tempfile.TemporaryDirectory() as folder:
-        script = "import sys; from support.checkpoints import write_tiny_llama; write_tiny_llama(sys.argv[1])"
-        subprocess.run([sys.executable, "-c", script, folder], cwd=Path(__file__).parents[1] / "tests", check=True)
+        write_tiny(folder)
         yield folder
+
+
+def write_tiny(folder: str | Path, **options: int) -> None:
+    script = f"from support.checkpoints import write_tiny_llama; write_tiny_llama({str(folder)!r}, **{options})"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1] / "tests", check=True)
