@@ -10,9 +10,10 @@ import psutil
 from headrace.bridge.messages import EngineStatus
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.launcher import CONNECT_TIMEOUT_S
-from headrace.bridge.shared.locks import is_held
+from headrace.bridge.shared.locks import is_held_anywhere
 from headrace.bridge.shared.protocol import StatusQuery
 from headrace.bridge.shared.runtime_dir import EngineDir, EngineRecord
+from headrace.bridge.shared.runtime_root import runtime_root
 from headrace.bridge.wire import Unframer, frame
 
 POLL_S = 0.05
@@ -43,30 +44,37 @@ def query_status(engine_dir: EngineDir, connection: socket.socket | None) -> lis
 
 
 def list_engines(settings: Settings) -> list[EngineStatus]:
-    return [
-        status
-        for engine_dir in EngineDir.all(settings)
-        for status in query_status(engine_dir, engine_dir.connect(CONNECT_TIMEOUT_S))
-    ]
+    return [status for engine_dir in EngineDir.all(runtime_root(settings)) for status in status_of(engine_dir)]
+
+
+def status_of(engine_dir: EngineDir) -> list[EngineStatus]:
+    """Empty if the folder has no engine."""
+    record = engine_dir.record()
+    if not record or not record.process():
+        return []
+    # A connection is reset if the engine replaces its socket just then.
+    statuses = query_status(engine_dir, engine_dir.connect(CONNECT_TIMEOUT_S))
+    return statuses or query_status(engine_dir, engine_dir.connect(CONNECT_TIMEOUT_S))
 
 
 def stop_engines(settings: Settings, model: str | None = None) -> list[int]:
     """Drain and stop every engine, or those of one model, and return their pids once they are gone."""
     wanted = model and msgspec.structs.replace(settings, model=model).for_engine().model
-    records = {engine_dir: record for engine_dir in EngineDir.all(settings) if (record := engine_dir.record())}
+    engine_dirs = EngineDir.all(runtime_root(settings))
+    records = {engine_dir: record for engine_dir in engine_dirs if (record := engine_dir.record())}
     chosen = {engine_dir: record for engine_dir, record in records.items() if wanted in (None, record.model)}
     return _stop(chosen, settings)
 
 
 def stop_if_unused(engine_dir: EngineDir, settings: Settings) -> None:
-    if settings.autostart and (record := engine_dir.record()) and not is_held(engine_dir.path):
+    if settings.autostart and (record := engine_dir.record()) and not is_held_anywhere(engine_dir.path):
         _stop({engine_dir: record}, settings)
 
 
 def _stop(records: dict[EngineDir, EngineRecord], settings: Settings) -> list[int]:
-    live = {}
+    live, stopped_at = {}, time.time()
     for engine_dir, record in records.items():
-        engine_dir.mark_stopped()
+        engine_dir.mark_stopped(stopped_at)
         if process := record.process():
             live[engine_dir] = record
             with contextlib.suppress(psutil.Error):
@@ -80,7 +88,9 @@ def _stop(records: dict[EngineDir, EngineRecord], settings: Settings) -> list[in
             if silence_s > settings.engine_timeout + KILL_TIMEOUT_S:
                 break
             if silence_s > settings.engine_timeout:
-                engine_dir.mark_stopped()
+                stopped_at = time.time()
+            engine_dir.mark_stopped(stopped_at)  # again, in case the mark was removed
+            if silence_s > settings.engine_timeout:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
             time.sleep(POLL_S)

@@ -7,6 +7,9 @@ import os
 import socket
 import subprocess
 import time
+import weakref
+from collections.abc import Iterator
+from functools import partial
 
 import msgspec
 import psutil
@@ -14,8 +17,10 @@ import psutil
 from headrace.bridge.children import detached, module_command
 from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.settings import Settings
+from headrace.bridge.shared.engine_key import EngineKey
 from headrace.bridge.shared.locks import FileLock, is_held
 from headrace.bridge.shared.runtime_dir import EngineDir, EngineRecord
+from headrace.bridge.shared.runtime_root import runtime_root
 
 logger = logging.getLogger("headrace")
 
@@ -31,27 +36,39 @@ class Launcher:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self._engine_settings = settings.for_engine()
-        self._own_dir = self.engine_dir = EngineDir.of(settings)
+        self._root, self._key = runtime_root(settings), EngineKey(settings)
+        self._own_dir = self.engine_dir = EngineDir.named(self._root, self._key)
+        self._pid = os.getpid()
         self._lease = self.engine_dir.lease()
         self._use: FileLock | None = None
         self._followed: tuple[int, EngineRecord | None] | None = None
+        os.register_at_fork(before=partial(_stop_using, weakref.ref(self)))
 
     def connect(self) -> socket.socket | None:
         """None if there is no engine now and this caller may not start one, or another is starting or ending."""
+        if self._pid != os.getpid():  # a worker forked at a reload gets the model's files as they are now
+            self._own_dir = self.engine_dir = EngineDir.named(self._root, self._key)
+            self._pid = os.getpid()
         if not self.settings.autostart:
             self.engine_dir = self._attachable_dir()
-        engine_dir = self.engine_dir
-        if not (self._use and self._use.is_on(engine_dir.users_lock)):
-            self._lease = engine_dir.lease()
-            self._use = FileLock.shared(engine_dir.users_lock)
+        engine_dir, use = self.engine_dir, self._use
+        if not (use and use.is_on(engine_dir.users_lock)):
+            self._start_using()
         connection = engine_dir.connect(CONNECT_TIMEOUT_S)
         if connection is None and self.settings.autostart:
             self._start_engine()
+            self.keep_using()  # under gevent, starting it took a fork
             connection = engine_dir.connect(CONNECT_TIMEOUT_S)
-        if connection and (follower := (os.getpid(), engine_dir.record())) != self._followed:
+        follower = (os.getpid(), engine_dir.record()) if connection else self._followed
+        if follower != self._followed and engine_dir.follow_log():
             self._followed = follower
-            engine_dir.follow_log()
         return connection
+
+    def keep_using(self) -> None:
+        """Count as a user again after a fork."""
+        if self._use is None:
+            with contextlib.suppress(OSError):  # an engine with open requests stays regardless
+                self._start_using()
 
     def end_if_frozen(self) -> bool:
         """Whether the engine has stopped turning. One that callers may replace is killed."""
@@ -78,30 +95,41 @@ class Launcher:
 
     def close(self) -> None:
         self._lease.close()
-        if self._use:
-            self._use.close()
+        if use := self._use:
+            use.close()
+
+    def _start_using(self) -> None:
+        engine_dir = self.engine_dir
+        self._lease = engine_dir.lease()
+        self._use = engine_dir.inside(lambda: FileLock.shared(engine_dir.users_lock))
 
     def _attachable_dir(self) -> EngineDir:
         """Whoever runs the engine by hand chooses its settings, so any engine of the same model will do."""
-        for engine_dir in (self.engine_dir, self._own_dir, *EngineDir.all(self.settings)):
+        for engine_dir in self._known_dirs():
             record = engine_dir.record()
             if record and record.model == self._engine_settings.model and record.process():
                 return engine_dir
         return self._own_dir
 
+    def _known_dirs(self) -> Iterator[EngineDir]:
+        yield self.engine_dir
+        yield self._own_dir
+        yield from EngineDir.all(self._root)
+
     def _start_engine(self) -> None:
         """Of many callers at once, one runs the election and the rest wait for it."""
         engine_dir, deadline = self.engine_dir, time.monotonic() + ELECTION_TIMEOUT_S
-        turn = FileLock.try_exclusive(engine_dir.election_lock)
+        turn = engine_dir.inside(lambda: FileLock.try_exclusive(engine_dir.election_lock))
         if turn is None:
             while is_held(engine_dir.election_lock) and time.monotonic() < deadline:
                 time.sleep(RETRY_S)
             return
         settings = msgspec.json.encode(self._engine_settings).decode()
+        command = module_command("headrace.bridge.shared.election", engine_dir.path, settings, _server_group())
         try:
-            with engine_dir.log.open("ab") as log:
+            with engine_dir.inside(lambda: engine_dir.log.open("ab")) as log:
                 subprocess.run(
-                    detached(module_command("headrace.bridge.shared.election", engine_dir.path, settings)),
+                    detached(command),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -113,3 +141,14 @@ class Launcher:
             raise ChildProcessError(errno.ECHILD, f"its launcher failed; see {engine_dir.log}") from error
         finally:
             turn.release()
+
+
+def _server_group() -> int:
+    """gunicorn's masters and workers keep their process group through HUP and USR2. 0 for any other program."""
+    return os.getpgrp() if os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn") else 0
+
+
+def _stop_using(reference: "weakref.ref[Launcher]") -> None:
+    """A server's master must not keep an engine that its workers have left, nor hand its hold down to new ones."""
+    if launcher := reference():
+        launcher._use = None

@@ -18,10 +18,10 @@ from collections.abc import Callable
 
 from headrace.bridge.errors import HeadraceError
 from headrace.bridge.inbox import Ticket, engine_stopped
-from headrace.bridge.messages import Event, is_last
+from headrace.bridge.messages import is_last
 from headrace.bridge.resumable import HOPELESS_LOSSES, Resumable, fail_each, fail_overdue
 from headrace.bridge.shared.launcher import RETRY_S, Launcher
-from headrace.bridge.shared.protocol import Submit, Withdraw
+from headrace.bridge.shared.protocol import EngineMessage, Resend, Submit, Withdraw
 from headrace.bridge.wire import Unframer, frame
 
 logger = logging.getLogger("headrace")
@@ -42,7 +42,7 @@ class Link:
         self._closed = False
         self._calls: dict[str, Resumable] = {}
         self._connection: socket.socket | None = None
-        self._unframer: Unframer[list[Event]] = Unframer(list[Event])
+        self._unframer: Unframer[list[EngineMessage]] = Unframer(list[EngineMessage])
         self._outgoing = bytearray()
         self._outage_began: float | None = None
         self._num_mute_engines = 0  # connections in a row that ended before the engine said a word
@@ -128,6 +128,7 @@ class Link:
             if not ticket.cancelled:
                 call = self._calls[ticket.request.id] = Resumable(ticket)
                 if self._connection:
+                    self._launcher.keep_using()
                     self._send(call)
             elif known := self._calls.get(ticket.request.id):
                 self._withdraw(known)
@@ -149,6 +150,9 @@ class Link:
             self._outage_began, self._num_mute_engines = None, 0
             for event in events:
                 if (call := self._calls.get(event.request_id)) and not call.ticket.cancelled:
+                    if isinstance(event, Resend):
+                        self._send(call)
+                        continue
                     if is_last(event):
                         del self._calls[event.request_id]
                     call.deliver(event)
@@ -215,5 +219,5 @@ class Link:
             with contextlib.suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)  # forked children hold copies
             self._connection.close()
-        self._connection, self._unframer = None, Unframer(list[Event])
+        self._connection, self._unframer = None, Unframer(list[EngineMessage])
         self._outgoing.clear()

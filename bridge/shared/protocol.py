@@ -2,7 +2,7 @@
 
 import msgspec
 
-from headrace.bridge.messages import Request
+from headrace.bridge.messages import Event, Request
 
 
 class Submit(msgspec.Struct, frozen=True, tag="Submit"):
@@ -17,4 +17,11 @@ class StatusQuery(msgspec.Struct, frozen=True, tag="StatusQuery"):
     pass
 
 
+class Resend(msgspec.Struct, frozen=True, tag="Resend", array_like=True):
+    """The engine has dropped this request because its caller fell behind. Sent again, it goes on where it was."""
+
+    request_id: str
+
+
 CallerMessage = Submit | Withdraw | StatusQuery
+EngineMessage = Event | Resend

@@ -5,23 +5,25 @@ import contextlib
 
 from headrace.bridge.inbox import Ticket
 from headrace.bridge.messages import Event, Output, is_last
-from headrace.bridge.shared.protocol import CallerMessage, Submit, Withdraw
+from headrace.bridge.shared.protocol import CallerMessage, EngineMessage, Resend, Submit, Withdraw
 from headrace.bridge.wire import READ_BYTES, Unframer, frame
 from headrace.engine.core import Engine
 
 # Waking a web worker takes a core from the kernels, so fast steps share a write. Nobody reads quicker than this.
 WRITE_EVERY_S = 0.025
+MAX_UNREAD_BYTES = 32 << 20
+MAX_SHARED_FRAME_BYTES = 1 << 20  # a caller decodes a frame in one go, and refuses a huge one
 
 
 class Connection:
-    """Events are never awaited, so a slow caller delays nobody; it costs a few bytes for each token it asked for."""
+    """Events are never awaited, so a slow caller delays nobody. One that falls far behind gets its requests back."""
 
     def __init__(self, engine: Engine, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._engine = engine
         self._reader = reader
         self._writer = writer
         self._tickets: dict[str, Ticket] = {}
-        self._events: list[Event] = []
+        self._events: list[EngineMessage] = []
         self._streaming: set[str] = set()  # requests whose first words have left
         self._write: asyncio.Handle | None = None
         self._written_at = 0.0
@@ -75,5 +77,18 @@ class Connection:
     def _flush(self) -> None:
         events, self._events = self._events, []
         self._write, self._written_at = None, asyncio.get_running_loop().time()
-        if not self._writer.is_closing():
-            self._writer.write(frame(events))
+        if self._writer.is_closing():
+            return
+        if self._writer.transport.get_write_buffer_size() > MAX_UNREAD_BYTES:
+            events += self._hand_back()
+        if len(data := frame(events)) > MAX_SHARED_FRAME_BYTES:
+            data = b"".join(frame([event]) for event in events)
+        self._writer.write(data)
+
+    def _hand_back(self) -> list[Resend]:
+        """The caller comes upon these once it has read all the rest, so nothing more is made for it until then."""
+        tickets, self._tickets = self._tickets, {}
+        self._streaming.clear()
+        for ticket in tickets.values():
+            self._engine.cancel(ticket, "handed_back")
+        return [Resend(request_id) for request_id in tickets]

@@ -23,7 +23,6 @@ class LogRelay(logging.Handler):
     def __init__(self, followers: socket.socket, log_path: Path | None) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter(LOG_FORMAT))
-        followers.setblocking(False)
         self._socket = followers
         self._log_path = log_path  # what standard error appends to; None in the foreground
         self._followers: dict[int, int] = {}  # pid: descriptor
@@ -35,12 +34,23 @@ class LogRelay(logging.Handler):
         line = f"{self.format(record)}\n".encode(errors="backslashreplace")
         with contextlib.suppress(OSError):
             if self._log_path:
+                self.put_back()
                 if self._log_path.stat().st_size > MAX_LOG_BYTES:
                     self._log_path.with_suffix(".log.1").write_bytes(self._log_path.read_bytes())
                     os.truncate(self._log_path, 0)
                 os.write(2, line)
         with contextlib.suppress(queue.Full):
             self._lines.put_nowait(line)
+
+    def put_back(self) -> None:
+        """Begin a new log file if it was removed."""
+        if not self._log_path:
+            return
+        with contextlib.suppress(OSError):
+            if not (self._log_path.exists() and os.path.samestat(os.fstat(2), self._log_path.stat())):
+                with self._log_path.open("ab") as log:
+                    os.dup2(log.fileno(), 1)
+                    os.dup2(log.fileno(), 2)
 
     def close(self) -> None:
         with contextlib.suppress(queue.Full):

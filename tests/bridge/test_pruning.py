@@ -44,7 +44,7 @@ def test_a_folder_stays_while_any_of_its_locks_is_held(old, tmp_path, held):
 
 
 def test_a_new_folder_and_a_recent_engines_log_stay(old, tmp_path):
-    old.beat()
+    old.record_file.touch()
     (new := tmp_path / f"engine-{'0' * 16}").mkdir()
     remove_abandoned(tmp_path)
     assert set(tmp_path.iterdir()) == {old.path, new}
@@ -73,7 +73,7 @@ def test_a_folder_that_is_removed_just_before_its_lease_is_made_again(old, tmp_p
 
 def test_stopping_overlooks_a_folder_that_has_just_been_removed(old, tmp_path):
     remove_abandoned(tmp_path)
-    old.mark_stopped()
+    old.mark_stopped(time.time())
     assert not old.path.exists()
 
 

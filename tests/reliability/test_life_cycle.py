@@ -176,8 +176,8 @@ def test_a_fork_that_holds_every_new_descriptor_blocks_neither_the_start_nor_a_r
         assert app.stdout.readline() == "length True\n", app.stderr.read()
 
 
-def test_a_changed_setting_waits_for_the_old_engine_which_yields_once_unused(tiny_model):
-    with rig(tiny_model, linger=600) as old:
+def test_without_room_a_changed_setting_waits_for_the_old_engine_which_yields_once_unused(tiny_model):
+    with rig(tiny_model, {"room_bytes": 1}, linger=600) as old:
         old.llm.start()
         before = old.status()
         changed = msgspec.structs.replace(old.settings, max_running=3, drain_timeout=600)
@@ -223,7 +223,8 @@ def test_a_deep_runtime_folder_works_and_its_removal_is_survived(tiny_model, tmp
             engine.llm.start()
             before = engine.status()
             shutil.rmtree(EngineDir.of(engine.settings).path)
-            wait_until_gone(*pids(before))
+            wait_until(EngineDir.of(engine.settings).request_socket.exists)
             assert engine.llm.generate("one", max_tokens=2).finish_reason == "length"
+            assert pids(engine.status()) == pids(before)
         finally:
             stop_engines(engine.settings)

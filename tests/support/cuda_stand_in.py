@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
+from uuid import UUID
 
 from support.import_hooks import after_import
 
@@ -188,9 +189,10 @@ def _torch_cuda(card):
 
 
 class Driver:
-    """What the engine's search for GPUs asks of libcuda."""
+    """What the engine's search for GPUs asks of libcuda and of NVML."""
 
-    def __init__(self, count=1, **_):
+    def __init__(self, count=1, total_bytes=512 << 20, others_bytes=0, **_):
+        self._total_bytes, self._others_bytes = total_bytes, others_bytes
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._gpus = list(range(count)) if visible is None else [int(gpu) for gpu in visible.split(",") if gpu]
 
@@ -205,4 +207,14 @@ class Driver:
 
     def cuDeviceGetUuid_v2(self, uuid, handle):
         uuid.raw = bytes([handle.value]) * 16
+        return 0
+
+    def nvmlInit_v2(self):
+        return 0
+
+    def nvmlDeviceGetHandleByUUID(self, name, handle):
+        return 0 if name.decode() in (f"GPU-{UUID(bytes=bytes([gpu]) * 16)}" for gpu in self._gpus) else 6
+
+    def nvmlDeviceGetMemoryInfo(self, handle, memory):
+        memory._obj.total, memory._obj.free = self._total_bytes, self._total_bytes - self._others_bytes
         return 0

@@ -1,13 +1,19 @@
 import asyncio
+import threading
 
-from headrace.bridge.messages import Event, Output
+from headrace.bridge.messages import Event, Output, Request, is_last
 from headrace.bridge.wire import Unframer
 from headrace.engine.daemon import listener
+from support.faults import rig
+from support.servers import wait_until
 
 
 class Writer:
     def __init__(self):
-        self.texts, self.wrote = [], asyncio.Event()
+        self.texts, self.wrote, self.transport = [], asyncio.Event(), self
+
+    def get_write_buffer_size(self):
+        return 0
 
     def is_closing(self):
         return False
@@ -35,6 +41,45 @@ def test_fast_steps_share_a_write_but_first_words_and_endings_leave_at_once(monk
     monkeypatch.setattr(listener, "WRITE_EVERY_S", 1000)
     outputs = [Output(name, [1], text) for name, text in ("a1", "a2", "a3", "b4", "b5")]
     assert writes(*outputs, Output("a", [1], "6", "stop")) == [["1"], ["2", "3", "4"], ["5", "6"]]
+
+
+def test_a_burst_leaves_in_frames_that_a_caller_can_take():
+    async def run():
+        connection = listener.Connection(None, None, writer := Writer())
+        for name in "abc":
+            connection._deliver(Output(name, [1], name * listener.MAX_SHARED_FRAME_BYTES, "stop"))
+        await writer.wrote.wait()
+        return [[text[0] for text in texts] for texts in writer.texts]
+
+    assert asyncio.run(run()) == [["a"], ["b"], ["c"]]
+
+
+def test_a_caller_that_stops_reading_gets_no_more_tokens_made_and_loses_none(tiny_model):
+    options = {"max_tokens": 400, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "echo": True, "seed": 1}
+    requests = [Request.build(prompt=[5, 6 + number], **options) for number in range(8)]
+
+    may_read = threading.Event()
+
+    def submit_all():
+        """A transport reads nothing while `deliver` blocks."""
+        events = {request.id: [] for request in requests}
+        for request in requests:
+            engine.transport.submit(request, lambda event: (may_read.wait(), events[event.request_id].append(event)))
+        return events
+
+    def logprobs_of(events):
+        wait_until(lambda: all(each and is_last(each[-1]) for each in events.values()), 180)
+        return [[logprob for output in each[1:] for logprob in output.logprobs] for each in events.values()]
+
+    with rig(tiny_model, {"max_unread_bytes": 50_000}) as engine:
+        stalled = submit_all()
+        wait_until(lambda: (status := engine.status()).generated_tokens and not status.running + status.waiting, 180)
+        assert engine.status().generated_tokens < 8 * 400 / 2
+        assert engine.status().kv_blocks_used == 0
+        may_read.set()
+        resumed = logprobs_of(stalled)
+        assert [len(logprobs) for logprobs in resumed] == [402] * 8
+        assert resumed == logprobs_of(submit_all())
 
 
 def test_a_held_token_leaves_though_no_step_follows():

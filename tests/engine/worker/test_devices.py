@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from headrace.bridge.errors import InvalidSettings, ModelError
 from headrace.bridge.settings import EngineSettings, Settings
+from headrace.bridge.shared import open_files
 from headrace.bridge.shared.runtime_dir import EngineDir
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.daemon import gpus
@@ -134,6 +136,16 @@ def test_a_gpu_is_not_shared_under_any_index_or_model(device_lock):
     with pytest.raises(ModelError, match=f"GPU 0 is held by the engine with pid {os.getpid()}.* after 0.02 s"):
         device_lock(visible="1", model="b", **IMPATIENT)
     assert first.is_wanted
+
+
+def test_a_gpu_stays_held_when_its_lock_is_removed(device_lock, tmp_path, monkeypatch):
+    monkeypatch.setattr(open_files.Path, "read_bytes", lambda path: b"engine")  # this process's command line
+    first = device_lock(model="a")
+    shutil.rmtree(tmp_path)
+    with pytest.raises(ModelError, match=f"GPU 0 is held by the engine with pid {os.getpid()}"):
+        device_lock(model="b", **IMPATIENT)
+    asyncio.run(first.keep())
+    assert [path.read_text() for path in tmp_path.glob("gpu-*.owner")] == [str(os.getpid())]
 
 
 def test_a_claim_covers_the_gpu_of_every_rank(device_lock):

@@ -100,6 +100,16 @@ def patch_worker(module):
     patch_runner(module.ModelRunner)
 
 
+def patch_host_memory(module):
+    """`room_bytes` is what a new engine takes to be free beside the others."""
+    measure = module.free_memory_bytes
+    module.free_memory_bytes = lambda: read_faults().get("room_bytes") or measure()
+
+
+def patch_listener(module):
+    module.MAX_UNREAD_BYTES = read_faults().get("max_unread_bytes", module.MAX_UNREAD_BYTES)
+
+
 def tell_ray_its_address(services):
     """Even when given one, Ray looks for its address by asking for a route to a public one."""
     services.node_ip_address_from_perspective = lambda address=None: os.environ["TEST_HOST_ADDRESS"]
@@ -122,9 +132,10 @@ if "TEST_FAULTS" in os.environ:
         from support.import_hooks import after_import
 
         after_import("headrace.engine.worker.model_runner", patch_worker)
-    elif (
-        "-m" in sys.orig_argv
-        and "headrace.engine.daemon.process" in sys.orig_argv
-        and read_faults().get("engine_at_start")
-    ):
-        sys.exit(os.write(2, b"injected engine fault\n") and os._exit(1))
+    elif "-m" in sys.orig_argv and "headrace.engine.daemon.process" in sys.orig_argv:
+        from support.import_hooks import after_import
+
+        if read_faults().get("engine_at_start"):
+            sys.exit(os.write(2, b"injected engine fault\n") and os._exit(1))
+        after_import("headrace.engine.host_memory", patch_host_memory)
+        after_import("headrace.engine.daemon.listener", patch_listener)

@@ -1,0 +1,39 @@
+"""What callers must have in common to share an engine."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+import msgspec
+
+from headrace.bridge.settings import Settings
+from headrace.sources import build_id
+
+# Not every file of the folder, where other programs may keep logs and results.
+MODEL_FILES = ("*.safetensors", "*config.json", "tokenizer.*", "chat_template.*")
+
+
+class EngineKey:
+    """The code and the settings as they were when it was made, and the model's files as they are when it is read."""
+
+    def __init__(self, settings: Settings) -> None:
+        engine_settings = settings.for_engine()
+        self._fixed = [build_id(), engine_settings, os.environ.get("CUDA_VISIBLE_DEVICES")]
+        models = (engine_settings.model, engine_settings.draft_model)
+        self._folders = [Path(model) for model in models if model and os.path.isabs(model)]
+
+    def read(self) -> str:
+        encoded = msgspec.json.encode([self._fixed, [_stamps(folder) for folder in self._folders]])
+        return hashlib.sha256(encoded).hexdigest()[:16]
+
+
+def _stamps(folder: Path) -> list[tuple[int, int, int]]:
+    """The change time catches a copy that keeps the size and the modification time."""
+    stamps = []
+    with contextlib.suppress(OSError):  # the engine says what is wrong with the folder
+        for pattern in MODEL_FILES:
+            for path in sorted(folder.glob(pattern)):
+                status = path.stat()
+                stamps.append((status.st_ino, status.st_size, status.st_ctime_ns))
+    return stamps

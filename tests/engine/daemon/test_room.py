@@ -1,0 +1,69 @@
+"""When an engine may load beside another."""
+
+import asyncio
+import os
+from unittest import mock
+
+import msgspec
+import pytest
+
+from headrace import Headrace, ModelError
+from headrace.bridge.settings import EngineSettings
+from headrace.engine import host_memory
+from headrace.engine.daemon.room import MemoryNeed
+from support.cuda_stand_in import environment
+from support.faults import rig
+from support.servers import engines_in
+
+GIB = 1 << 30
+FIRST_GPU = "00" * 16
+
+
+@pytest.fixture
+def need(tmp_path):
+    """Of a model of 10 GiB, whose file is all holes."""
+    with (tmp_path / "model.safetensors").open("wb") as file:
+        file.truncate(10 * GIB)
+    return lambda **settings: MemoryNeed(EngineSettings(model=str(tmp_path), **settings))
+
+
+@pytest.mark.parametrize(
+    ("settings", "needed_gib"),
+    [({}, 14.5), ({"kv_cache_bytes": GIB}, 11.5), ({"replicas": 2}, 25), ({"tensor_parallel": 2}, 15)],
+)
+def test_the_host_must_hold_the_weights_the_workers_and_the_pools(need, monkeypatch, settings, needed_gib):
+    for spare_bytes, fits in ((0, True), (-1, False)):
+        monkeypatch.setattr(host_memory, "free_memory_bytes", mock.Mock(return_value=needed_gib * GIB + spare_bytes))
+        assert asyncio.run(need(**settings).fits_host(print)) is fits
+
+
+@pytest.mark.parametrize(
+    ("settings", "uuid", "fits"),
+    [
+        ({}, FIRST_GPU, False),
+        ({"gpu_memory_utilization": 0.5}, FIRST_GPU, True),
+        ({"gpu_memory_utilization": 0.5}, "ff" * 16, False),  # NVML does not know it
+        ({"kv_cache_bytes": 26 * GIB}, FIRST_GPU, True),
+        ({"kv_cache_bytes": 27 * GIB}, FIRST_GPU, False),
+    ],
+)
+def test_a_half_full_card_must_hold_the_new_engines_share(need, settings, uuid, fits):
+    with mock.patch.dict(os.environ, environment(total_bytes=80 * GIB, others_bytes=40 * GIB)):
+        assert asyncio.run(need(**settings).fits_gpu(uuid, print)) is fits
+
+
+@pytest.mark.full
+def test_a_second_engine_joins_a_gpu_only_if_its_share_is_free(tiny_model):
+    small = {"dtype": "float16", "max_batch_tokens": 16, "max_running": 2, "max_model_len": 64, "stall_timeout": 600}
+    with (
+        mock.patch.dict(os.environ, environment(others_bytes=200 << 20)),
+        rig(tiny_model, device="cuda", gpu_memory_utilization=0.4, linger=1, drain_timeout=1, **small) as old,
+    ):
+        old.llm.start()
+        settings = msgspec.structs.asdict(old.settings)
+        with Headrace(**settings | {"gpu_memory_utilization": 0.9}) as large, pytest.raises(ModelError, match="held"):
+            large.start()
+        with Headrace(**settings | {"gpu_memory_utilization": 0.5}) as beside:
+            beside.start()
+            serving = [status for status in engines_in(old.settings.runtime_dir) if status.is_serving]
+            assert [status.workers[0].device for status in serving] == ["cuda:0", "cuda:0"]
