@@ -1,4 +1,5 @@
 # Reads HEADRACE_API_KEY, REDIS_PASSWORD and GRAFANA_PASSWORD from deploy/.env; see docs/deployment.md.
+# HEADRACE_API_KEY is the clients' variable, and holds one key. The server gets it as HEADRACE_API_KEYS.
 name: headrace
 
 x-settings: &settings

@@ -1,4 +1,4 @@
-"""Notices an HTTP client that has left. WSGI itself reports that only on a write."""
+"""Notices an HTTP client that has left, which WSGI itself reports only on a write, and a worker that must stop."""
 
 import errno
 import math
@@ -14,8 +14,9 @@ from weakref import WeakSet
 
 from flask import has_request_context, request
 
-from headrace.bridge.errors import ClientDisconnected
+from headrace.bridge.errors import ClientDisconnected, Unavailable
 from headrace.gateway.calls.server_checks import client_socket
+from headrace.gateway.calls.worker_stop import WorkerStop
 
 CHECK_INTERVAL_S = 0.4
 
@@ -36,6 +37,7 @@ class ClientWatch:
         self._connection = connection
         self._thread_id = threading.get_ident()
         self._next_check = time.monotonic() + CHECK_INTERVAL_S
+        self._worker_stop = WorkerStop.of_this_request()
 
     @staticmethod
     def current() -> "ClientWatch | None":
@@ -49,7 +51,7 @@ class ClientWatch:
         return watch
 
     def check(self) -> float:
-        """Raises `ClientDisconnected`, or returns the seconds until the next look is due."""
+        """Raises `ClientDisconnected` or `Unavailable`, or returns the seconds until the next look is due."""
         now = time.monotonic()
         if now < self._next_check:
             return self._next_check - now
@@ -57,6 +59,8 @@ class ClientWatch:
         if threading.get_ident() == self._thread_id:
             if _has_hung_up(self._connection):
                 raise _HungUp
+            if self._worker_stop and self._worker_stop.is_due:
+                raise Unavailable("the server is stopping or reloading, and cannot wait for this answer; ask again")
             self._next_check = now + CHECK_INTERVAL_S
         return CHECK_INTERVAL_S
 

@@ -3,7 +3,7 @@
 The master imports no Flask and loads no app, so gevent patches each worker before anything could hold a lock.
 """
 
-import gc
+import contextlib
 import math
 import os
 import resource
@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ from headrace.bridge.settings import Settings
 from headrace.bridge.transport import StartWatch
 from headrace.gateway.calls.model_settings import served_name
 from headrace.gateway.calls.server_checks import exposure_warning
+from headrace.gateway.calls.worker_stop import CUT_MARGIN_S
+from headrace.gateway.serve.upgrades import forget_outdated_modules
 
 BACKLOG = 8192
 WANTED_OPEN_FILES = 65536
@@ -53,7 +56,7 @@ def serve(model_settings: list[Settings], web: WebOptions) -> None:
         )
     application = _Application(model_settings, _gunicorn_config(settings, web, len(model_settings)))
     if settings.bridge != "shared":
-        _Master(application, {}).run()
+        _Master(application, {}, lambda: None).run()
         return
 
     from headrace.bridge.shared.control import stop_if_unused
@@ -62,16 +65,22 @@ def serve(model_settings: list[Settings], web: WebOptions) -> None:
     master_pid = os.getpid()
     # Their leases keep the engines while workers come and go.
     transports = {served_name(each): open_transport(each) for each in model_settings}
-    # Now, as an upgrade in place would change their names.
-    engine_dirs = [(EngineDir.of(each), each) for each in model_settings]
+    engine_dirs: dict[EngineDir, Settings] = {}
+
+    def note_engines() -> None:
+        """For each new worker, since an upgrade in place or new weights give it other engines."""
+        with contextlib.suppress(OSError, InvalidSettings):  # they would still leave after `linger`
+            engine_dirs.update({EngineDir.of(each): each for each in model_settings})
+
+    note_engines()
     loading = {name: StartWatch(transport) for name, transport in transports.items() if settings.autostart}
     try:
-        _Master(application, loading).run()
+        _Master(application, loading, note_engines).run()
     finally:
         if os.getpid() == master_pid:  # Forked workers leave through here too.
             for transport in transports.values():
                 transport.close()
-            for engine_dir, each in engine_dirs:
+            for engine_dir, each in engine_dirs.items():
                 stop_if_unused(engine_dir, each)
 
 
@@ -95,11 +104,11 @@ def gunicorn_defaults(settings: Settings, num_models: int = 1) -> dict[str, Any]
         "worker_class": "gevent",
         "worker_connections": min(wanted_connections, _raise_open_files_limit() - SPARE_OPEN_FILES),
         "keepalive": KEEP_ALIVE_S,
-        "graceful_timeout": math.ceil(settings.drain_timeout),
+        "graceful_timeout": math.ceil(settings.drain_timeout) + CUT_MARGIN_S,
         "timeout": 0 if settings.bridge == "thread" else 30,  # That worker is silent while it loads the model.
         "proc_name": "headrace",
-        "post_fork": _accept_stop_signals,
-        "post_worker_init": _prepare_worker,
+        "post_fork": _after_fork,
+        "post_worker_init": lambda worker: _prepare_worker(settings, worker),
         "worker_exit": _fail_open_requests,
         "control_socket_disable": True,  # It has one path for all of a user's servers.
     }
@@ -126,31 +135,29 @@ def _raise_open_files_limit() -> int:
     return soft
 
 
-def _accept_stop_signals(master: Arbiter, worker: Worker) -> None:
+def _accept_stop_signals() -> None:
     """A booting worker has the master's handlers, which would swallow a stop and so delay it by the whole drain."""
     for signum in STOP_SIGNALS:
         signal.signal(signum, lambda signum, frame: os._exit(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def _prepare_worker(worker: Worker) -> None:
-    if worker.cfg.worker_class_str == "gevent" and hasattr(worker.wsgi, "wsgi_app"):
-        from headrace.gateway.serve.request_throttle import RequestThrottle
+def _after_fork(master: Arbiter, worker: Worker) -> None:
+    _accept_stop_signals()
+    forget_outdated_modules()
 
-        worker.wsgi.wsgi_app = RequestThrottle(worker.wsgi.wsgi_app)
-    gc.freeze()  # A full collection pauses every stream, and need not visit the imported modules.
-    # Ctrl-C reaches the whole process group, and a gevent worker told twice to quit prints a traceback.
-    signal.signal(signal.SIGINT, lambda signum, frame: None)  # SIG_IGN would pass on to child processes.
+
+def _prepare_worker(settings: Settings, worker: Worker) -> None:
+    from headrace.gateway.serve.web_worker import prepare_worker  # in the worker, which may have newer code
+
+    prepare_worker(worker, settings)
 
 
 def _fail_open_requests(master: Arbiter, worker: Worker) -> None:
-    """Python joins a gthread worker's threads at exit, so Ctrl-C would otherwise wait for every answer."""
-    app: Any = getattr(worker, "wsgi", None)
-    if hasattr(app, "extensions"):  # It may be unloaded, or middleware.
-        from headrace.gateway.serve.app import extensions_of
+    if worker.pid == os.getpid():  # The master calls this too, for a worker that has vanished.
+        from headrace.gateway.serve.web_worker import fail_open_requests
 
-        for llm in extensions_of(app):
-            llm.close()
+        fail_open_requests(worker)
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
@@ -165,14 +172,16 @@ class _Application(BaseApplication):  # type: ignore[misc]
                 self.cfg.set(name, value)
 
     def load(self) -> object:
+        from headrace.bridge import errors  # in the worker, which may have newer code
         from headrace.gateway.serve.app import build_app, extensions_of
+        from headrace.gateway.serve.web_worker import own_settings
 
         try:
-            app = build_app(self._model_settings)
+            app = build_app([own_settings(each) for each in self._model_settings])
             if self._model_settings[0].bridge == "thread":
                 for llm in extensions_of(app):
                     llm.start()
-        except HeadraceError as error:
+        except errors.HeadraceError as error:
             print(f"Error: {error}", file=sys.stderr)
             sys.exit(Arbiter.APP_LOAD_ERROR)
         return app
@@ -181,9 +190,12 @@ class _Application(BaseApplication):  # type: ignore[misc]
 class _Master(Arbiter):  # type: ignore[misc]
     """Serves /health from the first moment, and stops with the cause if a model does not load."""
 
-    def __init__(self, application: _Application, loading: dict[str, StartWatch]) -> None:
+    def __init__(
+        self, application: _Application, loading: dict[str, StartWatch], before_spawn: Callable[[], None]
+    ) -> None:
         super().__init__(application)
         self._loading = loading
+        self._before_spawn = before_spawn
         self.START_CTX["args"] = [sys.executable, *sys.orig_argv[1:]]  # USR2 would lose the `-m` of `python -m`
 
     def manage_workers(self) -> None:
@@ -193,6 +205,7 @@ class _Master(Arbiter):  # type: ignore[misc]
         super().manage_workers()
 
     def spawn_worker(self) -> object:
+        self._before_spawn()
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until `_accept_stop_signals`
         try:
             return super().spawn_worker()

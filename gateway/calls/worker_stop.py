@@ -1,0 +1,100 @@
+"""Ends open requests with an error before gunicorn ends their worker, which would close them without a word.
+
+It needs no hook in gunicorn's configuration and sets no signal handler, so it also serves an app that has neither.
+"""
+
+import inspect
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+from weakref import WeakSet
+
+logger = logging.getLogger("headrace")
+
+CUT_MARGIN_S = 2  # before the end of `graceful_timeout`, for the errors to be written
+FLUSH_TIMEOUT_S = 1.5
+LAST_RESORT_AFTER_S = 0.5  # by then every request that waits for the model itself has looked at `is_due`
+POLL_S = 0.1
+
+
+class WorkerStop:
+    """One for each gunicorn worker, which holds it."""
+
+    def __init__(self, worker: Any) -> None:
+        self.is_due = False
+        self.last_resort: Callable[[], None] = lambda: None  # for views that wait in other threads
+        self._worker = worker
+        self._requests: WeakSet[Any] = WeakSet()  # whose responses are not yet written
+
+    @classmethod
+    def of(cls, worker: Any) -> Self:
+        candidate = cls(worker)  # `setdefault` settles a race between threads
+        stop: Self = vars(worker).setdefault("headrace_stop", candidate)
+        if stop is candidate:
+            stop._start()
+        return stop
+
+    @classmethod
+    def of_this_request(cls) -> Self | None:
+        """WSGI does not name the worker, but it is the one that called the app."""
+        frame = inspect.currentframe()
+        while frame:
+            if frame.f_code.co_name in ("handle_request", "handle_http2_request"):
+                worker, request = frame.f_locals.get("self"), frame.f_locals.get("req")
+                if request and hasattr(worker, "alive") and hasattr(worker, "cfg"):
+                    stop = cls.of(worker)
+                    stop._requests.add(request)  # it may have begun before the hooks were set
+                    return stop
+            frame = frame.f_back
+        return None
+
+    def _start(self) -> None:
+        config = self._worker.cfg
+        pre_request, post_request = config.pre_request, config.post_request
+        worker_int, worker_exit = config.worker_int, config.worker_exit
+
+        def before_request(worker: Any, request: Any) -> None:
+            pre_request(worker, request)
+            self._requests.add(request)
+
+        def after_request(worker: Any, request: Any, environ: dict[str, Any], response: Any) -> None:
+            self._requests.discard(request)
+            post_request(worker, request, environ, response)
+
+        def at_quit(worker: Any) -> None:
+            worker_int(worker)
+            self._cut()
+
+        def at_exit(master: Any, worker: Any) -> None:
+            self._cut()
+            worker_exit(master, worker)
+
+        config.set("pre_request", before_request)
+        config.set("post_request", after_request)
+        config.set("worker_int", at_quit)
+        config.set("worker_exit", at_exit)
+        threading.Thread(target=self._watch, name="headrace-stop", daemon=True).start()
+
+    def _watch(self) -> None:
+        """A stop, a reload and `max_requests` all clear `alive`."""
+        while self._worker.alive:
+            time.sleep(POLL_S)
+        grace_s = self._worker.cfg.graceful_timeout
+        time.sleep(max(grace_s - CUT_MARGIN_S, grace_s / 3))
+        self._cut()
+
+    def _cut(self) -> None:
+        if self._requests and not self.is_due:
+            logger.warning("the web worker is stopping, and cuts off %d open requests", len(self._requests))
+        self.is_due = True
+        self._wait_for_responses(LAST_RESORT_AFTER_S)
+        if self._requests:
+            self.last_resort()
+            self._wait_for_responses(FLUSH_TIMEOUT_S - LAST_RESORT_AFTER_S)
+
+    def _wait_for_responses(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while self._requests and time.monotonic() < deadline:
+            time.sleep(POLL_S / 5)
