@@ -14,7 +14,7 @@ from headrace.bridge.shared.runtime_dir import EngineDir
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.daemon.gpus import find_gpus
 from headrace.engine.daemon.handover import Handover
-from headrace.engine.daemon.places import Place, residents
+from headrace.engine.daemon.places import DevicePlace, residents
 from headrace.engine.daemon.room import MemoryNeed
 
 logger = logging.getLogger("headrace")
@@ -41,7 +41,7 @@ class DeviceLock:
         self._handover = handover
         self._need = MemoryNeed(settings)
         self._gpus: dict[int, str] | None = None
-        self._places: list[Place] = []
+        self._places: list[DevicePlace] = []
         self._reported = ""
         self._limit_s = settings.linger + settings.drain_timeout  # what an engine without apps takes to leave
         self._deadline = time.monotonic() + self._limit_s
@@ -54,7 +54,7 @@ class DeviceLock:
             # In one order everywhere, so that two engines cannot each hold what the other waits for.
             for number, index in enumerate(sorted(gpus, key=gpus.__getitem__)):
                 if number == len(self._places):
-                    self._places.append(Place(self._root, f"gpu-{gpus[index]}"))
+                    self._places.append(DevicePlace(self._root, f"gpu-{gpus[index]}"))
                 await self._wait_for_gpu(self._places[number], index, gpus[index], report)
         elif not self._places and not self._shares_cpu:
             await self._wait_for_cpu(report)
@@ -79,7 +79,7 @@ class DeviceLock:
     def _is_overdue(self) -> bool:
         return time.monotonic() > self._deadline
 
-    async def _wait_for_gpu(self, place: Place, index: int, uuid: str, report: Report) -> None:
+    async def _wait_for_gpu(self, place: DevicePlace, index: int, uuid: str, report: Report) -> None:
         judged: list[int] = []
         while not place.is_seated:
             is_handover = await self._is_handover()
@@ -104,8 +104,8 @@ class DeviceLock:
     async def _wait_for_cpu(self, report: Report) -> None:
         """A cluster's memory is not ours to judge, so there an engine waits for those of its own model."""
         settings = self._settings
-        own = Place(self._root, "cpu-" + hashlib.sha256(settings.model.encode()).hexdigest()[:16])
-        wished: dict[str, Place] = {}
+        own = DevicePlace(self._root, "cpu-" + hashlib.sha256(settings.model.encode()).hexdigest()[:16])
+        wished: dict[str, DevicePlace] = {}
         while True:
             found = await asyncio.to_thread(residents, self._root, own.name if settings.ray_address else "cpu-*")
             pids = [pid for each in found.values() for pid in each]
@@ -117,7 +117,7 @@ class DeviceLock:
                 logger.warning("the engine with pid %d is still in use, so this one loads beside it", pids[0])
                 break
             await self._note_engines(pids)
-            wished = {name: Place(self._root, name) for name in found} | wished
+            wished = {name: DevicePlace(self._root, name) for name in found} | wished
             for place in wished.values():
                 place.wish()
             reason = "runs this model on the cluster" if settings.ray_address else "leaves too little memory for both"

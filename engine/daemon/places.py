@@ -13,7 +13,7 @@ from headrace.bridge.shared.runtime_root import in_root
 SEATS = (".owner", ".guest")
 
 
-class Place:
+class DevicePlace:
     """A GPU, or a model on the CPU. It has one owner, and where memory allows a guest, who is the next owner."""
 
     def __init__(self, runtime_root: Path, name: str) -> None:

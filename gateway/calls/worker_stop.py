@@ -23,10 +23,14 @@ class WorkerStop:
     """One for each gunicorn worker, which holds it."""
 
     def __init__(self, worker: Any) -> None:
-        self.is_due = False
         self.last_resort: Callable[[], None] = lambda: None  # for views that wait in other threads
         self._worker = worker
         self._requests: WeakSet[Any] = WeakSet()  # whose responses are not yet written
+        self._cut_at: float | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return self._cut_at is not None
 
     @classmethod
     def of(cls, worker: Any) -> Self:
@@ -86,15 +90,15 @@ class WorkerStop:
         self._cut()
 
     def _cut(self) -> None:
+        """Ctrl-C may get here three times, and waits only once."""
         if self._requests and not self.is_due:
             logger.warning("the web worker is stopping, and cuts off %d open requests", len(self._requests))
-        self.is_due = True
-        self._wait_for_responses(LAST_RESORT_AFTER_S)
+        began = self._cut_at = self._cut_at or time.monotonic()
+        self._wait_for_responses(began + LAST_RESORT_AFTER_S)
         if self._requests:
             self.last_resort()
-            self._wait_for_responses(FLUSH_TIMEOUT_S - LAST_RESORT_AFTER_S)
+            self._wait_for_responses(began + FLUSH_TIMEOUT_S)
 
-    def _wait_for_responses(self, timeout_s: float) -> None:
-        deadline = time.monotonic() + timeout_s
+    def _wait_for_responses(self, deadline: float) -> None:
         while self._requests and time.monotonic() < deadline:
             time.sleep(POLL_S / 5)

@@ -3,7 +3,7 @@
 The master imports no Flask and loads no app, so gevent patches each worker before anything could hold a lock.
 """
 
-import contextlib
+import importlib
 import math
 import os
 import resource
@@ -11,22 +11,19 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
-from gunicorn.errors import HaltServer
 from gunicorn.workers.base import Worker
 
-from headrace.bridge.connect import open_transport
-from headrace.bridge.errors import HeadraceError, InvalidSettings
+from headrace.bridge.errors import InvalidSettings
 from headrace.bridge.settings import Settings
-from headrace.bridge.transport import StartWatch
-from headrace.gateway.calls.model_settings import served_name
 from headrace.gateway.calls.server_checks import exposure_warning
 from headrace.gateway.calls.worker_stop import CUT_MARGIN_S
+from headrace.gateway.serve import web_worker
+from headrace.gateway.serve.own_engines import OwnEngines
 from headrace.gateway.serve.upgrades import forget_outdated_modules
 
 BACKLOG = 8192
@@ -55,33 +52,13 @@ def serve(model_settings: list[Settings], web: WebOptions) -> None:
             param="bridge",
         )
     application = _Application(model_settings, _gunicorn_config(settings, web, len(model_settings)))
-    if settings.bridge != "shared":
-        _Master(application, {}, lambda: None).run()
-        return
-
-    from headrace.bridge.shared.control import stop_if_unused
-    from headrace.bridge.shared.runtime_dir import EngineDir
-
+    engines = OwnEngines(model_settings if settings.bridge == "shared" else [])
     master_pid = os.getpid()
-    # Their leases keep the engines while workers come and go.
-    transports = {served_name(each): open_transport(each) for each in model_settings}
-    engine_dirs: dict[EngineDir, Settings] = {}
-
-    def note_engines() -> None:
-        """For each new worker, since an upgrade in place or new weights give it other engines."""
-        with contextlib.suppress(OSError, InvalidSettings):  # they would still leave after `linger`
-            engine_dirs.update({EngineDir.of(each): each for each in model_settings})
-
-    note_engines()
-    loading = {name: StartWatch(transport) for name, transport in transports.items() if settings.autostart}
     try:
-        _Master(application, loading, note_engines).run()
+        _Master(application, engines).run()
     finally:
         if os.getpid() == master_pid:  # Forked workers leave through here too.
-            for transport in transports.values():
-                transport.close()
-            for engine_dir, each in engine_dirs.items():
-                stop_if_unused(engine_dir, each)
+            engines.stop()
 
 
 def _gunicorn_config(settings: Settings, web: WebOptions, num_models: int) -> dict[str, Any]:
@@ -108,8 +85,8 @@ def gunicorn_defaults(settings: Settings, num_models: int = 1) -> dict[str, Any]
         "timeout": 0 if settings.bridge == "thread" else 30,  # That worker is silent while it loads the model.
         "proc_name": "headrace",
         "post_fork": _after_fork,
-        "post_worker_init": lambda worker: _prepare_worker(settings, worker),
-        "worker_exit": _fail_open_requests,
+        "post_worker_init": lambda worker: _web_worker().prepare_worker(worker, settings),
+        "worker_exit": lambda master, worker: _web_worker().fail_open_requests(worker),
         "control_socket_disable": True,  # It has one path for all of a user's servers.
     }
 
@@ -147,17 +124,9 @@ def _after_fork(master: Arbiter, worker: Worker) -> None:
     forget_outdated_modules()
 
 
-def _prepare_worker(settings: Settings, worker: Worker) -> None:
-    from headrace.gateway.serve.web_worker import prepare_worker  # in the worker, which may have newer code
-
-    prepare_worker(worker, settings)
-
-
-def _fail_open_requests(master: Arbiter, worker: Worker) -> None:
-    if worker.pid == os.getpid():  # The master calls this too, for a worker that has vanished.
-        from headrace.gateway.serve.web_worker import fail_open_requests
-
-        fail_open_requests(worker)
+def _web_worker() -> Any:
+    """Imported anew, since a worker may run newer code than its master."""
+    return importlib.import_module(web_worker.__name__)
 
 
 class _Application(BaseApplication):  # type: ignore[misc]
@@ -174,10 +143,9 @@ class _Application(BaseApplication):  # type: ignore[misc]
     def load(self) -> object:
         from headrace.bridge import errors  # in the worker, which may have newer code
         from headrace.gateway.serve.app import build_app, extensions_of
-        from headrace.gateway.serve.web_worker import own_settings
 
         try:
-            app = build_app([own_settings(each) for each in self._model_settings])
+            app = build_app([_web_worker().own_settings(each) for each in self._model_settings])
             if self._model_settings[0].bridge == "thread":
                 for llm in extensions_of(app):
                     llm.start()
@@ -190,22 +158,19 @@ class _Application(BaseApplication):  # type: ignore[misc]
 class _Master(Arbiter):  # type: ignore[misc]
     """Serves /health from the first moment, and stops with the cause if a model does not load."""
 
-    def __init__(
-        self, application: _Application, loading: dict[str, StartWatch], before_spawn: Callable[[], None]
-    ) -> None:
+    def __init__(self, application: _Application, engines: OwnEngines) -> None:
         super().__init__(application)
-        self._loading = loading
-        self._before_spawn = before_spawn
+        self._engines = engines
         self.START_CTX["args"] = [sys.executable, *sys.orig_argv[1:]]  # USR2 would lose the `-m` of `python -m`
 
     def manage_workers(self) -> None:
         """gunicorn calls this once a second."""
-        if self._loading:
-            self._follow_loads()
+        if self._engines.have_just_loaded():
+            self.log.info("Ready: %s at %s/v1", ", ".join(self._engines.names), self.LISTENERS[0])
         super().manage_workers()
 
     def spawn_worker(self) -> object:
-        self._before_spawn()
+        self._engines.note_new_worker()
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until `_accept_stop_signals`
         try:
             return super().spawn_worker()
@@ -219,14 +184,3 @@ class _Master(Arbiter):  # type: ignore[misc]
         while self.WORKERS and time.monotonic() < deadline:
             time.sleep(0.02)
             self.reap_workers()
-
-    def _follow_loads(self) -> None:
-        engines = []
-        for name, loading in self._loading.items():
-            try:
-                engines.append(loading.serving())
-            except HeadraceError as error:
-                raise HaltServer(f"{name}: {error.message}" if len(self._loading) > 1 else error.message, 1) from None
-        if all(engines):
-            self.log.info("Ready: %s at %s/v1", ", ".join(self._loading), self.LISTENERS[0])
-            self._loading = {}

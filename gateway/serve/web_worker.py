@@ -13,10 +13,12 @@ from gunicorn.workers.base import Worker
 
 from headrace.bridge.settings import Settings
 from headrace.gateway.calls.worker_stop import WorkerStop
+from headrace.gateway.serve.header_deadline import limit_header_time
 
 
 def prepare_worker(worker: Worker, settings: msgspec.Struct) -> None:
     """`settings` are the master's."""
+    limit_header_time(worker, own_settings(settings).read_timeout)
     if worker.cfg.worker_class_str == "gevent" and hasattr(worker.wsgi, "wsgi_app"):
         from headrace.gateway.serve.request_throttle import RequestThrottle
 

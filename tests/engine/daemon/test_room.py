@@ -11,6 +11,7 @@ from headrace import Headrace, ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine import host_memory
 from headrace.engine.daemon.room import MemoryNeed
+from support.checkpoints import write_tiny_llama
 from support.cuda_stand_in import environment
 from support.faults import rig
 from support.servers import engines_in
@@ -53,11 +54,14 @@ def test_a_half_full_card_must_hold_the_new_engines_share(need, settings, uuid, 
 
 
 @pytest.mark.full
-def test_a_second_engine_joins_a_gpu_only_if_its_share_is_free(tiny_model):
-    small = {"dtype": "float16", "max_batch_tokens": 16, "max_running": 2, "max_model_len": 64, "stall_timeout": 600}
+@pytest.mark.timeout(900)
+def test_a_second_engine_joins_a_gpu_only_if_its_share_is_free(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = str(write_tiny_llama(tmp_path, num_hidden_layers=1, **sizes))
+    small = {"dtype": "float16", "max_batch_tokens": 16, "max_running": 2, "max_model_len": 32, "stall_timeout": 600}
     with (
         mock.patch.dict(os.environ, environment(others_bytes=200 << 20)),
-        rig(tiny_model, device="cuda", gpu_memory_utilization=0.4, linger=1, drain_timeout=1, **small) as old,
+        rig(model, device="cuda", gpu_memory_utilization=0.4, linger=1, drain_timeout=1, **small) as old,
     ):
         old.llm.start()
         settings = msgspec.structs.asdict(old.settings)
