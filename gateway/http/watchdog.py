@@ -67,5 +67,6 @@ def stop_reading(connection: socket.socket) -> None:
 
 
 def hang_up(connection: socket.socket) -> None:
+    """A reader sees the stream end. gevent's wrapper would raise an error in it instead, which gunicorn logs."""
     with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+        getattr(connection, "_sock", connection).shutdown(socket.SHUT_RDWR)

@@ -75,6 +75,19 @@ def test_many_threads_on_one_client_each_get_their_own_answer(server, llm):
     assert list(llm.map(prompts, max_in_flight=16, **sampling)) == answers
 
 
+def test_an_answer_has_its_engines_fingerprint_and_resumes_under_no_other(server):
+    fingerprint = server.engine()["fingerprint"]
+    body = {"prompt": [5], "max_tokens": 4}
+    assert server.http.post("/llm/v1/completions", json=body).json()["system_fingerprint"] == fingerprint
+
+    def resume(under):
+        headers = {"X-System-Fingerprint": under}
+        return server.http.post("/llm/v1/generate", json=body | {"generated": [6]}, headers=headers)
+
+    assert f'"system_fingerprint":"{fingerprint}"' in resume(fingerprint).text
+    assert resume("fp_other_1").json()["error"]["code"] == "model_changed"
+
+
 def test_typed_results_and_refusals(llm):
     assert isinstance(llm.chat("Is it wet?", response_format=Verdict).parsed, Verdict)
     with pytest.raises(PromptTooLong):
