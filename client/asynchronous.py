@@ -130,6 +130,9 @@ class AsyncJob:
     async def status(self) -> JobStatus:
         return (await self._call("GET")).status
 
+    async def restarts(self) -> int:
+        return (await self._call("GET")).restarts
+
     async def result(self, timeout: float | None = None) -> Completion:
         polls = job_polls(self._driver.endpoint, self.id, timeout)
         while not (answer := (await self._driver.collect(next(polls)))[0].completion()):
@@ -144,6 +147,9 @@ class AsyncJob:
 
     async def retry(self) -> None:
         await self._call("POST", "/retry")
+
+    async def delete(self) -> None:
+        await self._call("DELETE")
 
     async def _call(self, method: str, action: str = "") -> JobState:
         return (await self._driver.collect(JobCall(self._driver.endpoint, method, f"/v1/jobs/{self.id}{action}")))[0]

@@ -147,6 +147,11 @@ class RemoteJob:
     def status(self) -> JobStatus:
         return self._call("GET").status
 
+    @property
+    def restarts(self) -> int:
+        """How often it has started over under other weights."""
+        return self._call("GET").restarts
+
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the answer. A dead job raises its cause; after a `RequestTimeout` the job goes on."""
         polls = job_polls(self._driver.endpoint, self.id, timeout)
@@ -166,8 +171,13 @@ class RemoteJob:
         """Queue a dead job again."""
         self._call("POST", "/retry")
 
+    def delete(self) -> None:
+        """Remove the job and its answer, and cancel it if it is open."""
+        self._call("DELETE")
+
     def _call(self, method: str, action: str = "") -> JobState:
-        call = JobCall(self._driver.endpoint, method, f"/v1/jobs/{self.id}{action}", is_pooled=action != "/retry")
+        may_repeat = method != "DELETE" and action != "/retry"
+        call = JobCall(self._driver.endpoint, method, f"/v1/jobs/{self.id}{action}", is_pooled=may_repeat)
         return self._driver.collect(call)[0]
 
 

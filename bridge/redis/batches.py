@@ -8,7 +8,7 @@ import msgspec
 
 from headrace.bridge.errors import Conflict, ErrorRecord
 from headrace.bridge.redis.catalogue import Draft, checked_id, indexed_ids, new_id, parse_record
-from headrace.bridge.redis.records import StoredPart
+from headrace.bridge.redis.records import NewLogprobs, StoredPart
 from headrace.bridge.redis.server import Scripts, explained
 from headrace.bridge.results import Chunk, Completion, FinishReason, Usage, join_chunks
 
@@ -43,10 +43,13 @@ class Answer(msgspec.Struct, frozen=True):
     stop_string: str | None = None
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    model: str = ""  # unless it is the batch's
+    fingerprint: str = ""
+    restarts: int = 0
 
-    def completion(self) -> Completion:
+    def completion(self, new_logprobs: NewLogprobs) -> Completion:
         """Without token ids, which a batch does not keep."""
-        part = StoredPart.join(self.parts)
+        part = StoredPart.join(self.parts, new_logprobs)
         usage = Usage(self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.reasoning_tokens)
         details = part.reasoning, part.tool_calls, part.logprobs, self.stop_string
         return join_chunks([Chunk(self.text, [], self.finish_reason, usage, *details)])
@@ -71,8 +74,10 @@ class NewBatch:
     def __init__(self, scripts: Scripts) -> None:
         self.id = new_id("batch_")
         self._lines = Draft(scripts, f"batch:{self.id}:lines")
+        self._answer_bytes = 0
 
-    def add(self, number: int, custom_id: str, job_request: bytes) -> None:
+    def add(self, number: int, custom_id: str, job_request: bytes, answer_bytes: int) -> None:
+        self._answer_bytes += answer_bytes
         self._lines.append(msgspec.json.encode((number, custom_id)) + b"\n" + job_request)
 
     def discard_lines(self) -> None:
@@ -82,7 +87,9 @@ class NewBatch:
         """Without lines, it is stored as failed."""
         in_a_row = (part for field in fields.items() for part in field)
         ttl_ms = math.ceil(1000 * ttl_s)
-        self._lines.hand_to("batch_start", self.id, ttl_ms, COMPLETION_WINDOW_MS, self._lines.length, *in_a_row)
+        num_lines = self._lines.length
+        line_bytes = self._answer_bytes // max(1, num_lines)
+        self._lines.hand_to("batch_start", self.id, ttl_ms, COMPLETION_WINDOW_MS, num_lines, line_bytes, *in_a_row)
 
 
 class BatchStore:

@@ -63,7 +63,7 @@ class Draft:
     def __init__(self, scripts: Scripts, name: str) -> None:
         self.length = 0
         self._scripts = scripts
-        self._key = scripts.prefix + name
+        self._name = name
         self._unsent: list[bytes] = []
         self._unsent_bytes = 0
 
@@ -82,15 +82,16 @@ class Draft:
                 raise EngineUnreachable("Redis lost a part of the data while it was being stored; send it again")
 
     def discard(self) -> None:
+        """A list that a script may have adopted is left alone."""
         self.length, self._unsent, self._unsent_bytes = 0, [], 0
         with contextlib.suppress(redis.RedisError):
-            self._scripts.client.unlink(self._key)
+            self._scripts.run("draft_discard", self._name)
 
     def _send(self) -> None:
         entries, self._unsent, self._unsent_bytes = self._unsent, [], 0
         if entries:
             with explained():
-                self._scripts.client.pipeline().rpush(self._key, *entries).expire(self._key, DRAFT_TTL_S).execute()
+                self._scripts.run("draft_append", self._name, DRAFT_TTL_S, self.length - len(entries), *entries)
 
 
 def _not_found(kind: str, record_id: str) -> NotFound:

@@ -29,6 +29,10 @@ class FileStore:
     def __init__(self, scripts: Scripts) -> None:
         self._scripts = scripts
 
+    def check_room(self, num_bytes: int) -> None:
+        with explained():
+            self._scripts.run("room_check", num_bytes)
+
     def store(self, chunks: Iterable[bytes], describe: Callable[[], tuple[str, float]]) -> FileRecord:
         """`describe` gives the name and the seconds to keep it. It is called last, since a form may end with them."""
         file_id, size = new_id("file-"), 0
@@ -38,11 +42,11 @@ class FileStore:
                 draft.append(chunk)
                 size += len(chunk)
             filename, ttl_s = describe()
+            fields = ("filename", filename, "purpose", "batch", "size", str(size))
+            draft.hand_to("file_publish", file_id, math.ceil(1000 * ttl_s), draft.length, *fields)
         except Exception:
             draft.discard()
             raise
-        fields = ("filename", filename, "purpose", "batch", "size", str(size))
-        draft.hand_to("file_publish", file_id, math.ceil(1000 * ttl_s), draft.length, *fields)
         return self.read(file_id)
 
     def read(self, file_id: str) -> FileRecord:
@@ -65,7 +69,7 @@ class FileStore:
         """Results are put in OpenAI's form only as they are read, so their `content` is measured, once."""
         if file.size is not None:
             return file.size
-        key = f"{self._scripts.prefix}file:{file.id}:bytes"
+        key = f"{self._scripts.prefix}file:{file.id}:bytes:2"
         with explained():
             if known := self._scripts.client.get(key):
                 return int(known)

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.bridge.calling import checked_job_id, no_such_job
-from headrace.bridge.errors import Conflict, InvalidRequest, Overloaded, RequestTimeout, Unavailable
+from headrace.bridge.calling import checked_job_id, job_started_over, no_such_job
+from headrace.bridge.errors import Conflict, InvalidRequest, ModelChanged, Overloaded, RequestTimeout, Unavailable
 from headrace.bridge.messages import Request
-from headrace.bridge.redis.records import READ_FIELDS, JobRecord, StoredPart, encode_job_request
+from headrace.bridge.redis.answer_size import answer_bytes
+from headrace.bridge.redis.records import READ_FIELDS, JobRecord, NewLogprobs, StoredPart, encode_job_request
 from headrace.bridge.redis.registry import ConsumerRegistry
 from headrace.bridge.redis.server import Scripts, explained
 from headrace.bridge.redis.transport import RedisTransport
@@ -21,6 +22,7 @@ from headrace.bridge.typed_output import with_parsed
 
 FIRST_POLL_S, MAX_POLL_S, STREAM_POLL_S = 0.01, 0.25, 0.05
 MAX_LISTED = 1000
+PARTS_PER_READ = 64
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class JobStore:
         ttl_ms, limit = math.ceil(1000 * self.settings.job_ttl), self.settings.max_jobs
         request = self._stamp(request) if self._stamp else request
         encoded = encode_job_request(request, is_seeded)
-        verdict = self._run("job_enqueue", job_id, encoded, ttl_ms, limit, request.trace_id)
+        num_bytes = answer_bytes(request, with_token_ids=True)
+        verdict = self._run("job_enqueue", job_id, encoded, ttl_ms, limit, request.trace_id, num_bytes)
         if verdict == b"conflict":
             raise Conflict("idempotency_key: it was used for a different request", param="idempotency_key")
         if verdict == b"full":
@@ -69,25 +72,28 @@ class JobStore:
             raise no_such_job(job_id)
         return JobRecord.parse(job_id, fields)
 
-    def read_parts(self, record: JobRecord, start: int = 0) -> StoredPart:
-        if start >= record.num_parts:
-            return StoredPart()
-        scripts, names = self.scripts, [f"part:{number}" for number in range(start, record.num_parts)]
-        with explained():
-            stored = scripts.client.hmget(f"{scripts.prefix}job:{record.id}", names)
-        if None in stored:
-            raise no_such_job(record.id)
-        return StoredPart.join(stored)
+    def read_parts(self, record: JobRecord, start: int = 0, new_logprobs: NewLogprobs = list) -> StoredPart:
+        return StoredPart.join(self._stored_parts(record, start), new_logprobs)
 
-    def completion(self, record: JobRecord) -> Completion | None:
-        return join_chunks([record.chunk(self.read_parts(record))]) if record.finish_reason else None
+    def completion(self, record: JobRecord, new_logprobs: NewLogprobs = list) -> Completion | None:
+        if not record.finish_reason:
+            return None
+        return join_chunks([record.chunk(self.read_parts(record, 0, new_logprobs))])
 
     def cancel(self, job_id: str) -> bool:
         return bool(self._run("job_cancel", self.read(job_id).id))
 
     def retry(self, job_id: str) -> None:
-        if not self._run("job_retry", self.read(job_id).id):
+        record = self.read(job_id)
+        if record.status != "dead":
             raise Conflict(f"job {job_id} is not dead, so it cannot be retried")
+        self._run("job_retry", record.id, record.ended_ms)
+
+    def delete(self, job_id: str) -> JobRecord:
+        """Returns the job as it was."""
+        record = self.read(job_id)
+        self._run("job_delete", record.id)
+        return record
 
     def dead_ids(self) -> list[str]:
         scripts = self._transport.scripts
@@ -104,6 +110,18 @@ class JobStore:
         with explained():
             return ConsumerRegistry.read(self.scripts)
 
+    def _stored_parts(self, record: JobRecord, start: int) -> Iterator[bytes]:
+        scripts = self.scripts
+        for first in range(start, record.num_parts, PARTS_PER_READ):
+            names = [f"part:{number}" for number in range(first, min(first + PARTS_PER_READ, record.num_parts))]
+            with explained():
+                num_restarts, *stored = scripts.client.hmget(f"{scripts.prefix}job:{record.id}", ["restarts", *names])
+            if int(num_restarts or 0) > record.num_restarts:
+                raise job_started_over(record.id)
+            if None in stored:
+                raise no_such_job(record.id)
+            yield from stored
+
     def _run(self, script: str, *arguments: bytes | str | int) -> Any:
         with explained():
             return self._transport.scripts.run(script, *arguments)
@@ -118,11 +136,13 @@ class Job:
         job_id: str,
         check_client: Callable[[], object] = lambda: None,
         response_format: object = None,
+        new_logprobs: NewLogprobs = list,
     ) -> None:
         self.id = job_id
         self._store = store
         self._check_client = check_client
         self._response_format = response_format
+        self._new_logprobs = new_logprobs
 
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
@@ -132,6 +152,11 @@ class Job:
         """As of now: queued, running, completed, cancelled or dead."""
         return self._store.read(self.id).status
 
+    @property
+    def restarts(self) -> int:
+        """How often it has started over, because no engine had the weights under which its answer began."""
+        return self._store.read(self.id).num_restarts
+
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the answer. A dead job raises its cause; after a `RequestTimeout` the job goes on."""
         record = self._wait(timeout)
@@ -139,14 +164,23 @@ class Job:
         return with_parsed(join_chunks([record.chunk(self._read_parts(record, 0))]), self._response_format)
 
     def stream(self) -> Iterator[Chunk]:
-        """The answer from its beginning, as it is stored. Closing this does not cancel the job."""
-        num_chars = num_tokens = num_parts = 0
+        """The answer from its beginning, as it is stored. Closing this does not cancel the job.
+
+        It raises `ModelChanged` if the job starts over after the first chunk.
+        """
+        given: JobRecord | None = None
         for record in self._follow(STREAM_POLL_S, None):
-            if len(record.token_ids) < num_tokens:  # Redis lost its last writes, which are being made again
-                continue
-            chunk = record.chunk(self._read_parts(record, num_parts), num_chars, num_tokens)
+            if given and not record.is_same_answer(given):
+                raise job_started_over(self.id)
+            if given and len(record.token_ids) < len(given.token_ids):
+                continue  # Redis lost its last writes, which are being made again
+            try:
+                part = self._read_parts(record, given.num_parts if given else 0)
+            except ModelChanged:
+                continue  # as the next record will show
+            chunk = record.chunk(part, len(given.text), len(given.token_ids)) if given else record.chunk(part)
             if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.finish_reason:
-                num_chars, num_tokens, num_parts = len(record.text), len(record.token_ids), record.num_parts
+                given = record
                 yield chunk
         _check_completed(record)
 
@@ -158,6 +192,10 @@ class Job:
         """Queue a dead job again. It goes on from its last token."""
         self._store.retry(self.id)
 
+    def delete(self) -> None:
+        """Remove the job and its answer from Redis, and cancel it if it is open. This works when Redis is full."""
+        self._store.delete(self.id)
+
     def _wait(self, timeout_s: float | None) -> JobRecord:
         return next(record for record in self._follow(MAX_POLL_S, timeout_s) if record.is_over)
 
@@ -165,10 +203,10 @@ class Job:
         deadline = time.monotonic() + self._store.settings.recovery_timeout
         while time.monotonic() < deadline:
             with contextlib.suppress(Unavailable):
-                return self._store.read_parts(record, start)
+                return self._store.read_parts(record, start, self._new_logprobs)
             self._check_client()
             time.sleep(MAX_POLL_S)
-        return self._store.read_parts(record, start)
+        return self._store.read_parts(record, start, self._new_logprobs)
 
     def _follow(self, max_pause_s: float, timeout_s: float | None) -> Iterator[JobRecord]:
         """Yields the record when it has changed. Redis may be away for `recovery_timeout` at a time."""

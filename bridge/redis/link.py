@@ -1,29 +1,34 @@
 """One process's live requests over Redis.
 
 As over the shared socket, the caller keeps each request's tokens. Whenever a consumer or Redis itself is lost, it
-sends the request again as a new attempt, and whatever still arrives for the old attempt is ignored.
+sends the request again as a new attempt, and whatever still arrives for the old attempt is ignored. A connection
+that is only dropped costs no attempt.
 """
 
 import contextlib
 import itertools
 import logging
+import math
 import os
 import queue
 import secrets
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
 import redis
 
-from headrace.bridge.errors import EngineUnreachable, HeadraceError
+from headrace.bridge.errors import EngineUnreachable, HeadraceError, ModelChanged
+from headrace.bridge.fingerprints import weights_of
 from headrace.bridge.inbox import Ticket, engine_stopped, too_many_waiting
-from headrace.bridge.messages import Event, is_last
+from headrace.bridge.messages import Accepted, Event, Failed, is_last
 from headrace.bridge.redis.records import encode_live_request
 from headrace.bridge.redis.registry import ConsumerRegistry
-from headrace.bridge.redis.server import BLOCK_MS, Scripts, explain
+from headrace.bridge.redis.replies import Entries, follow_replies
+from headrace.bridge.redis.server import Scripts, Sender, explain, has_expired
 from headrace.bridge.resumable import Resumable, fail_each, fail_overdue
 from headrace.bridge.settings import Settings
 
@@ -31,12 +36,14 @@ logger = logging.getLogger("headrace")
 
 TICK_S = 0.25
 LEASE_MS = 5000  # how long a killed web worker's requests run on
+LARGE_REPLY_BYTES = 64 << 10
+MAX_UNCHECKED = 16  # of one call's choices at a time, so that the next call is soon looked at
 
 
 @dataclass(frozen=True)
 class Replies:
-    caller: str
-    entries: list[tuple[bytes, dict[bytes, bytes]]] | redis.RedisError
+    caller: Sender
+    entries: Entries | redis.RedisError
 
 
 @dataclass(slots=True)
@@ -44,6 +51,8 @@ class Attempt:
     name: str
     entry: bytes
     call: Resumable
+    weights: str  # that its consumer must have, if any
+    unchecked_call: str  # its call's id, until an engine has accepted it
     holder: bytes = b""  # no consumer, while it is in Redis
 
 
@@ -62,8 +71,11 @@ class RedisLink:
         self._attempts: dict[str, Attempt] = {}
         self._attempt_of: dict[Resumable, Attempt] = {}
         self._withdrawn: list[Attempt] = []
+        self._num_unchecked: Counter[str] = Counter()  # by call id
+        self._registry = ConsumerRegistry({}, 0)
+        self._last_unsettled = 0.0  # when a consumer was last seen to start, or none served
         self._numbers = itertools.count()
-        self._caller: str | None = None  # our name in Redis, until a fault or a quiet spell ends it
+        self._caller: Sender | None = None  # our name in Redis, until a fault or a quiet spell ends it
         self._last_reply = b"0"
         self._refusal: HeadraceError | None = None
         self._next_tick = self._last_beat = 0.0
@@ -129,16 +141,27 @@ class RedisLink:
                 raise item.entries
             for self._last_reply, fields in item.entries:
                 self._read(fields)
+                if len(fields.get(b"events", b"")) > LARGE_REPLY_BYTES:
+                    time.sleep(0)  # lets a gevent worker serve others
 
     def _read(self, fields: dict[bytes, bytes]) -> None:
         if attempt := self._attempts.get(fields.get(b"attempt", b"").decode()):
             attempt.holder = fields[b"holder"]
         for event in msgspec.msgpack.decode(fields.get(b"events", b"\x90"), type=list[Event]):
             if attempt := self._attempts.get(event.request_id):
-                call = attempt.call
-                if is_last(event):
-                    self._forget(call)
-                call.deliver(msgspec.structs.replace(event, request_id=call.ticket.request.id))
+                self._deliver(attempt, event)
+
+    def _deliver(self, attempt: Attempt, event: Event) -> None:
+        call = attempt.call
+        if isinstance(event, Accepted):
+            self._note_checked(attempt)
+        elif isinstance(event, Failed) and event.error.code == ModelChanged.code:
+            self._take_back(call, time.monotonic())  # another consumer may have its weights
+            self._registry = ConsumerRegistry({}, 0)  # which the next beat will show
+            return
+        elif is_last(event):
+            self._forget(call)
+        call.deliver(msgspec.structs.replace(event, request_id=call.ticket.request.id))
 
     def _exchange(self, now: float) -> None:
         if now >= self._next_tick:
@@ -148,57 +171,101 @@ class RedisLink:
         self._flush_withdrawals()
         if self._caller and not self._refusal:
             for call in list(self._unsent):
-                self._send(call)
+                self._offer(self._caller, call, now)
 
     def _check_limits(self, now: float) -> None:
         """Time is kept here, as the clocks of other hosts may differ."""
         fail_overdue(self._calls.values(), self._forget)
         limit_s = self._settings.recovery_timeout
+        self._fail_without_weights(now)
         error = self._refusal or EngineUnreachable("its engines keep being lost")
         self._fail(error, lambda call: now - self._unsent.get(call, now) > limit_s or call.is_hopeless(now, limit_s))
+
+    def _fail_without_weights(self, now: float) -> None:
+        """A consumer that was lost gets `engine_timeout` to come back, and then the time that it takes to load."""
+        settings, served = self._settings, self._registry.weights
+        if self._refusal or not served or "" in served:
+            return
+        for call, since in list(self._unsent.items()):
+            weights = _weights_needed(call)
+            is_settled = now - max(since, self._last_unsettled) > settings.engine_timeout
+            if weights and weights not in served and (is_settled or now - since > settings.recovery_timeout):
+                fail_each([call], self._forget, _weights_gone(weights))
 
     def _beat(self, now: float) -> None:
         if not self._calls and 1000 * (now - self._last_beat) > LEASE_MS / 2:
             self._caller = None
         if not self._calls:
             return
-        caller = self._caller or secrets.token_hex(8)
-        self._scripts.run("caller_beat", caller, LEASE_MS, self._last_reply if self._caller else "")
+        caller = self._caller or Sender(self._scripts, secrets.token_hex(8), LEASE_MS)
+        caller.run("caller_beat", caller.name, LEASE_MS, self._last_reply if self._caller else "")
         self._last_beat = now
         if not self._caller:
             self._caller, self._last_reply = caller, b"0"
             threading.Thread(target=self._listen, args=[caller], name="headrace-replies", daemon=True).start()
-        registry = ConsumerRegistry.read(self._scripts)
+        registry = self._registry = ConsumerRegistry.read(self._scripts)
         self._refusal = registry.refusal(self._settings.queue_name)
+        if self._refusal or registry.has_starting:
+            self._last_unsettled = now
         for attempt in list(self._attempts.values()):
-            if attempt.holder not in registry.consumers and (attempt.holder or self._refusal):
+            if self._is_stranded(attempt):
                 self._take_back(attempt.call, now)
         if self._refusal:
             self._fail(self._refusal, lambda call: call in self._unsent and not call.is_accepted)
 
-    def _send(self, call: Resumable) -> None:
-        name = f"{self._caller}.{next(self._numbers)}"
-        request = encode_live_request(msgspec.structs.replace(call.request(), id=name, timeout=None))
-        limit = 0 if call.is_accepted else self._settings.max_waiting
+    def _is_stranded(self, attempt: Attempt) -> bool:
+        if attempt.holder:
+            return attempt.holder not in self._registry.consumers
+        return bool(self._refusal or (attempt.weights and attempt.weights not in self._registry.weights))
+
+    def _offer(self, caller: Sender, call: Resumable, now: float) -> None:
+        """Sends the request, unless it has to wait for its turn or for its weights."""
+        call_id = "" if call.is_accepted else call.ticket.request.call_id
+        if self._num_unchecked[call_id] >= min(MAX_UNCHECKED, math.ceil(self._settings.max_waiting / 2)):
+            self._unsent[call] = now  # which is no fault, so it has no limit
+            return
+        weights = _weights_needed(call)
+        if not weights or weights in self._registry.weights:
+            self._send(caller, call, weights, call_id)
+        elif "" in self._registry.weights:  # a release without fingerprints, which reads only the common stream
+            self._send(caller, call, "", call_id)
+
+    def _send(self, caller: Sender, call: Resumable, weights: str, call_id: str) -> None:
+        attempt = Attempt(f"{caller.name}.{next(self._numbers)}", b"0-0", call, weights, call_id)
+        request = msgspec.structs.replace(call.request(), id=attempt.name, timeout=None)
+        arguments = attempt.name, encode_live_request(request), int(request.is_background), weights
+        limit = self._settings.max_waiting
         try:
-            entry = self._scripts.run("live_submit", name, request, limit, int(call.ticket.request.is_background))
+            if call.is_accepted:
+                entry = caller.run("live_resume", *arguments)
+            else:
+                entry = caller.run("live_submit", *arguments, limit)
         except redis.exceptions.OutOfMemoryError as error:  # requests that are running need not suffer
-            self._fail(explain(error), lambda other: other is call and not call.is_accepted)
+            caller.note_refusal()
+            self._withdrawn.append(attempt)
+            fail_each([call], self._forget, explain(error))
             return
         if entry is None:
-            self._forget(call)
-            call.ticket.fail(too_many_waiting(limit))
-        else:
-            del self._unsent[call]
-            self._attempts[name] = self._attempt_of[call] = Attempt(name, entry, call)
+            fail_each([call], self._forget, too_many_waiting(limit))
+            return
+        del self._unsent[call]
+        attempt.entry = entry
+        self._attempts[attempt.name] = self._attempt_of[call] = attempt
+        if call_id:
+            self._num_unchecked[call_id] += 1
 
-    def _listen(self, caller: str) -> None:
-        key, last = f"{self._scripts.prefix}replies:{caller}", b"0"
+    def _note_checked(self, attempt: Attempt) -> None:
+        call_id, attempt.unchecked_call = attempt.unchecked_call, ""
+        if call_id:
+            self._num_unchecked -= Counter([call_id])  # which drops a count of zero
+
+    def _listen(self, caller: Sender) -> None:
+        def is_wanted() -> bool:
+            return self._caller is caller and os.getpid() == self._pid
+
         try:
-            while self._caller == caller and os.getpid() == self._pid:
-                for _, entries in self._scripts.client.xread({key: last}, block=BLOCK_MS):
-                    last = entries[-1][0]
-                    self._mail.put(Replies(caller, entries))
+            for entries in follow_replies(self._scripts, caller.name, is_wanted):
+                self._mail.put(Replies(caller, entries))
         except redis.RedisError as error:
             self._mail.put(Replies(caller, error))
 
@@ -208,7 +275,7 @@ class RedisLink:
         for attempt in list(self._attempts.values()):
             self._take_back(attempt.call, now)
         del self._withdrawn[: -self._settings.max_waiting]
-        if str(error).startswith("EXPIRED"):
+        if has_expired(error):
             self._next_tick = 0.0
         else:
             self._refusal = explain(error)
@@ -221,12 +288,16 @@ class RedisLink:
 
     def _withdraw(self, call: Resumable) -> None:
         if attempt := self._attempt_of.pop(call, None):
+            self._note_checked(attempt)
             self._withdrawn.append(self._attempts.pop(attempt.name))
 
     def _flush_withdrawals(self) -> None:
         if self._withdrawn and self._caller:
             withdrawn, self._withdrawn = self._withdrawn, []
-            self._scripts.run("live_withdraw", *(part for gone in withdrawn for part in (gone.name, gone.entry)))
+            arguments: list[bytes | str | int] = []
+            for gone in withdrawn:
+                arguments += gone.name, gone.entry, gone.weights, int(gone.call.ticket.request.is_background)
+            self._caller.run("live_withdraw", *arguments)
 
     def _forget(self, call: Resumable) -> None:
         self._withdraw(call)
@@ -235,3 +306,17 @@ class RedisLink:
 
     def _fail(self, error: HeadraceError, chosen: Callable[[Resumable], bool]) -> None:
         fail_each(filter(chosen, self._calls.values()), self._forget, error)
+
+
+def _weights_needed(call: Resumable) -> str:
+    """Those of the tokens that it has, if they are known."""
+    if call.is_accepted:
+        return weights_of(call.fingerprint) if call.generated else ""
+    return weights_of(call.ticket.request.fingerprint) if call.ticket.request.generated else ""
+
+
+def _weights_gone(weights: str) -> ModelChanged:
+    return ModelChanged(
+        f"the model changed while this answer was being written: it began under the weights {weights!r:.80}, which "
+        "no engine of the queue has any longer; send the request again"
+    )

@@ -1,6 +1,6 @@
 """A job as Redis stores it. docs/jobs.md describes the format for producers in other languages."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,15 +8,20 @@ import msgspec
 
 from headrace.bridge.calling import refuse_scheduling
 from headrace.bridge.errors import ErrorRecord, HeadraceError, InvalidRequest
+from headrace.bridge.fingerprints import may_go_on
 from headrace.bridge.messages import Request
 from headrace.bridge.results import Chunk, FinishReason, JobStatus, Logprob, ToolCallDelta, Usage, merge_deltas
 
 VERSIONS = (b"1", b"2")  # a record is of version 2 once it has parts, which a reader of version 1 would overlook
+JOB_VERSIONS = (*VERSIONS, b"3")  # a job is of version 3 once it has started over
 # Not the request, which may be megabytes.
 READ_FIELDS = (
     *(b"v", b"status", b"created_ms", b"text", b"tokens", b"prompt_tokens", b"finish_reason", b"error"),
     *(b"parts", b"stop_string", b"cached_tokens", b"reasoning_tokens"),
+    *(b"ended_ms", b"model", b"fingerprint", b"restarts"),
 )
+
+NewLogprobs = Callable[[], Any]  # makes a list, or a compact stand-in for one
 
 
 def encode_live_request(request: Request) -> bytes:
@@ -54,13 +59,14 @@ class StoredPart(msgspec.Struct, omit_defaults=True):
     logprobs: list[Logprob] = []
 
     @classmethod
-    def join(cls, stored: Iterable[bytes | str]) -> Self:
-        parts = [msgspec.json.decode(part, type=cls) for part in stored]
-        return cls(
-            "".join(part.reasoning for part in parts),
-            merge_deltas(delta for part in parts for delta in part.tool_calls),
-            [logprob for part in parts for logprob in part.logprobs],
-        )
+    def join(cls, stored: Iterable[bytes | str], new_logprobs: NewLogprobs = list) -> Self:
+        reasoning, deltas, logprobs = [], [], new_logprobs()
+        for encoded in stored:
+            part = msgspec.json.decode(encoded, type=cls)
+            reasoning.append(part.reasoning)
+            deltas += part.tool_calls
+            logprobs.extend(part.logprobs)
+        return cls("".join(reasoning), merge_deltas(deltas), logprobs)
 
 
 @dataclass(frozen=True)
@@ -77,10 +83,14 @@ class JobRecord:
     stop_string: str | None
     num_cached_tokens: int
     num_reasoning_tokens: int
+    ended_ms: int
+    model: str  # this and the fingerprint are of the consumer that wrote the first token
+    fingerprint: str
+    num_restarts: int
 
     @classmethod
     def parse(cls, job_id: str, fields: dict[bytes, bytes]) -> Self:
-        if fields.get(b"v") not in VERSIONS:
+        if fields.get(b"v") not in JOB_VERSIONS:
             raise HeadraceError(f"job {job_id} was stored by a later release of headrace; upgrade this one")
         reason, error = fields.get(b"finish_reason"), fields.get(b"error")
         return cls(
@@ -96,11 +106,25 @@ class JobRecord:
             stop_string=fields.get(b"stop_string", b"").decode() or None,
             num_cached_tokens=int(fields.get(b"cached_tokens", 0)),
             num_reasoning_tokens=int(fields.get(b"reasoning_tokens", 0)),
+            ended_ms=int(fields.get(b"ended_ms", 0)),
+            model=fields.get(b"model", b"").decode(),
+            fingerprint=fields.get(b"fingerprint", b"").decode(),
+            num_restarts=int(fields.get(b"restarts", 0)),
         )
 
     @property
     def is_over(self) -> bool:
         return self.status not in ("queued", "running")
+
+    def is_same_answer(self, earlier: Self) -> bool:
+        """The tokens count too, as Redis may have lost the job's seed, or the job may have been made anew."""
+        num_shared = min(len(self.token_ids), len(earlier.token_ids))
+        return (
+            self.num_restarts == earlier.num_restarts
+            and may_go_on(earlier.fingerprint, self.fingerprint)
+            and self.token_ids[:num_shared] == earlier.token_ids[:num_shared]
+            and not (self.finish_reason and num_shared < len(earlier.token_ids))
+        )
 
     def chunk(self, part: StoredPart, num_chars: int = 0, num_tokens: int = 0) -> Chunk:
         """The answer so far, without the characters and tokens that a reader already has."""

@@ -1,11 +1,13 @@
 """The consumers that are alive, as they last described themselves."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import msgspec
 
 from headrace.bridge.errors import EngineUnreachable, HeadraceError
+from headrace.bridge.fingerprints import weights_of
 from headrace.bridge.messages import EngineStatus
 from headrace.bridge.redis.server import Scripts
 
@@ -27,6 +29,24 @@ class ConsumerRegistry:
         if statuses:
             statuses[0] = msgspec.structs.replace(statuses[0], waiting=statuses[0].waiting + self.num_unclaimed)
         return statuses
+
+    @cached_property
+    def weights(self) -> set[str]:
+        """Of the consumers that serve. A release without fingerprints adds the empty text."""
+        return {weights_of(status.fingerprint) for status in self.statuses() if status.is_serving}
+
+    @cached_property
+    def has_starting(self) -> bool:
+        return any(status.state == "starting" for status in self.statuses())
+
+    def warnings(self) -> tuple[str, ...]:
+        known = sorted(self.weights - {""})
+        if len(known) < 2:
+            return ()
+        return (
+            f"The engines of this queue hold different weights ({', '.join(known)}), and a new request may get any "
+            "of them. Unless you are replacing the model, give each its own `queue`.",
+        )
 
     def refusal(self, queue: str) -> HeadraceError | None:
         """Why no consumer would take a live request."""

@@ -5,19 +5,27 @@ import queue
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote_plus
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from headrace.bridge.errors import EngineUnreachable, InvalidSettings
+from headrace.bridge.errors import EngineUnreachable, HeadraceError, InvalidSettings, RequestTooLarge
+from headrace.bridge.redis.reconnecting import ReconnectingRedis
 from headrace.bridge.settings import Settings
 
 CONNECT_TIMEOUT_S = 2
 SOCKET_TIMEOUT_S = 5
 BLOCK_MS = 1000
 MAX_CONNECTIONS = 32
+FULL_RETRY_AFTER_S = 10
+SHARED_LUA = ("common", "live", "batches", "weights", "memory")
+# A URL that is shared with other software may set these, and would win over our own choices.
+IGNORED_URL_OPTIONS = (
+    *("protocol", "legacy_responses", "decode_responses", "encoding", "encoding_errors"),
+    *("retry", "retry_on_error", "retry_on_timeout", "socket_timeout", "timeout", "max_connections"),
+)
 
 
 def key_prefix(settings: Settings) -> str:
@@ -26,25 +34,29 @@ def key_prefix(settings: Settings) -> str:
 
 def script_source(name: str) -> str:
     """The script's own first line, which holds its flags, then what all scripts share, then its body."""
-    folder = resources.files("headrace.bridge.redis") / "lua"
-    flags, _, body = (folder / f"{name}.lua").read_text().partition("\n")
-    return "\n".join([flags, (folder / "common.lua").read_text(), (folder / "batches.lua").read_text(), body])
+
+    def read(stem: str) -> str:
+        return (resources.files("headrace.bridge.redis") / "lua" / f"{stem}.lua").read_text()
+
+    flags, _, body = read(name).partition("\n")
+    return "\n".join([flags, *map(read, SHARED_LUA), "local function main()", body, "end", read("once")])
 
 
 def open_pool(pool_class: Any, retry: object, settings: Settings) -> Any:
-    """The library's own retries are off: a command whose answer was lost may have run."""
+    """The library's own retries are off, as they would also wait for a Redis that is down or stalled."""
+    address, _, query = settings.bridge.partition("?")
+    options = [pair for pair in query.split("&") if unquote_plus(pair.partition("=")[0]) not in IGNORED_URL_OPTIONS]
     try:
         pool = pool_class.from_url(
-            settings.bridge,
+            f"{address}?{'&'.join(options)}",
             protocol=2,
             retry=retry,
             retry_on_error=[redis.ReadOnlyError],  # only reconnects: after a failover the name leads elsewhere
             max_connections=MAX_CONNECTIONS,
             timeout=SOCKET_TIMEOUT_S,
+            socket_timeout=SOCKET_TIMEOUT_S,
             socket_connect_timeout=CONNECT_TIMEOUT_S,
         )
-        # Set afterwards, since a URL that is shared with other software may say otherwise.
-        pool.connection_kwargs.update(decode_responses=False, socket_timeout=SOCKET_TIMEOUT_S)
         pool.connection_class(**pool.connection_kwargs)
     except (ValueError, TypeError, redis.RedisError):
         # The cause may quote the password.
@@ -52,7 +64,17 @@ def open_pool(pool_class: Any, retry: object, settings: Settings) -> Any:
     return pool
 
 
-def explain(error: redis.RedisError) -> EngineUnreachable:
+def has_expired(error: redis.RedisError) -> bool:
+    """Whether Redis works, and only the sender's name is no longer good."""
+    return str(error).startswith("EXPIRED")
+
+
+def explain(error: redis.RedisError) -> HeadraceError:
+    code, _, message = str(error).partition(" ")
+    if code == "NOROOM":
+        return EngineUnreachable(message, retry_after=FULL_RETRY_AFTER_S)
+    if code == "TOOLARGE":
+        return RequestTooLarge(message)
     if isinstance(error, redis.exceptions.OutOfMemoryError):
         return EngineUnreachable("Redis is full (maxmemory), so it takes no new work")
     if isinstance(error, redis.ReadOnlyError):
@@ -84,17 +106,47 @@ def durability_warnings(info: dict[str, Any]) -> tuple[str, ...]:
 
 
 class Scripts:
-    """Works for the blocking client and for the asyncio one, whose calls are then awaited."""
+    """Works for the blocking client and for the asyncio one, whose calls are then awaited.
+
+    A call may reach Redis twice. So a script either does no harm then, or is run by a `Sender`.
+    """
 
     def __init__(self, client: Any, settings: Settings) -> None:
         self.client = client
         self.prefix = key_prefix(settings)
         self._scripts: dict[str, Any] = {}
 
-    def run(self, name: str, *arguments: bytes | str | float) -> Any:
+    def run(self, name: str, *arguments: bytes | str | float, receipt: str = "") -> Any:
         if name not in self._scripts:
             self._scripts[name] = self.client.register_script(script_source(name))
-        return self._scripts[name](keys=[self.prefix], args=arguments)
+        keys = [self.prefix, self.prefix + receipt] if receipt else [self.prefix]
+        return self._scripts[name](keys=keys, args=arguments)
+
+
+class Sender:
+    """Runs scripts one after another, each exactly once; see lua/once.lua.
+
+    After an error nobody knows what was written, so a sender is then given up, unless `note_refusal` applies.
+    """
+
+    def __init__(self, scripts: Scripts, name: str, lease_ms: int) -> None:
+        self.name = name
+        self._scripts = scripts
+        self._ttl_ms = 2 * lease_ms
+        self._number = self._confirmed = 0
+        self._was_refused = False
+
+    def run(self, script: str, *arguments: bytes | str | float) -> Any:
+        if not self._was_refused:
+            self._confirmed = self._number
+        self._was_refused = False
+        self._number += 1
+        numbers = self._number, self._confirmed, self._ttl_ms
+        return self._scripts.run(script, *arguments, *numbers, receipt=f"receipt:{self.name}")
+
+    def note_refusal(self) -> None:
+        """Redis refused the last script, and it does not matter whether an earlier try of it ran."""
+        self._was_refused = True
 
 
 def connect(settings: Settings) -> Scripts:
@@ -102,4 +154,4 @@ def connect(settings: Settings) -> Scripts:
     pool = open_pool(redis.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
     pool.queue_class = queue.LifoQueue  # the library's default was bound at import, perhaps before that patching
     pool.reset()
-    return Scripts(redis.Redis.from_pool(pool), settings)
+    return Scripts(ReconnectingRedis.from_pool(pool), settings)

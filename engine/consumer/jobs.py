@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from headrace.bridge.errors import ErrorRecord, InvalidRequest
+from headrace.bridge.errors import ErrorRecord, InvalidRequest, ModelChanged
+from headrace.bridge.fingerprints import weights_of
 from headrace.bridge.inbox import CancelReason, Ticket
 from headrace.bridge.messages import Accepted, Event, Failed, Output
 from headrace.bridge.redis.records import StoredPart, decode_job_request
-from headrace.bridge.redis.server import Scripts
+from headrace.bridge.redis.server import Sender
 from headrace.bridge.settings import Settings
 from headrace.engine.core import Engine
 
@@ -27,6 +28,7 @@ class ClaimedJob:
     delivery: int
     ticket: Ticket | None = None
     has_started: bool = False
+    fingerprint: str = ""
     num_prompt_tokens: int = 0
     num_cached_tokens: int = 0
     token_ids: list[int] = field(default_factory=list)
@@ -54,17 +56,19 @@ class ClaimedJob:
         new = " ".join(map(str, self.token_ids)), self.text, part
         self.token_ids, self.text, self.part = [], "", StoredPart()
         state = self.num_reasoning_tokens, self.stop_string, self.status, self.ending
-        return self.delivery, self.num_prompt_tokens, self.num_cached_tokens, *new, *state
+        return self.delivery, self.fingerprint, self.num_prompt_tokens, self.num_cached_tokens, *new, *state
 
 
 class JobWork:
-    def __init__(self, name: str, settings: Settings, engine: Engine, scripts: Scripts, wake: asyncio.Event) -> None:
+    def __init__(self, sender: Sender, settings: Settings, engine: Engine, wake: asyncio.Event) -> None:
         self.claims: dict[str, ClaimedJob] = {}
+        self.unconfirmed: list[str] = []  # the jobs of the write that is under way
         self.may_find_work = True
-        self._name = name
+        self._sender = sender
+        self._model = settings.served_model_name or settings.model
+        self._patience_ms = math.ceil(1000 * settings.recovery_timeout)
         self._ttl_ms = math.ceil(1000 * settings.job_ttl)
         self._engine = engine
-        self._scripts = scripts
         self._wake = wake
         self._changed: dict[str, ClaimedJob] = {}
         self._has_ending = False
@@ -75,9 +79,12 @@ class JobWork:
         room = min(num_slots - len(self.claims), MAX_UNSTARTED - num_unstarted)
         if room <= 0:
             return
-        found = await self._scripts.run("job_claim", self._name, room, self._ttl_ms, secrets.token_hex(8))
+        sender, weights = self._sender, weights_of(self._engine.fingerprint)
+        found = await sender.run(
+            "job_claim", sender.name, room, self._ttl_ms, secrets.token_hex(8), weights, self._patience_ms
+        )
         self.may_find_work, claimed = found
-        for name, delivery, created_ms, stored, seed, tokens, trace_id in claimed:
+        for name, delivery, created_ms, stored, seed, tokens, trace_id, fingerprint in claimed:
             job_id = name.decode()
             self.drop(job_id)
             claim = self.claims[job_id] = ClaimedJob(delivery)
@@ -87,11 +94,14 @@ class JobWork:
                 self._deliver(Failed(job_id, ErrorRecord.of(error)))
                 continue
             # With `generated` set, the limits for live requests do not refuse it.
-            generated = [int(token) for token in (tokens or b"").split()]
-            trace_id = (trace_id or b"").decode(errors="replace")
-            asked_at = created_ms / 1000
             request = msgspec.structs.replace(
-                request, id=job_id, generated=generated, is_background=True, trace_id=trace_id, first_created=asked_at
+                request,
+                id=job_id,
+                generated=[int(token) for token in (tokens or b"").split()],
+                fingerprint=(fingerprint or b"").decode(errors="replace"),
+                is_background=True,
+                trace_id=(trace_id or b"").decode(errors="replace"),
+                first_created=created_ms / 1000,
             )
             claim.ticket = Ticket(request, self._deliver)
             await self._engine.inbox.put_when_free(claim.ticket)
@@ -108,8 +118,10 @@ class JobWork:
             arguments += job_id, *claim.take_unstored()
             if claim.status != "running":
                 self.drop(job_id)
-        for lost in await self._scripts.run("job_write", self._name, *arguments):
+        self.unconfirmed = list(changed)
+        for lost in await self._sender.run("job_write", self._sender.name, self._model, self._patience_ms, *arguments):
             self.drop(lost.decode())
+        self.unconfirmed = []
 
     def drop(self, job_id: str, reason: CancelReason = "withdrawn") -> None:
         self._changed.pop(job_id, None)
@@ -123,9 +135,11 @@ class JobWork:
     def _deliver(self, event: Event) -> None:
         claim = self.claims[event.request_id]
         if isinstance(event, Accepted):
-            claim.num_prompt_tokens = event.num_prompt_tokens
+            claim.num_prompt_tokens, claim.fingerprint = event.num_prompt_tokens, event.fingerprint
             return
-        if isinstance(event, Failed):
+        if isinstance(event, Failed) and event.error.code == ModelChanged.code:
+            claim.status = "queued"
+        elif isinstance(event, Failed):
             claim.status, claim.ending = "dead", msgspec.json.encode(event.error)
         else:
             claim.add(event)

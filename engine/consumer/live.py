@@ -2,35 +2,40 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import msgspec
 
 from headrace.bridge.errors import ErrorRecord, InvalidRequest
+from headrace.bridge.fingerprints import weights_of
 from headrace.bridge.inbox import Admission, CancelReason, Ticket, too_many_tokens, too_many_waiting
 from headrace.bridge.messages import Accepted, Event, Failed, Output, Request, is_last
 from headrace.bridge.redis.records import encode_live_request
-from headrace.bridge.redis.server import Scripts
+from headrace.bridge.redis.server import Sender
 from headrace.bridge.settings import Settings
+from headrace.engine.consumer.call_shares import call_shares
 from headrace.engine.core import Engine
 from headrace.engine.scheduler.sequence import order_of
 
 MAX_UNSTARTED = 16
 MAX_CHECKS = 64
+LOOK_AGAIN_S = 0.05  # as long as live_claim.lua leaves a request to consumers with room
 
 
 class LiveWork:
-    def __init__(self, name: str, settings: Settings, engine: Engine, scripts: Scripts, wake: asyncio.Event) -> None:
+    def __init__(self, sender: Sender, settings: Settings, engine: Engine, wake: asyncio.Event) -> None:
         self.tickets: dict[str, Ticket] = {}  # by attempt
         self.may_find_work = True
-        self._name = name
+        self._sender = sender
+        self._model = settings.served_model_name or settings.model
         self._settings = settings
         self._engine = engine
-        self._scripts = scripts
         self._wake = wake
         self._checking: set[str] = set()
         self._unstarted: set[str] = set()
         self._events: list[Event] = []
+        self._next_look: asyncio.TimerHandle | None = None
 
     def count_held(self) -> tuple[int, int]:
         """Foreground and background requests that run here, or are about to."""
@@ -45,9 +50,15 @@ class LiveWork:
         spare = min(num_slots - num_foreground - num_background - num_jobs, MAX_UNSTARTED - len(self._unstarted))
         self.may_find_work = False
         num_checks = MAX_CHECKS - len(self._checking)
-        num_left, claimed = await self._scripts.run("live_claim", self._name, room, spare, num_checks)
+        sender, weights = self._sender, weights_of(self._engine.fingerprint)
+        shares = call_shares(self._calls_of(self.tickets), self._calls_of(self._unstarted), num_slots, MAX_UNSTARTED)
+        num_left, claimed = await sender.run("live_claim", sender.name, weights, room, spare, num_checks, *shares)
         if num_left and claimed:
             self.note_work()
+        elif num_left:
+            if self._next_look:
+                self._next_look.cancel()
+            self._next_look = asyncio.get_running_loop().call_later(LOOK_AGAIN_S, self.note_work)
         for name, encoded, may_start in claimed:
             attempt = name.decode()
             try:
@@ -74,7 +85,7 @@ class LiveWork:
             by_caller[event.request_id.partition(".")[0]].append(event)
         if by_caller:
             parts = (part for caller, some in by_caller.items() for part in (caller, msgspec.msgpack.encode(some)))
-            await self._scripts.run("live_reply", *parts)
+            await self._sender.run("live_reply", *parts)
 
     def drop(self, attempt: str, reason: CancelReason = "withdrawn") -> None:
         if ticket := self.tickets.pop(attempt, None):
@@ -91,7 +102,14 @@ class LiveWork:
         self.may_find_work = True
         self._wake.set()
 
+    def _calls_of(self, attempts: Iterable[str]) -> Counter[str]:
+        """The call ids of the foreground requests among them that run here, or are about to."""
+        requests = (self.tickets[attempt].request for attempt in attempts if attempt not in self._checking)
+        return Counter(request.call_id for request in requests if not request.is_background)
+
     def _deliver(self, event: Event) -> None:
+        if isinstance(event, Accepted):
+            event = msgspec.structs.replace(event, model=self._model)
         self._events.append(event)
         self._wake.set()
         if is_last(event):
@@ -106,11 +124,12 @@ class LiveWork:
         generated = ticket.request.generated or []
         request = msgspec.structs.replace(ticket.request, generated=generated, awaits_admission=False)
         order = order_of(request.created, request.priority, num_tokens)
-        limits = (0, 0) if ticket.is_resumed else (settings.max_waiting, settings.max_waiting_tokens)
+        limits = settings.max_waiting, settings.max_waiting_tokens, int(not ticket.is_resumed)
         encoded, notice = encode_live_request(request), msgspec.msgpack.encode([accepted])
+        is_background = int(request.is_background)
         self.drop(attempt)
-        refusal = await self._scripts.run(
-            "live_line_up", attempt, encoded, order, num_tokens, *limits, notice, int(request.is_background)
+        refusal = await self._sender.run(
+            "live_line_up", attempt, encoded, order, num_tokens, *limits, notice, is_background, request.call_id
         )
         if not refusal:
             return None

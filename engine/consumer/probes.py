@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -24,18 +24,18 @@ def listen_for_probes(address: str) -> socket.socket:
         raise InvalidSettings(f"--probes: cannot listen on {address}: {error}") from error
 
 
-async def serve_probes(listener: socket.socket, is_ready: Callable[[], bool]) -> asyncio.Server:
-    def status_of(head: bytes) -> HTTPStatus:
+async def serve_probes(listener: socket.socket, is_ready: Callable[[], Awaitable[bool]]) -> asyncio.Server:
+    async def status_of(head: bytes) -> HTTPStatus:
         if head.startswith(b"GET /live "):
             return HTTPStatus.OK
         if head.startswith(b"GET /ready "):
-            return HTTPStatus.OK if is_ready() else HTTPStatus.SERVICE_UNAVAILABLE
+            return HTTPStatus.OK if await is_ready() else HTTPStatus.SERVICE_UNAVAILABLE
         return HTTPStatus.NOT_FOUND
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
             async with asyncio.timeout(TIMEOUT_S):
-                status = status_of(await reader.readuntil(b"\r\n\r\n"))
+                status = await status_of(await reader.readuntil(b"\r\n\r\n"))
             writer.write(f"HTTP/1.0 {status.value} {status.phrase}\r\nContent-Length: 0\r\n\r\n".encode())
 
     return await asyncio.start_server(answer, sock=listener, limit=MAX_HEAD_BYTES)

@@ -13,6 +13,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from headrace.bridge.logs import stderr_handler
+from headrace.bridge.redis.reconnecting import AsyncReconnectingRedis
 from headrace.bridge.redis.server import Scripts, durability_warnings, explain, open_pool
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.locks import FileLock
@@ -43,7 +44,7 @@ class Consumer:
             is_replaceable=True,
         )
         pool = open_pool(redis.asyncio.BlockingConnectionPool, Retry(NoBackoff(), 0), settings)
-        self._scripts = Scripts(redis.asyncio.Redis.from_pool(pool), settings)
+        self._scripts = Scripts(AsyncReconnectingRedis.from_pool(pool), settings)
         self._leaving = asyncio.Event()
         self._session: ConsumerSession | None = None
         self._exit_code = 0
@@ -63,7 +64,11 @@ class Consumer:
             server.close()
         return int(self._exit_code or self._engine.is_outdated)  # so that a process manager starts it again
 
-    def _is_ready(self) -> bool:
+    async def _is_ready(self) -> bool:
+        try:
+            await self._scripts.run("room_check")
+        except redis.RedisError:
+            return False
         has_joined = self._session is not None and self._session.has_joined
         return has_joined and any(status.is_serving for status in self._engine.status())
 
@@ -80,6 +85,8 @@ class Consumer:
         trouble = ""
         while not self._leaving.is_set():
             try:
+                if self._session:
+                    await self._session.leave()
                 told, warnings = warnings, await self._warnings()
                 for warning in sorted({*warnings} - {*told}):
                     logger.warning("%s", warning)

@@ -1,11 +1,12 @@
 """A consumer under one name, from joining until its first fault.
 
-After any fault nobody can know which writes were made. So the session drops all that it holds, and callers and other
-consumers go on from what they have, exactly as if this consumer had died.
+A dropped connection is no fault: the command is sent again, and runs once. After a fault nobody can know which writes
+were made. So the session drops all that it holds, and callers and other consumers go on from what they have.
 """
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import socket
@@ -14,7 +15,9 @@ import time
 import msgspec
 import redis
 
-from headrace.bridge.redis.server import BLOCK_MS, Scripts
+from headrace.bridge.fingerprints import weights_of
+from headrace.bridge.redis.reconnecting import PAUSE_S, was_dropped
+from headrace.bridge.redis.server import BLOCK_MS, Scripts, Sender, has_expired
 from headrace.bridge.settings import Settings
 from headrace.engine.consumer.jobs import JobWork
 from headrace.engine.consumer.live import LiveWork
@@ -35,9 +38,12 @@ class ConsumerSession:
         self._scripts = scripts
         self._warnings = warnings
         self._wake = asyncio.Event()
-        self._live = LiveWork(self._name, settings, engine, scripts, self._wake)
-        self._jobs = JobWork(self._name, settings, engine, scripts, self._wake)
-        self.has_joined = self._is_over = False
+        self._lease_ms = math.ceil(1000 * settings.engine_timeout)
+        self._sender = Sender(scripts, self._name, self._lease_ms)
+        self._live = LiveWork(self._sender, settings, engine, self._wake)
+        self._jobs = JobWork(self._sender, settings, engine, self._wake)
+        self._blameless_jobs: list[str] = []
+        self.has_joined = self._is_over = self._has_left = False
 
     async def run(self, leaving: asyncio.Event) -> None:
         """Until `leaving` is set, or a `RedisError` or `EngineFailed`."""
@@ -57,6 +63,11 @@ class ConsumerSession:
                         await self._wake.wait()
             await self._live.flush()
             await self._jobs.flush(at_once=True)
+            self._blameless_jobs = list(self._jobs.claims)
+        except redis.RedisError as error:
+            if not has_expired(error):  # a job may be what kept this consumer silent
+                self._blameless_jobs = [*self._jobs.claims, *self._jobs.unconfirmed]
+            raise
         finally:
             self.has_joined = False
             self._is_over = True  # Python 3.11's wait_for, which the client uses, can swallow a cancellation
@@ -65,7 +76,13 @@ class ConsumerSession:
             self._jobs.hand_back()
             await asyncio.gather(listener, return_exceptions=True)
             with contextlib.suppress(redis.RedisError):
-                await self._scripts.run("consumer_leave", self._name)
+                await self.leave()
+
+    async def leave(self) -> None:
+        """After `run`, which tries it too. Others then need not wait for its lease to run out."""
+        if not self._has_left:
+            await self._scripts.run("consumer_leave", self._name, *self._blameless_jobs)
+            self._has_left = True
 
     async def _exchange(self) -> None:
         await self._live.flush()
@@ -86,12 +103,14 @@ class ConsumerSession:
             msgspec.structs.replace(status, consumer=self._name, warnings=status.warnings + self._warnings)
             for status in self._engine.status()
         ]
-        unwanted, lost = await self._scripts.run(
+        unwanted, lost = await self._sender.run(
             "consumer_beat",
             self._name,
-            round(1000 * self._settings.engine_timeout),
+            self._lease_ms,
             msgspec.json.encode(statuses),
             int(not self.has_joined),
+            "" if self._engine.has_failed else weights_of(self._engine.fingerprint),
+            math.ceil(1000 * self._settings.recovery_timeout),
             len(live.tickets),
             *live.tickets,
             *(part for job_id, claim in jobs.claims.items() for part in (job_id, claim.delivery)),
@@ -107,7 +126,14 @@ class ConsumerSession:
         prefix = self._scripts.prefix
         last = {f"{prefix}live".encode(): b"$", f"{prefix}jobs".encode(): b"$"}
         while not self._is_over:
-            for key, entries in await self._scripts.client.xread(last, count=1, block=BLOCK_MS):
+            try:
+                streams = await self._scripts.client.xread(last, count=1, block=BLOCK_MS)
+            except redis.RedisError as error:
+                if not was_dropped(error):
+                    raise
+                await asyncio.sleep(PAUSE_S)
+                continue
+            for key, entries in streams:
                 if key.endswith(b"live"):
                     last[key] = entries[-1][0]
                     self._live.note_work()

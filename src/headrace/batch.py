@@ -9,7 +9,7 @@ import secrets
 import sqlite3
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -20,15 +20,14 @@ from headrace.batch_results import ResultsFile
 from headrace.bridge.connect import open_transport
 from headrace.bridge.errors import (
     EngineUnreachable,
-    ErrorRecord,
     GenerationFailed,
     InvalidRequest,
+    ModelChanged,
     Overloaded,
     Unavailable,
 )
-from headrace.bridge.messages import Event, is_last
+from headrace.bridge.messages import Accepted, Event, is_last
 from headrace.bridge.redis.records import decode_job_request
-from headrace.bridge.results import Completion
 from headrace.bridge.settings import Settings
 from headrace.bridge.transport import Transport, wait_until_serving
 from headrace.gateway.api.batches.batch_input import CHAT_ENDPOINT, BadLine, Line, read_batch
@@ -61,6 +60,8 @@ def run_batch(settings: Settings, source: BinaryIO, output_path: str, max_in_fli
             os.fsync(output.fileno())
     except (OSError, sqlite3.Error) as error:
         raise click.ClickException(str(error)) from error
+    if len(results.weights) > 1:
+        click.echo("The answers come from different weights; system_fingerprint tells them apart.", err=True)
     num_answered = results.num_done - results.num_failed
     click.echo(f"{num_answered} answered, {results.num_failed} failed, {num_bad} skipped as invalid.", err=True)
     return EXIT_SOME_LINES_FAILED if num_bad or results.num_failed else 0
@@ -100,23 +101,30 @@ def _answer_open_lines(settings: Settings, results: ResultsFile, output: BinaryI
     ):
         _wait_for_engine(transport, settings.recovery_timeout)
         outcomes = _outcomes(transport, results.open_lines(), max_in_flight, settings.recovery_timeout)
-        for request_id, line, outcome in outcomes:
-            if isinstance(outcome, ErrorRecord):
-                _tell(line.number, outcome.message)
-                output.write(error_line(request_id, line.custom_id, line.number, outcome))
+        for request_id, line, transcript, num_restarts in outcomes:
+            if error := transcript.error:
+                _tell(line.number, error.message)
+                output.write(error_line(request_id, line.custom_id, line.number, error))
             else:
-                is_chat = line.endpoint == CHAT_ENDPOINT
-                body = whole_answer(request_id, int(time.time()), line.model, outcome, is_chat)
-                output.write(answer_line(request_id, line.custom_id, body))
+                accepted = transcript.accepted or Accepted(request_id, 0)
+                model = settings.served_model_name or accepted.model or line.model
+                completion, is_chat = transcript.take_completion(), line.endpoint == CHAT_ENDPOINT
+                body = whole_answer(request_id, int(time.time()), model, completion, is_chat, accepted.fingerprint)
+                output.write(answer_line(request_id, line.custom_id, body, num_restarts))
+                results.note_fingerprint(accepted.fingerprint)
             output.flush()
-            results.count(isinstance(outcome, ErrorRecord))
+            results.count(error is not None)
             bar.update(1)
 
 
 def _outcomes(
     transport: Transport, lines: Iterator[tuple[str, Line]], max_in_flight: int, patience_s: float
-) -> Iterator[tuple[str, Line, Completion | ErrorRecord]]:
-    """As they end. A fault that is not the line's own is never its outcome, so that a later run answers it."""
+) -> Iterator[tuple[str, Line, Transcript, int]]:
+    """As they end, each with how often it started over.
+
+    A fault that is not the line's own is never its outcome, so that a later run answers it.
+    """
+    num_restarts: Counter[str] = Counter()
     ended: queue.SimpleQueue[tuple[str, Line, Transcript]] = queue.SimpleQueue()
     refused: deque[tuple[str, Line]] = deque()
     num_in_flight, window, unavailable_since = 0, max_in_flight, None
@@ -141,9 +149,14 @@ def _outcomes(
         request_id, line, transcript = ended.get()
         num_in_flight -= 1
         error = transcript.error.to_error() if transcript.error else None
+        if isinstance(error, ModelChanged):
+            _tell(line.number, "it starts over, as the weights under which its answer began are gone")
+            num_restarts[request_id] += 1
+            refused.append((request_id, line))
+            continue
         if error is None or isinstance(error, InvalidRequest | GenerationFailed):
             window, unavailable_since = min(window + 1, max_in_flight), None
-            yield request_id, line, transcript.error or transcript.take_completion()
+            yield request_id, line, transcript, num_restarts.pop(request_id, 0)
             continue
         unavailable_since = None if isinstance(error, Overloaded) else unavailable_since or time.monotonic()
         is_out_of_patience = unavailable_since and time.monotonic() - unavailable_since > patience_s

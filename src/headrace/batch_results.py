@@ -7,6 +7,7 @@ from typing import BinaryIO
 import msgspec
 
 from headrace.bridge.errors import Conflict
+from headrace.bridge.fingerprints import weights_of
 from headrace.gateway.api.batches.batch_input import Line, scratch_database
 from headrace.gateway.api.batches.batch_output import ID_PREFIX, LINE_OPENING
 
@@ -17,9 +18,18 @@ CREATE TABLE open (number INTEGER PRIMARY KEY, id TEXT UNIQUE, custom_id BLOB, e
 """
 
 
+class _Body(msgspec.Struct, frozen=True):
+    system_fingerprint: str | None = None
+
+
+class _Response(msgspec.Struct, frozen=True):
+    body: _Body
+
+
 class _Result(msgspec.Struct, frozen=True):
     id: str
     error: dict[str, object] | None
+    response: _Response | None = None
 
 
 class ResultsFile:
@@ -27,6 +37,7 @@ class ResultsFile:
 
     def __init__(self, model: str) -> None:
         self.num_lines = self.num_done = self.num_failed = 0
+        self.weights: set[str] = set()  # of its answers
         self._model = model
         self._database = scratch_database(_SCHEMA)
 
@@ -60,6 +71,10 @@ class ResultsFile:
         self.num_done += 1
         self.num_failed += has_failed
 
+    def note_fingerprint(self, fingerprint: str | None) -> None:
+        if fingerprint:
+            self.weights.add(weights_of(fingerprint))
+
     def close(self) -> None:
         self._database.close()
 
@@ -69,6 +84,8 @@ class ResultsFile:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return False
         self.count(result.error is not None)
+        if result.response:
+            self.note_fingerprint(result.response.body.system_fingerprint)
         request_id = result.id.removeprefix(ID_PREFIX)
         return self._database.execute("DELETE FROM open WHERE id = ?", (request_id,)).rowcount > 0
 

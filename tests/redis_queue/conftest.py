@@ -1,6 +1,7 @@
 import contextlib
 
 import pytest
+from flask import Flask
 
 from headrace import Headrace, Unavailable
 from support.faults import Faults
@@ -35,13 +36,25 @@ class Cluster:
     def ready(self):
         return {status.pid for status in self.statuses() if status.state == "ready"}
 
+    def add_consumer(self, model=None, url=None, flags=(), **settings):
+        """Does not wait for it."""
+        where = model or self._model, url or self.redis.url, self.folder, self.faults.env
+        process = self._stack.enter_context(consumer(*where, flags, **self.engine_settings | settings))
+        self.consumers[process.pid] = process
+        return process
+
+    def http(self, **settings):
+        app = Flask(__name__)
+        app.register_blueprint(self.app(app, **settings).blueprint)
+        return app.test_client()
+
+    def stored(self, job, field):
+        return self.redis.client.hget(f"{self.prefix}job:{job.id}", field)
+
     def have_consumers(self, count):
         self.consumers = {pid: process for pid, process in self.consumers.items() if process.poll() is None}
         while len(self.consumers) < count:
-            process = self._stack.enter_context(
-                consumer(self._model, self.redis.url, self.folder, self.faults.env, **self.engine_settings)
-            )
-            self.consumers[process.pid] = process
+            self.add_consumer()
         while len(self.consumers) > count:
             _, process = self.consumers.popitem()
             process.terminate()
@@ -51,6 +64,11 @@ class Cluster:
     def busy_consumer(self):
         (pid,) = wait_until(lambda: {status.pid for status in self.statuses() if status.running})
         return self.consumers[pid]
+
+    def keys_of_work(self):
+        """All but those that an idle consumer keeps."""
+        receipts = {f"receipt:{status.consumer}" for status in self.statuses()}
+        return self.redis.keys() - {"jobs", "consumers", "statuses", "finished", "weights", *receipts}
 
     def wait_until_idle(self):
         wait_until(lambda: not any(status.running or status.waiting for status in self.statuses()), 60)

@@ -19,10 +19,6 @@ from support.servers import EXAMPLE_APP, environment, gunicorn, has_mapped, wait
 LENGTH = {"max_tokens": 200, "ignore_eos": True, "seed": 5, "stop": "never ever"}
 
 
-def stored(cluster, job, field):
-    return cluster.redis.client.hget(f"{cluster.prefix}job:{job.id}", field)
-
-
 def test_with_no_consumer_a_live_request_is_refused_and_a_job_waits(cluster):
     cluster.have_consumers(0)
     with pytest.raises(EngineUnreachable, match="headrace engine MODEL --redis") as caught:
@@ -52,19 +48,19 @@ def test_a_job_is_taken_over_from_its_last_token_and_a_late_consumer_writes_noth
     cluster.have_consumers(2)
     cluster.faults.set(step_s=0.05)
     job = cluster.llm.enqueue("one", max_tokens=200, ignore_eos=True)
-    wait_until(lambda: len((stored(cluster, job, "tokens") or b"").split()) > 80)  # for longer than a lease
-    assert stored(cluster, job, "delivery") == b"1"
-    sleeper, owner = cluster.busy_consumer(), stored(cluster, job, "owner")
+    wait_until(lambda: len((cluster.stored(job, "tokens") or b"").split()) > 80)  # for longer than a lease
+    assert cluster.stored(job, "delivery") == b"1"
+    sleeper, owner = cluster.busy_consumer(), cluster.stored(job, "owner")
     sleeper.send_signal(signal.SIGSTOP)
-    wait_until(lambda: stored(cluster, job, "delivery") == b"2")
-    late_write = owner, job.id, 1, 1, 0, "9", "late", "", 0, "", "completed", "stop"
+    wait_until(lambda: cluster.stored(job, "delivery") == b"2")
+    late_write = owner, "tiny", 1000, job.id, 1, "", 1, 0, "9", "late", "", 0, "", "completed", "stop"
     assert connect(Settings(**cluster.settings)).run("job_write", *late_write) == [job.id.encode()]
     sleeper.send_signal(signal.SIGCONT)
     cluster.have_consumers(2)
     cluster.faults.set()
     answer = job.result(60)
     assert len(cluster.faults.step_sizes()) < 200 - 80
-    undisturbed = cluster.llm.generate("one", max_tokens=200, ignore_eos=True, seed=int(stored(cluster, job, "seed")))
+    undisturbed = cluster.llm.generate("one", max_tokens=200, ignore_eos=True, seed=int(cluster.stored(job, "seed")))
     assert (answer.text, answer.token_ids) == (undisturbed.text, undisturbed.token_ids)
 
 

@@ -21,9 +21,7 @@ def one_consumer(cluster):
 
 @pytest.fixture
 def http(cluster):
-    app = Flask(__name__)
-    app.register_blueprint(cluster.app(app).blueprint)
-    return app.test_client()
+    return cluster.http()
 
 
 def add_entry(cluster, **fields):
@@ -181,7 +179,7 @@ def test_after_expiry_no_key_of_a_job_remains(cluster):
     llm, used = cluster.app(job_ttl=0.3), cluster.redis.client.info()["used_memory_dataset"]
     jobs = [llm.enqueue("word " * 400 if n % 50 else [5] * 3000, max_tokens=2) for n in range(200)]
     llm.enqueue("one", **LONG).cancel()
-    wait_until(lambda: cluster.redis.keys() <= {"jobs", "consumers", "statuses", "finished"}, 90, "every job to expire")
+    wait_until(lambda: not cluster.keys_of_work(), 90, "every job to expire")
     assert cluster.redis.client.xlen(f"{cluster.prefix}jobs") == 0
     assert cluster.redis.client.info()["used_memory_dataset"] - used < 1 << 20
     with pytest.raises(NotFound, match="job_ttl"):

@@ -8,6 +8,8 @@ import pytest
 from support.redis_server import RedisServer
 from support.release import (
     ASKED,
+    GREEDY,
+    QUEUE,
     REFUSED,
     STORED,
     Build,
@@ -93,10 +95,38 @@ def test_a_file_that_one_stores_runs_as_the_others_batch(callers):
     assert json.loads(content)["response"]["body"]["choices"][0]["text"] == generate(callers.own, ASKED)["text"]
 
 
-def test_jobs_batches_and_files_read_the_same_on_both(callers, servers):
+def test_jobs_batches_and_files_read_the_same_on_both(callers, servers, tiny_model):
     paths = store_work(callers.other)
-    released = replies(servers["release"], paths)
-    assert without_additions(replies(servers["today"], paths), released) == released
+    released, today = replies(servers["release"], paths), replies(servers["today"], paths)
+    (output,) = (path for path in paths if path.endswith("-output"))
+    for build, read in (("release", released), ("today", today)):  # each has measured its own wording of the file
+        assert read[output][0].pop("bytes") == len(servers[build].http.get(f"{output}/content").content)
+    # Only today's consumer says which model it runs, and only today's server reads that.
+    released_name, name = (read[f"{output}/content"][0]["response"]["body"].pop("model") for read in (released, today))
+    assert name == (tiny_model if callers.own is servers["today"] else released_name)
+    assert without_additions(today, released) == released
+
+
+def test_a_job_that_the_other_release_began_is_finished(callers, redis, request):
+    """Today's consumer finds no fingerprint, and the release's finds one that it does not read."""
+    body = {"prompt": "the river", **GREEDY}
+    live, job_id = generate(callers.own, body), request.node.callspec.id.replace(" ", "-")
+    key, prefix = f"job:{job_id}", f"headrace:{{{QUEUE}}}:"
+    begun = {"tokens": live["token_ids"][0], "text": ""}
+    if job_id.startswith("today"):
+        begun["fingerprint"] = "fp_other_0"
+    fields = {"v": 1, "status": "dead", "request": json.dumps(body), "created_ms": 1, "ended_ms": 2, "ttl_ms": 60_000}
+    redis.client.hset(prefix + key, mapping=fields | begun)
+    post(callers.other, f"/v1/jobs/{job_id}/retry")
+    assert ended_job(callers.other, job_id)["result"]["token_ids"] == live["token_ids"]
+    assert redis.client.hmget(prefix + key, "v", "restarts") == [b"1", None]
+
+
+def test_the_release_refuses_a_job_that_started_over(servers, redis):
+    fields = {"v": 3, "restarts": 1, "status": "running", "created_ms": 1}
+    redis.client.hset(f"headrace:{{{QUEUE}}}:job:anew", mapping=fields)
+    assert "later release" in servers["release"].http.get("/v1/jobs/anew").text
+    assert servers["today"].http.get("/v1/jobs/anew").json()["restarts"] == 1
 
 
 def test_the_stored_gunicorn_file_is_the_releases(builds):

@@ -58,9 +58,9 @@ class RedisServer:
 
 
 @contextlib.contextmanager
-def consumer(model, url, runtime_dir, env=None, **settings):
+def consumer(model, url, runtime_dir, env=None, flags=(), **settings):
     """Yields the process, whose `log()` gives its output so far."""
-    command = [sys.executable, "-P", "-m", "headrace", "engine", model, "--redis", url]
+    command = [sys.executable, "-P", "-m", "headrace", "engine", model, "--redis", url, *flags]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, env=environment(runtime_dir, **settings) | (env or {}), stderr=log)
         process.log = lambda: Path(log.name).read_text()

@@ -3,6 +3,7 @@ local open_batches = prefix .. 'open_batches'
 
 local function batch_key(id) return prefix .. 'batch:' .. id end
 local function file_key(id) return prefix .. 'file:' .. id end
+local function size_key(id) return file_key(id) .. ':bytes:2' end -- releases that word results alike share it
 local function result_file(batch_id, kind) return 'file-' .. string.sub(batch_id, #'batch_' + 1) .. '-' .. kind end
 
 -- An index is scored by expiry, and lasts as long as its last member.
@@ -52,8 +53,11 @@ function end_batch_line(job_id)
     for number = 1, tonumber(job.parts or 0) do parts[number] = job['part:' .. number - 1] end
     if parts then redis.call('HSET', key, 'output_v', VERSION_WITH_PARTS) end
     kind, counter = 'output', 'completed'
+    local is_aliased = redis.call('HGET', key, 'is_aliased') == '1'
     outcome = cjson.encode({text = job.text or '', finish_reason = job.finish_reason, ended_ms = now_ms,
       prompt_tokens = tonumber(job.prompt_tokens or 0), completion_tokens = num_tokens, parts = parts,
+      model = not is_aliased and job.model or nil, fingerprint = job.fingerprint,
+      restarts = job.restarts and tonumber(job.restarts),
       cached_tokens = job.cached_tokens and tonumber(job.cached_tokens),
       stop_string = job.stop_string, reasoning_tokens = job.reasoning_tokens and tonumber(job.reasoning_tokens)})
   end
@@ -92,6 +96,8 @@ local function queue_batch_line(id, entry)
   local label, request = string.sub(entry, 1, cut - 1), string.sub(entry, cut + 1)
   local job_id = id .. '.' .. string.match(label, '%d+')
   redis.call('HSET', job_key(job_id), 'v', VERSION, 'request', request, 'created_ms', now_ms, 'batch', id, 'label', label)
+  local line_bytes = redis.call('HGET', key, 'line_bytes')
+  if line_bytes then redis.call('HSET', job_key(job_id), 'answer_bytes', line_bytes) end
   queue_job(job_id, request, 'of_batch', 1)
   redis.call('PEXPIREAT', job_key(job_id), redis.call('PEXPIRETIME', key))
   redis.call('SADD', key .. ':jobs', job_id)

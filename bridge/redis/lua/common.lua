@@ -3,8 +3,10 @@ local prefix = KEYS[1]
 local jobs, dead, finished = prefix .. 'jobs', prefix .. 'dead', prefix .. 'finished'
 local live, line, lined = prefix .. 'live', prefix .. 'line', prefix .. 'lined'
 local consumers, statuses = prefix .. 'consumers', prefix .. 'statuses'
+local reserved = prefix .. 'reserved' -- the bytes set aside for the answers of open jobs, and the number of those jobs
 local GROUP, VERSION = 'engines', '1'
 local VERSION_WITH_PARTS = '2' -- only where there are some, so that the release before can read all else
+local VERSION_RESTARTED = '3' -- an earlier reader would join the new answer to what it had of the old
 local BACKGROUND = 1e11 -- added to a request's order, which puts it behind all others
 local REPLY_TTL_MS = 60000
 
@@ -21,33 +23,12 @@ local function is_alive(consumer)
   return (tonumber(redis.call('ZSCORE', consumers, consumer)) or 0) > now_ms
 end
 
--- Live requests. An attempt is "CALLER.NUMBER", and is wanted for as long as its caller's set holds it.
-
-local function caller_of(attempt) return string.match(attempt, '^[^.]*') end
-
-local function is_wanted(attempt)
-  return redis.call('SISMEMBER', prefix .. 'caller:' .. caller_of(attempt), attempt) == 1
-end
-
-local function reply(caller, ...)
-  if redis.call('EXISTS', prefix .. 'caller:' .. caller) == 1 then
-    redis.call('XADD', prefix .. 'replies:' .. caller, '*', ...)
-    redis.call('PEXPIRE', prefix .. 'replies:' .. caller, REPLY_TTL_MS)
-  end
-end
-
-local function leave_line(attempt)
-  if redis.call('ZREM', line, attempt) == 0 then return nil end
-  local request, num_tokens = unpack(redis.call('HMGET', lined, attempt, attempt .. ':tokens'))
-  redis.call('HDEL', lined, attempt, attempt .. ':tokens')
-  redis.call('HINCRBY', lined, 'tokens', 0 - tonumber(num_tokens or 0))
-  if redis.call('ZCARD', line) == 0 then redis.call('DEL', lined) end
-  return request
-end
-
--- Jobs
-
 local function job_key(id) return prefix .. 'job:' .. id end
+
+local function is_job_open(id)
+  local status = redis.call('HGET', job_key(id), 'status')
+  return status == 'queued' or status == 'running'
+end
 
 local function holds_job(id, consumer, delivery)
   local job = redis.call('HMGET', job_key(id), 'status', 'owner', 'delivery')
@@ -59,7 +40,17 @@ local function drop_entry(entry)
   redis.call('XDEL', jobs, entry)
 end
 
+-- `change` is 1 for a job that opens, and -1 for one that ends.
+local function reserve(id, change)
+  local answer_bytes = redis.call('HGET', job_key(id), 'answer_bytes')
+  if not answer_bytes then return end
+  redis.call('HINCRBY', reserved, 'bytes', (change < 0 and '-' or '') .. answer_bytes)
+  if redis.call('HINCRBY', reserved, 'jobs', change) <= 0 then redis.call('DEL', reserved) end
+end
+
 local function queue_job(id, request, ...)
+  if redis.call('XLEN', jobs) == 0 then redis.call('DEL', reserved) end
+  reserve(id, 1)
   local entry = redis.call('XADD', jobs, '*', 'v', VERSION, 'id', id, 'request', request, ...)
   redis.call('HSET', job_key(id), 'status', 'queued', 'entry', entry, 'fruitless', 0)
 end
@@ -70,6 +61,7 @@ local function end_job(id, status, ...)
   local key = job_key(id)
   local entry, ttl_ms = unpack(redis.call('HMGET', key, 'entry', 'ttl_ms'))
   drop_entry(entry)
+  reserve(id, -1)
   redis.call('HSET', key, 'status', status, 'ended_ms', now_ms, ...)
   redis.call('HINCRBY', finished, status, 1)
   if redis.call('HEXISTS', key, 'batch') == 1 then return end_batch_line(id) end

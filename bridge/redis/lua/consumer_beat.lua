@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
--- ARGV: consumer, lease in ms, status, whether it is new, the number of attempts it holds, those attempts, then
--- id and delivery of each job it holds. Returns the attempts and the jobs that it must drop.
-local consumer, lease_ms, num_attempts = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[5])
+-- ARGV: consumer, lease in ms, status, whether it is new, its weights, how long jobs wait for those in ms, the number
+-- of attempts it holds, those attempts, then id and delivery of each job it holds.
+-- Returns the attempts and the jobs that it must drop.
+local consumer, lease_ms, weights, num_attempts = ARGV[1], tonumber(ARGV[2]), ARGV[5], tonumber(ARGV[7])
 if ARGV[4] ~= '1' and not is_alive(consumer) then
   return redis.error_reply('EXPIRED this consumer was silent for too long')
 end
@@ -12,6 +13,11 @@ end
 redis.call('ZADD', consumers, now_ms + lease_ms, consumer)
 redis.call('HSET', statuses, consumer, ARGV[3])
 redis.call('ZREMRANGEBYSCORE', dead, '-inf', now_ms)
+if weights ~= '' then
+  await_weights(weights, ARGV[6])
+  redis.call('PEXPIRE', stream_for(weights, false), REPLY_TTL_MS)
+  redis.call('PEXPIRE', stream_for(weights, true), REPLY_TTL_MS)
+end
 
 local members = redis.pcall('XINFO', 'CONSUMERS', jobs, GROUP)
 for _, member in ipairs(members.err and {} or members) do
@@ -22,10 +28,10 @@ for _, member in ipairs(members.err and {} or members) do
 end
 
 local unwanted, lost = {}, {}
-for i = 6, 5 + num_attempts do
+for i = 8, 7 + num_attempts do
   if not is_wanted(ARGV[i]) then table.insert(unwanted, ARGV[i]) end
 end
-for i = 6 + num_attempts, #ARGV, 2 do
+for i = 8 + num_attempts, #ARGV, 2 do
   if not holds_job(ARGV[i], consumer, ARGV[i + 1]) then table.insert(lost, ARGV[i]) end
 end
 return {unwanted, lost}

@@ -1,8 +1,7 @@
 #!lua flags=allow-oom
 -- ARGV: id. Returns whether the job is now cancelled.
-local status = redis.call('HGET', job_key(ARGV[1]), 'status')
-if status == 'queued' or status == 'running' then
+if is_job_open(ARGV[1]) then
   end_job(ARGV[1], 'cancelled')
   return 1
 end
-return status == 'cancelled' and 1 or 0
+return redis.call('HGET', job_key(ARGV[1]), 'status') == 'cancelled' and 1 or 0

@@ -1,10 +1,14 @@
 #!lua
--- ARGV: id, request, how long its result is kept in ms, most queued jobs, the id of the HTTP request if any.
+-- ARGV: id, request, how long its result is kept in ms, most queued jobs, the id of the HTTP request if any, the
+-- bytes to reserve for its answer.
 local id, request = ARGV[1], ARGV[2]
 local earlier = redis.call('HGET', job_key(id), 'request')
 if earlier then return earlier == request and 'ok' or 'conflict' end
 if redis.call('XLEN', jobs) >= tonumber(ARGV[4]) then return 'full' end
-redis.call('HSET', job_key(id), 'v', VERSION, 'request', request, 'created_ms', now_ms, 'ttl_ms', ARGV[3])
+local refusal = lack_of_room(2 * #request + ARGV[6]) -- its hash and its entry each hold the request
+if refusal then return refusal end
+redis.call('HSET', job_key(id), 'v', VERSION, 'request', request, 'created_ms', now_ms, 'ttl_ms', ARGV[3],
+  'answer_bytes', ARGV[6])
 if ARGV[5] ~= '' then redis.call('HSET', job_key(id), 'request_id', ARGV[5]) end
 queue_job(id, request)
 return 'ok'

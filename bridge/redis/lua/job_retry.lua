@@ -1,9 +1,12 @@
 #!lua
--- ARGV: id. Returns whether the job was dead. It keeps its tokens and its seed.
+-- ARGV: id, when it died in ms, by which a repeat of this call does nothing. It keeps its tokens and its seed.
 local id, key = ARGV[1], job_key(ARGV[1])
-if redis.call('HGET', key, 'status') ~= 'dead' then return 0 end
+local status, ended_ms, request, answer_bytes =
+  unpack(redis.call('HMGET', key, 'status', 'ended_ms', 'request', 'answer_bytes'))
+if status ~= 'dead' or ended_ms ~= ARGV[2] then return end
+local refusal = lack_of_room(#request + (answer_bytes or 0))
+if refusal then return refusal end
 redis.call('PERSIST', key)
 redis.call('HDEL', key, 'error', 'ended_ms')
 redis.call('ZREM', dead, id)
-queue_job(id, redis.call('HGET', key, 'request'))
-return 1
+queue_job(id, request)

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
--- ARGV: attempt and entry id, for each attempt.
-for i = 1, #ARGV, 2 do
+-- ARGV: for each attempt its name, its entry's id, the weights that it needs if any, and 1 for background.
+for i = 1, #ARGV, 4 do
   redis.call('SREM', prefix .. 'caller:' .. caller_of(ARGV[i]), ARGV[i])
-  redis.call('XDEL', live, ARGV[i + 1])
+  redis.call('XDEL', stream_for(ARGV[i + 2], ARGV[i + 3] == '1'), ARGV[i + 1])
   leave_line(ARGV[i])
 end

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from headrace.bridge.errors import InvalidRequest
+from headrace.bridge.redis.answer_size import answer_bytes
 from headrace.bridge.redis.records import encode_job_request
 from headrace.gateway.api.batches.text_lines import read_lines
 from headrace.gateway.api.openai.schemas import ChatBody, CompletionBody
@@ -34,6 +35,7 @@ class Line:
     endpoint: str
     model: str
     job_request: bytes
+    answer_bytes: int = 0  # to reserve in Redis
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,5 +82,7 @@ def _parse(number: int, text: bytes) -> Line:
     body = (ChatBody if fields.url == CHAT_ENDPOINT else CompletionBody).parse(fields.body)
     if body.stream:
         raise InvalidRequest("stream: a batch's answers are not streamed", param="stream")
-    job_request = encode_job_request(body.to_request(), body.seed is not None)
-    return Line(number, fields.custom_id, fields.url, body.model, job_request)
+    request = body.to_request()
+    job_request = encode_job_request(request, body.seed is not None)
+    num_bytes = answer_bytes(request, with_token_ids=False)
+    return Line(number, fields.custom_id, fields.url, body.model, job_request, num_bytes)

@@ -82,6 +82,14 @@ class _BatchBuilder:
         self._errors: list[BadLine] = []
 
     def run(self, lines: Iterable[Line | BadLine]) -> "BatchRecord":
+        try:
+            return self._start(lines)
+        except Exception:
+            if self._batch:
+                self._batch.discard_lines()
+            raise
+
+    def _start(self, lines: Iterable[Line | BadLine]) -> "BatchRecord":
         for count, line in enumerate(lines, 1):
             if count > MAX_LINES:
                 self._errors.append(BadLine(None, "too_many_lines", f"a batch has at most {MAX_LINES} requests"))
@@ -102,6 +110,7 @@ class _BatchBuilder:
             expiry.seconds if expiry else self._served_model.settings.job_ttl,
             {
                 "model": self._served_model.model_name,
+                "is_aliased": "1" if self._served_model.settings.served_model_name else "0",
                 "endpoint": order.endpoint,
                 "input_file_id": order.input_file_id,
                 "metadata": msgspec.json.encode(order.metadata),
@@ -123,7 +132,7 @@ class _BatchBuilder:
             message = f"model: a batch has one model, and earlier lines name {self._served_model.model_name}"
             return BadLine(line.number, "mismatched_model", message, "model")
         if not self._errors:
-            self._batch.add(line.number, line.custom_id, line.job_request)
+            self._batch.add(line.number, line.custom_id, line.job_request, line.answer_bytes)
         return None
 
 

@@ -11,11 +11,12 @@ from headrace.gateway.api.batches.batch_input import CHAT_ENDPOINT
 from headrace.gateway.api.batches.batch_output import answer_line, error_line
 from headrace.gateway.api.common.listing import holder_of, list_page
 from headrace.gateway.api.openai.completions import whole_answer
+from headrace.gateway.calls.packed_logprobs import PackedLogprobs
 from headrace.gateway.calls.served_models import ServedModel
 from headrace.gateway.http.body import convert_fields
 from headrace.gateway.http.openapi import Json, described
 from headrace.gateway.http.responses import json_response
-from headrace.gateway.http.upload import Upload
+from headrace.gateway.http.upload import MAX_FILE_BYTES, Upload
 
 if TYPE_CHECKING:
     from headrace.bridge.redis.files import FileRecord, FileStore
@@ -57,6 +58,7 @@ def add_file_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]
     @described("Upload a batch's input", form=_form_schema())
     def create_file() -> Response:
         store, upload = file_stores(served())[0], Upload()
+        store.check_room(min(request.content_length or 0, MAX_FILE_BYTES))
         file = store.store(upload.chunks(), lambda: _name_and_ttl(upload, served()[0].settings.job_ttl))
         return json_response(_describe(store, file))
 
@@ -128,9 +130,10 @@ def _result_lines(store: "FileStore", file: "FileRecord") -> Iterator[bytes]:
         (number, custom_id), outcome = label_of(result), outcome_of(result)
         request_id = f"{stem}_{number}"
         if isinstance(outcome, Answer):
-            completion, is_chat = outcome.completion(), file.endpoint == CHAT_ENDPOINT
-            body = whole_answer(request_id, outcome.ended_ms // 1000, file.model, completion, is_chat)
-            yield answer_line(request_id, custom_id, body)
+            completion, is_chat = outcome.completion(PackedLogprobs), file.endpoint == CHAT_ENDPOINT
+            created, model = outcome.ended_ms // 1000, outcome.model or file.model
+            body = whole_answer(request_id, created, model, completion, is_chat, outcome.fingerprint)
+            yield answer_line(request_id, custom_id, body, outcome.restarts)
         else:
             yield error_line(request_id, custom_id, number, outcome or stopped)
     for number, custom_id in map(label_of, store.unrun_lines(file)):

@@ -2,19 +2,22 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from flask import Blueprint, Response, request
 from msgspec import Meta
 
 from headrace.bridge.errors import InvalidRequest, RequestTimeout
+from headrace.bridge.redis.records import NewLogprobs
+from headrace.bridge.results import Completion
 from headrace.gateway.api.common.listing import holder_of
 from headrace.gateway.api.native.schemas import EnqueueBody, native_events
 from headrace.gateway.api.openai.schemas import ChatBody, CompletionBody
 from headrace.gateway.calls.disconnects import ClientWatch
+from headrace.gateway.calls.packed_logprobs import PackedLogprobs
 from headrace.gateway.calls.served_models import ServedModel, choose_model
 from headrace.gateway.http.body import read_json_object
+from headrace.gateway.http.json_pieces import logprob_array
 from headrace.gateway.http.openapi import EVENTS, described
 from headrace.gateway.http.responses import describe_error, json_response
 from headrace.gateway.http.sse import chunk_events, sse_response
@@ -25,13 +28,18 @@ if TYPE_CHECKING:
 MAX_WAIT_S = 60
 
 
-def open_job(store: "JobStore", job_id: str, response_format: object = None) -> "Job":
+def open_job(store: "JobStore", job_id: str, response_format: object = None, new_logprobs: NewLogprobs = list) -> "Job":
     """Waiting for it inside a view ends when the view's client leaves. The job goes on."""
     from headrace.bridge.redis.jobs import Job
 
     client = ClientWatch.current()
     check: Callable[[], object] = client.check if client else lambda: None
-    return Job(store, job_id, check, response_format)
+    return Job(store, job_id, check, response_format, new_logprobs)
+
+
+def _result_fields(answer: Completion) -> dict[str, object]:
+    fields = {name: getattr(answer, name) for name in Completion.__dataclass_fields__}
+    return fields | {"logprobs": logprob_array(answer.logprobs)}
 
 
 def add_job_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]]) -> None:
@@ -39,17 +47,20 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]]
         return holder_of([served_model.job_store() for served_model in served()], job_id)
 
     def job(job_id: str) -> "Job":
-        return open_job(store := store_of(job_id), store.read(job_id).id)
+        return open_job(store := store_of(job_id), store.read(job_id).id, new_logprobs=PackedLogprobs)
 
     def describe(store: "JobStore", job_id: str, status: int = 200) -> Response:
         record = store.read(job_id)
-        answer = store.completion(record)
+        answer = store.completion(record, PackedLogprobs)
         body = {
             "id": record.id,
             "object": "job",
             "status": record.status,
             "created": int(record.created),
-            "result": asdict(answer) if answer else None,
+            "model": store.settings.served_model_name or record.model or store.settings.model,
+            "system_fingerprint": record.fingerprint or None,
+            "restarts": record.num_restarts,
+            "result": _result_fields(answer) if answer else None,
             "error": describe_error(record.error.to_error())["error"] if record.error else None,
         }
         return json_response(body, status)
@@ -91,6 +102,13 @@ def add_job_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel]]
             with contextlib.suppress(RequestTimeout):
                 job(job_id)._wait(wait_s)
         return describe(store_of(job_id), job_id)
+
+    @blueprint.delete("/v1/jobs/<job_id>")
+    @described("Delete a job, and cancel it if it is open")
+    def delete_job(job_id: str) -> Response:
+        record = store_of(job_id).delete(job_id)
+        status = record.status if record.is_over else "cancelled"
+        return json_response({"id": record.id, "object": "job", "status": status, "deleted": True})
 
     @blueprint.get("/v1/jobs/<job_id>/stream")
     @described("Follow a job's answer", replies=(EVENTS,))

@@ -1,0 +1,24 @@
+"""How much of Redis's memory an answer will take, reckoned before any engine has seen its request."""
+
+from headrace.bridge.messages import Request
+
+RECORD_BYTES = 512
+ASSUMED_TOKENS = 1024  # without `max_tokens`
+TEXT_BYTES, ID_BYTES = 8, 8  # these and the next are for one token
+TOOL_CALL_BYTES = 64
+LOGPROB_BYTES = 160
+CHARS_PER_TOKEN = 3
+
+
+def answer_bytes(request: Request, *, with_token_ids: bool) -> int:
+    """A job keeps the ids of its tokens, and a batch's result does not."""
+    sampling = request.sampling
+    num_tokens = ASSUMED_TOKENS if sampling.max_tokens is None else sampling.max_tokens
+    if sampling.echo:
+        num_tokens += len(request.prompt) // (CHARS_PER_TOKEN if isinstance(request.prompt, str) else 1)
+    token_bytes = TEXT_BYTES + (ID_BYTES if with_token_ids else 0)
+    if sampling.tools:
+        token_bytes += TOOL_CALL_BYTES
+    if sampling.logprobs:
+        token_bytes += LOGPROB_BYTES * (1 + sampling.top_logprobs)
+    return RECORD_BYTES + num_tokens * token_bytes

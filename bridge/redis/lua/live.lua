@@ -1,0 +1,63 @@
+-- Put after common.lua. An attempt is "CALLER.NUMBER", and is wanted for as long as its caller's set holds it.
+
+local function caller_of(attempt) return string.match(attempt, '^[^.]*') end
+
+local function is_wanted(attempt)
+  return redis.call('SISMEMBER', prefix .. 'caller:' .. caller_of(attempt), attempt) == 1
+end
+
+local function reply(caller, ...)
+  if redis.call('EXISTS', prefix .. 'caller:' .. caller) == 1 then
+    redis.call('XADD', prefix .. 'replies:' .. caller, '*', ...)
+    redis.call('PEXPIRE', prefix .. 'replies:' .. caller, REPLY_TTL_MS)
+  end
+end
+
+-- Answers that have begun wait in streams that only the consumers with their weights read.
+local function stream_for(weights, is_background)
+  if weights == '' then return live end
+  return live .. ':' .. weights .. (is_background and ':background' or '')
+end
+
+-- Returns the entry's id, or false if too many wait.
+local function submit(attempt, request, background, weights, limit)
+  local caller, stream = prefix .. 'caller:' .. caller_of(attempt), stream_for(weights, background == '1')
+  if redis.call('EXISTS', caller) == 0 then return redis.error_reply('EXPIRED the caller was silent for too long') end
+  if limit and redis.call('XLEN', stream) >= limit then return false end
+  redis.call('SADD', caller, attempt)
+  local entry = redis.call('XADD', stream, '*', 'attempt', attempt, 'request', request, 'background', background)
+  if stream ~= live then redis.call('PEXPIRE', stream, REPLY_TTL_MS) end
+  return entry
+end
+
+-- `unit` is requests or tokens. Of those in line, a call with several choices counts for no more than its cap.
+local function count_of_call(call, unit)
+  local count, cap = unpack(redis.call('HMGET', lined, call .. ':' .. unit, call .. ':most_' .. unit))
+  return tonumber(count) or 0, tonumber(cap)
+end
+
+local function add_to_call(call, unit, amount, first_cap)
+  local before, cap = count_of_call(call, unit)
+  local after = before + amount
+  cap = cap or first_cap or 0
+  redis.call('HINCRBY', lined, 'uncounted_' .. unit, math.max(0, after - cap) - math.max(0, before - cap))
+  if after > 0 then
+    redis.call('HSET', lined, call .. ':' .. unit, after, call .. ':most_' .. unit, cap)
+  else
+    redis.call('HDEL', lined, call .. ':' .. unit, call .. ':most_' .. unit)
+  end
+end
+
+local function leave_line(attempt)
+  if redis.call('ZREM', line, attempt) == 0 then return nil end
+  local request, num_tokens, call = unpack(redis.call('HMGET', lined, attempt, attempt .. ':tokens', attempt .. ':call'))
+  redis.call('HDEL', lined, attempt, attempt .. ':tokens', attempt .. ':call')
+  num_tokens = tonumber(num_tokens or 0)
+  redis.call('HINCRBY', lined, 'tokens', 0 - num_tokens)
+  if call then
+    add_to_call(call, 'requests', -1)
+    add_to_call(call, 'tokens', 0 - num_tokens)
+  end
+  if redis.call('ZCARD', line) == 0 then redis.call('DEL', lined) end
+  return request
+end

@@ -1,0 +1,44 @@
+-- Put after batches.lua. Stored work gets only a share of maxmemory, and the rest is for live requests.
+local ADMIT_SHARE = 0.85 -- counting the answers that are still to come
+local START_SHARE, WRITE_SHARE = 0.90, 0.95 -- for answers that are longer than was reckoned, and entries made by XADD
+
+-- The bytes in use and maxmemory. Nothing if Redis has no limit, evicts to keep it, or does not allow INFO.
+local function read_memory()
+  local info = redis.pcall('INFO', 'memory')
+  if type(info) ~= 'string' or not string.find(info, 'maxmemory_policy:noeviction', 1, true) then return end
+  local function field(name) return tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0 end
+  if field('maxmemory') == 0 then return end
+  return field('used_memory') - field('mem_not_counted_for_evict'), field('maxmemory')
+end
+
+local function is_fuller_than(share)
+  local used, limit = read_memory()
+  return used and used > share * limit
+end
+
+local function count_reserved()
+  local num_bytes, num_jobs = unpack(redis.call('HMGET', reserved, 'bytes', 'jobs'))
+  -- An earlier release ends jobs without giving back what they had reserved.
+  local total = num_jobs and num_bytes * math.min(1, redis.call('XLEN', jobs) / num_jobs) or 0
+  for _, id in ipairs(redis.call('LRANGE', open_batches, 0, -1)) do
+    local line_bytes = redis.call('HGET', batch_key(id), 'line_bytes') or 0
+    total = total + line_bytes * redis.call('LLEN', batch_key(id) .. ':lines')
+  end
+  return total
+end
+
+-- An error reply, unless so many more bytes fit.
+local function lack_of_room(num_bytes)
+  local used, limit = read_memory()
+  if not used then return end
+  local room = ADMIT_SHARE * limit
+  local free = room - used - count_reserved()
+  if num_bytes <= free then return end
+  local need = string.format('this needs about %.0f KiB with its answers', math.ceil(num_bytes / 1024))
+  if num_bytes > room then
+    return redis.error_reply(string.format('TOOLARGE %s, and Redis has %.0f KiB for stored work (maxmemory); ' ..
+      'send less, or lower max_tokens', need, room / 1024))
+  end
+  return redis.error_reply(string.format('NOROOM Redis is full (maxmemory): %s, and %.0f KiB are neither used nor ' ..
+    'reserved; delete jobs or files, or retry later', need, math.max(0, free) / 1024))
+end

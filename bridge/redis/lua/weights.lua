@@ -1,0 +1,32 @@
+-- Put after batches.lua. An answer goes on only under the weights that began it.
+local awaited_weights = prefix .. 'weights' -- each scored by the time until which jobs wait for it
+local PARKED = 'weights:' -- and the weights: the holder of the stream entries of the jobs that wait for them
+
+-- As in bridge/fingerprints.py.
+local function weights_of(fingerprint) return string.match(fingerprint or '', '^fp_([^_]*)') or '' end
+
+local function await_weights(weights, patience_ms)
+  if weights ~= '' then index('weights', weights, now_ms + patience_ms) end
+end
+
+local function is_awaited(weights)
+  return (tonumber(redis.call('ZSCORE', awaited_weights, weights)) or 0) > now_ms
+end
+
+-- Takes a job from its consumer, and keeps it for one with the weights of its stored tokens.
+local function park_job(id, patience_ms)
+  local entry, fingerprint = unpack(redis.call('HMGET', job_key(id), 'entry', 'fingerprint'))
+  local weights = weights_of(fingerprint)
+  redis.call('XCLAIM', jobs, GROUP, PARKED .. weights, 0, entry, 'JUSTID')
+  redis.call('HSET', job_key(id), 'status', 'queued', 'fruitless', 0)
+  await_weights(weights, patience_ms)
+end
+
+local function start_over(id)
+  local key = job_key(id)
+  for number = 0, (redis.call('HGET', key, 'parts') or 0) - 1 do redis.call('HDEL', key, 'part:' .. number) end
+  redis.call('HDEL', key, 'tokens', 'text', 'parts', 'prompt_tokens', 'cached_tokens', 'reasoning_tokens',
+    'stop_string', 'fingerprint', 'model')
+  redis.call('HINCRBY', key, 'restarts', 1)
+  redis.call('HSET', key, 'v', VERSION_RESTARTED)
+end
