@@ -229,6 +229,8 @@ class RedisLink:
             self._send(caller, call, weights, call_id)
         elif "" in self._registry.weights:  # a release without fingerprints, which reads only the common stream
             self._send(caller, call, "", call_id)
+        elif self._registry.has_starting and not self._registry.weights:
+            self._unsent[call] = now  # nothing serves yet, and a load may take any time
 
     def _send(self, caller: Sender, call: Resumable, weights: str, call_id: str) -> None:
         attempt = Attempt(f"{caller.name}.{next(self._numbers)}", b"0-0", call, weights, call_id)

@@ -19,8 +19,6 @@ from headrace.bridge.shared.locks import FileLock, is_held
 from headrace.bridge.shared.open_files import removed_files, ways_to
 from headrace.bridge.shared.runtime_root import Result, in_root, runtime_root
 
-__all__ = ["EngineDir", "EngineRecord", "remove_abandoned", "runtime_root"]
-
 MAX_SOCKET_PATH_BYTES = 100
 ABANDONED_S = 7 * 86400  # until then someone may want a past engine's log
 

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import signal
 import socket
+from functools import partial
 
 import redis
 import redis.asyncio
@@ -17,7 +18,7 @@ from headrace.bridge.redis.reconnecting import AsyncReconnectingRedis
 from headrace.bridge.redis.server import Scripts, durability_warnings, explain, open_pool
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.locks import FileLock
-from headrace.bridge.shared.runtime_dir import runtime_root
+from headrace.bridge.shared.runtime_root import in_root, runtime_root
 from headrace.engine.consumer.probes import listen_for_probes, serve_probes
 from headrace.engine.consumer.session import ConsumerSession, EngineFailed
 from headrace.engine.core import Engine
@@ -109,7 +110,7 @@ def _take_slot(settings: Settings) -> tuple[int, FileLock]:
     """The lowest number that no consumer of the queue has on this host, so a successor keeps its metrics' labels."""
     root, queue = runtime_root(settings), hashlib.sha256(settings.queue_name.encode()).hexdigest()[:16]
     slot = 0
-    while not (lock := FileLock.try_exclusive(root / f"slot-{queue}-{slot}.lock")):
+    while not (lock := in_root(root, partial(FileLock.try_sole, root / f"slot-{queue}-{slot}.lock"))):
         slot += 1
     return slot, lock
 

@@ -44,6 +44,21 @@ def test_a_live_stream_survives_its_consumer(cluster, number):
     assert read_all(stream, [first]) == expected
 
 
+@pytest.mark.full
+def test_a_live_stream_waits_for_the_only_consumer_to_load(cluster):
+    cluster.have_consumers(1)
+    expected = read_all(cluster.llm.stream("one", **LENGTH))
+    cluster.faults.set(step_s=0.2)
+    stream = cluster.app(recovery_timeout=1).stream("one", **LENGTH)
+    first, victim = next(stream), cluster.busy_consumer()
+    cluster.add_consumer()
+    wait_until(lambda: any(status.state == "starting" for status in cluster.statuses()), 60)
+    victim.terminate()
+    victim.wait(30)
+    cluster.faults.set()
+    assert read_all(stream, [first]) == expected
+
+
 def test_a_job_is_taken_over_from_its_last_token_and_a_late_consumer_writes_nothing(cluster):
     cluster.have_consumers(2)
     cluster.faults.set(step_s=0.05)

@@ -130,7 +130,8 @@ def test_a_running_job_pauses_when_redis_fills_and_a_live_answer_goes_on(cluster
     wait_until(lambda: cluster.stored(job, "tokens"))
     cluster.redis.client.config_set("maxmemory", 1)
     wait_until(lambda: job.status == "queued")
-    tokens = cluster.stored(job, "tokens")
+    tokens, counts = cluster.stored(job, "tokens"), cluster.http().get("/status").json["jobs"]
+    assert (counts["queued"], counts["running"]) == (1, 0)
     cluster.redis.client.delete(*cluster.redis.client.keys(f"{cluster.prefix}caller:*"))  # so it has to resume
     cluster.faults.set()
     assert first.text + "".join(chunk.text for chunk in stream) == expected
