@@ -34,11 +34,12 @@ class EngineFiles:
                 return None
             with contextlib.ExitStack() as on_error:
                 on_error.callback(lock.close)
-                files = cls(engine_dir, lock, _new_record(engine_dir), *_listen(engine_dir), _bind_log(engine_dir))
+                taken = cls(engine_dir, lock, _new_record(engine_dir), *_listen(engine_dir), _bind_log(engine_dir))
                 on_error.pop_all()
-            return files
+            return taken
 
-        return engine_dir.inside(attempt)
+        files: Self | None = engine_dir.inside(attempt)
+        return files
 
     @classmethod
     def inherit(cls, engine_dir: EngineDir, descriptors: list[int]) -> Self:

@@ -72,6 +72,11 @@ class DeviceLock:
                 place.stop_wishing()  # or the other app's engine would leave at each of its reloads
 
     @property
+    def is_guest(self) -> bool:
+        """It has loaded beside another engine, which is still there."""
+        return self._may_load and not all(place.is_owned for place in self._places)
+
+    @property
     def is_wanted(self) -> bool:
         return any(place.is_wanted for place in self._places)
 
@@ -122,7 +127,8 @@ class DeviceLock:
                 place.wish()
             reason = "runs this model on the cluster" if settings.ray_address else "leaves too little memory for both"
             await self._pause(pids, reason, report)
-        if not own.try_own() and own.try_join():
+        if not own.try_own():
+            own.try_join()
             own.wish()
             await self._note_engines(found.get(own.name, []))
         self._places.append(own)
@@ -136,10 +142,12 @@ class DeviceLock:
 
     async def _is_handover(self) -> bool:
         """The limit on waiting counts from the end of one."""
-        if self._handover and await asyncio.to_thread(self._handover.is_under_way):
+        if self._handover is None:
+            return False
+        is_under_way = await asyncio.to_thread(self._handover.is_under_way)
+        if is_under_way:
             self._deadline = time.monotonic() + self._limit_s
-            return True
-        return False
+        return is_under_way
 
     async def _pause(self, pids: list[int], reason: str, report: Report) -> None:
         self.is_waiting = True

@@ -29,6 +29,10 @@ class DevicePlace:
         return self._seat is not None
 
     @property
+    def is_owned(self) -> bool:
+        return self._seat is not None and self._seat[0] == self._owner_path
+
+    @property
     def is_wishing(self) -> bool:
         return self._wish is not None
 
@@ -46,9 +50,9 @@ class DevicePlace:
         self._wish = None
 
     def try_own(self) -> bool:
-        if not (self._seat and self._seat[0] == self._owner_path) and self._try_seat(self._owner_path):
+        if not self.is_owned and self._try_seat(self._owner_path):
             self.stop_wishing()
-        return self._seat is not None and self._seat[0] == self._owner_path
+        return self.is_owned
 
     def try_join(self) -> bool:
         return self._try_seat(self._guest_path)

@@ -136,10 +136,12 @@ class EngineProcess:
     async def _leave_if_unleased(self) -> None:
         """Only an engine that has something to keep lingers."""
         linger_s = 0 if self._cannot_start() or self._device_lock.is_waiting else self._settings.linger
-        if self._is_foreground or is_held(self._engine_dir.path):
+        # A guest may be an old engine that was restarted beside its successor, and that only a master still leases.
+        lease = self._engine_dir.users_lock if self._device_lock.is_guest else self._engine_dir.path
+        if self._is_foreground or is_held(lease):
             self._last_leased = time.monotonic()
         elif time.monotonic() - self._last_leased > linger_s:
-            if await asyncio.to_thread(is_held_anywhere, self._engine_dir.path):
+            if await asyncio.to_thread(is_held_anywhere, lease):
                 self._last_leased = time.monotonic()
             else:
                 self._leave(f"no app has leased it for {linger_s:g} s" if linger_s else "no app is waiting for it")

@@ -114,7 +114,8 @@ def check_loads_beside(site, server, number, change, *, changes_answer):
         site.faults.set()
         assert read_stream() == before
     wait_until_gone(old)
-    assert "Traceback" not in server.log
+    # A gevent worker prints this one at its exit if logging was set up before the patching, as with --preload.
+    assert server.log.count("Traceback") == server.log.count("ignored in: <function _removeHandlerRef")
     return new
 
 
@@ -152,6 +153,22 @@ def test_serve_brings_in_replaced_weights_and_stops_their_engine_at_its_end(site
         new = check_loads_beside(site, server, number, lambda: site.replace_weights(other_model), changes_answer=True)
         os.killpg(server.process.pid, signal.SIGTERM)
         wait_until_gone(new)
+
+
+@pytest.mark.full
+def test_an_old_engine_that_is_restarted_beside_the_new_one_finishes_its_answer_and_leaves(site, other_model):
+    with headrace_serve(site.model, env=site.faults.env, linger=1, drain_timeout=600) as server:
+        server.wait_for_log("Ready: ")
+        before, old = answer(server), server.engine()["pid"]
+        site.faults.set(**SLOW)
+        with slow_stream(server) as read_stream:
+            site.replace_weights(other_model)
+            reload(server, signal.SIGHUP)
+            assert answer(server) != before
+            os.kill(old, signal.SIGKILL)
+            site.faults.set()
+            assert read_stream() == before
+        wait_until(lambda: engines(server).keys() == {server.engine()["pid"]}, what="the old engine to leave")
 
 
 @pytest.mark.parametrize(
