@@ -70,6 +70,8 @@ class DeviceLock:
             is_guest = not place.try_own()
             if is_guest and place.is_wishing and not await self._is_handover() and self._is_overdue:
                 place.stop_wishing()  # or the other app's engine would leave at each of its reloads
+                if not self._gpus:
+                    logger.warning("an engine with other settings or code is still in use, so both run this model")
 
     @property
     def is_guest(self) -> bool:

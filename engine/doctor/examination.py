@@ -17,11 +17,12 @@ from headrace.engine.checkpoints.quantization import check_quantizable
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec, context_length
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
+from headrace.engine.host_memory import free_memory_bytes
 from headrace.engine.protocol import Load
 from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
 from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
-from headrace.engine.worker.memory import bytes_per_block, free_memory_bytes, size_text
+from headrace.engine.worker.memory import bytes_per_block, size_text
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.interface import BLOCK_SIZE, Kernels
 from headrace.kernels.selftest import SelfTest, checked

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from headrace.engine.doctor.blanks import load_blank_weights
+from headrace.engine.host_memory import free_memory_bytes
 from headrace.engine.protocol import Load
 from headrace.engine.worker.cpu_executor import DEFAULT_BATCH_TOKENS
 from headrace.engine.worker.cuda.executor import CudaExecutor
 from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.loading import model_of
-from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes, size_text
+from headrace.engine.worker.memory import bytes_per_block, count_blocks, size_text
 from headrace.engine.worker.preflight import check_host_room, declared_weight_bytes
 from headrace.engine.worker.ranks import Group
 from headrace.kernels.interface import Kernels

@@ -4,10 +4,11 @@ from typing import Any
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.spec import Report
+from headrace.engine.host_memory import free_memory_bytes
 from headrace.engine.protocol import Load, Row, SamplingParams, Step
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import InputWriter, Limits
-from headrace.engine.worker.memory import bytes_per_block, count_blocks, free_memory_bytes
+from headrace.engine.worker.memory import bytes_per_block, count_blocks
 from headrace.engine.worker.model.decoder import Decoder, Model
 from headrace.engine.worker.ranks import Group
 from headrace.engine.worker.scores import SampleReader, is_scored

@@ -1,17 +1,11 @@
-"""How much host memory is free, and how many KV blocks to take from it."""
-
-from pathlib import Path
-
-import psutil
+"""How many KV blocks to take from the host's memory."""
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.host_memory import DEFAULT_POOL_BYTES
 from headrace.engine.protocol import Load
-from headrace.kernels.cgroups import THIS_PROCESS, cgroup_folders, read_lines, read_numbers
 from headrace.kernels.interface import BLOCK_SIZE
 
-DEFAULT_POOL_BYTES = 4 << 30
 MAX_BLOCKS = 2**31 // BLOCK_SIZE  # slots are int32
-LIMIT_FILES = ("memory.max", "memory.limit_in_bytes")
 
 
 def bytes_per_block(load: Load, item_bytes: int) -> int:
@@ -40,30 +34,5 @@ def _whole_blocks(block_bytes: int, pool_bytes: int, cause: str, way_out: str) -
     return min(pool_bytes // block_bytes, MAX_BLOCKS)
 
 
-def free_memory_bytes(process: Path = THIS_PROCESS) -> int:
-    """What can still be taken under the host's limit and every cgroup's. Page cache counts as free."""
-    rooms = [room for cgroup in cgroup_folders("memory", process) if (room := _room_bytes(cgroup)) is not None]
-    return max(0, min([psutil.virtual_memory().available, *rooms]))
-
-
-def memory_limit_bytes(process: Path = THIS_PROCESS) -> int:
-    """The most that could be free."""
-    limits = [limit for cgroup in cgroup_folders("memory", process) for limit in read_numbers(cgroup, *LIMIT_FILES)]
-    return min([psutil.virtual_memory().total, *limits])
-
-
 def size_text(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.1f} MiB"
-
-
-def _room_bytes(cgroup: Path) -> int | None:
-    """None if the cgroup sets no limit. Of each pair of files, version 2 has the first and version 1 the second."""
-    stat = {name: int(value) for name, value in map(str.split, read_lines(cgroup / "memory.stat"))}
-    limits = read_numbers(cgroup, *LIMIT_FILES)
-    if "hierarchical_memory_limit" in stat:  # version 1 tells of limits above the mount too
-        limits.append(stat["hierarchical_memory_limit"])
-    if not limits:
-        return None
-    used = sum(read_numbers(cgroup, "memory.current", "memory.usage_in_bytes"))
-    page_cache = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
-    return min(limits) - max(0, used - page_cache)

@@ -8,8 +8,9 @@ from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.blocks.weights import LinearSpec, NormSpec, OutputSpec, TableSpec, WeightSpec
 from headrace.engine.checkpoints.folder import weight_names
 from headrace.engine.checkpoints.sharding import blocks_of
+from headrace.engine.host_memory import free_memory_bytes, memory_limit_bytes
 from headrace.engine.protocol import Load
-from headrace.engine.worker.memory import free_memory_bytes, memory_limit_bytes, size_text
+from headrace.engine.worker.memory import size_text
 from headrace.engine.worker.model.loader import weight_specs
 
 

@@ -4,7 +4,8 @@ import psutil
 import pytest
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.worker.memory import count_blocks, free_memory_bytes, memory_limit_bytes
+from headrace.engine.host_memory import free_memory_bytes, memory_limit_bytes
+from headrace.engine.worker.memory import count_blocks
 
 GIB = 1 << 30
 HOST_FREE = 10_000
