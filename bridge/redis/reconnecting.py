@@ -34,7 +34,7 @@ class ReconnectingRedis(redis.Redis):
         began = time.monotonic()
         while True:
             try:
-                return super().execute_command(*args, **options)
+                return super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
             except redis.RedisError as error:
                 if not _may_repeat(args[0], error, began):
                     raise
@@ -46,7 +46,7 @@ class AsyncReconnectingRedis(redis.asyncio.Redis):
         began = time.monotonic()
         while True:
             try:
-                return await super().execute_command(*args, **options)
+                return await super().execute_command(*args, **options)  # type: ignore[no-untyped-call]
             except redis.RedisError as error:
                 if not _may_repeat(args[0], error, began):
                     raise

@@ -48,7 +48,8 @@ def test_events_come_in_order_and_end_once(engine):
     events, request = queue.Queue(), Request.build(prompt=[5, 6, 7], max_tokens=3, temperature=0)
     engine.transport.submit(request, events.put)
     received = [events.get(timeout=30) for _ in range(4)]
-    assert received[0] == Accepted(request.id, 3)
+    model = engine.settings.model if engine.settings.uses_redis else ""
+    assert received[0] == Accepted(request.id, 3, fingerprint=engine.status().fingerprint, model=model)
     assert [(type(event), is_last(event)) for event in received[1:]] == [(Output, False)] * 2 + [(Output, True)]
     assert received[-1].finish_reason == "length"
 
@@ -170,7 +171,7 @@ def test_a_reader_that_never_reads_delays_nobody(engine):
 
 
 def test_a_short_prompt_is_answered_while_huge_ones_are_tokenised(engine):
-    huge = [engine.llm.submit("the river and the mill " * 50_000) for _ in range(14)]
+    huge = [engine.llm.submit("the river and the mill " * 45_000) for _ in range(14)]
     engine.llm.generate("short", max_tokens=2)
     assert not huge[-1].done()
     for error in (future.exception() for future in huge):
