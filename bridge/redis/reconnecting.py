@@ -10,7 +10,7 @@ from typing import Any
 import redis
 import redis.asyncio
 
-PATIENCE_S = 2.0  # for one command
+PATIENCE_S = 5.0  # for one command, as long as it may wait for a reply
 PAUSE_S = 0.005
 # No connection came about, so another try would only delay the error.
 _NOT_CONNECTED = (
