@@ -40,7 +40,7 @@ def _describe(model: str, overrides: dict[str, Any], revision: str | None) -> Mo
     check_folder(folder)
     # Taken first, so that a file which changes while it is read makes the record stale.
     stamp = spec_cache.stamp_of(folder, revision)
-    weights = weight_files(folder)
+    weights = weight_files(folder, _report)
     digest = model_digest(folder, weights, overrides)
     _report("reading the configuration and the tokenizer")
     # Takes seconds, which the failures above should not wait for.

@@ -4,7 +4,9 @@ Engines of different releases compare these digests, so the same files must alwa
 """
 
 import os
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,6 +21,8 @@ WHOLE_BYTES = 512 << 20  # a checkpoint up to this size is read in full
 PIECE_BYTES = 4096
 MOST_PIECES = 1 << 15  # of a larger one, though every tensor gets at least one
 MOST_TENSOR_PIECES = 64
+READERS = 16  # on a network disk, scattered reads spend their time waiting
+REPORT_INTERVAL_S = 1.0
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 Stamps = tuple[tuple[str, int, int, int, int], ...]
@@ -34,8 +38,8 @@ class WeightFiles(msgspec.Struct, frozen=True):
     digest: str
     stamps: Stamps
 
-    def are_in(self, folder: Path) -> bool:
-        return stamps_of(folder) == self.stamps or weight_files(folder).digest == self.digest
+    def are_in(self, folder: Path, report: Callable[[str], None]) -> bool:
+        return stamps_of(folder) == self.stamps or weight_files(folder, report).digest == self.digest
 
 
 class _Extent(msgspec.Struct):
@@ -52,14 +56,17 @@ def stamps_of(folder: Path) -> Stamps:
     return tuple(stamps)
 
 
-def weight_files(folder: Path) -> WeightFiles:
+def weight_files(folder: Path, report: Callable[[str], None]) -> WeightFiles:
     """A damaged file gets some digest too, since it is the worker that says what is wrong with it."""
-    stamps, digest = stamps_of(folder), xxh3_128()
+    stamps, digest, reported_at = stamps_of(folder), xxh3_128(), time.monotonic()
     is_small = sum(size for _, _, size, _, _ in stamps) <= WHOLE_BYTES
     for name, *_ in stamps:
         with suppress(OSError, ValueError, OverflowError, msgspec.DecodeError), (folder / name).open("rb") as file:
             for piece in _whole(file) if is_small else _samples(file, MOST_PIECES // len(stamps)):
                 digest.update(piece)
+                if time.monotonic() - reported_at >= REPORT_INTERVAL_S:  # or a slow disk would be taken for a stall
+                    reported_at = time.monotonic()
+                    report(f"identifying the weights: {name}")
     return WeightFiles(digest.hexdigest(), stamps)
 
 
@@ -81,7 +88,12 @@ def _samples(file: BinaryIO, most_pieces: int) -> Iterator[bytes]:
     yield header
     extents = msgspec.json.decode(header, type=dict[str, _Extent]).values()
     count = min(max(1, most_pieces // max(1, len(extents))), MOST_TENSOR_PIECES)
-    for start, stop in sorted(extent.data_offsets for extent in extents):
-        for end in sorted({start + (stop - start) * number // count for number in range(1, count + 1)}):
-            first = max(start, end - PIECE_BYTES)
-            yield os.pread(file.fileno(), max(0, end - first), 8 + len(header) + first)
+
+    def read_pieces(offsets: tuple[int, int]) -> bytes:
+        start, stop = (8 + len(header) + offset for offset in offsets)
+        ends = sorted({start + (stop - start) * number // count for number in range(1, count + 1)})
+        lengths = (min(max(0, end - start), PIECE_BYTES) for end in ends)
+        return b"".join(os.pread(file.fileno(), size, end - size) for end, size in zip(ends, lengths, strict=True))
+
+    with ThreadPoolExecutor(READERS) as pool:
+        yield from pool.map(read_pieces, sorted(extent.data_offsets for extent in extents))

@@ -1,6 +1,7 @@
 """A worker's weights: from the cache of packed ones if they are there, and otherwise from the checkpoint."""
 
 import hashlib
+import os
 import socket
 import threading
 from pathlib import Path
@@ -32,7 +33,7 @@ def model_of(load: Load, weights: Weights) -> Model:
 def open_checkpoint(load: Load, folder: Path, report: Report) -> Checkpoint | None:
     """None if the folder no longer holds the weights that the engine asks for."""
     stamps = stamps_of(folder)
-    if load.weights and not load.weights.are_in(folder):
+    if load.weights and not load.weights.are_in(folder, report):
         return None
     checkpoint = Checkpoint(folder, report)
     return checkpoint if checkpoint.first_stamps == stamps else None
@@ -60,8 +61,9 @@ def load_former_weights(load: Load, kernels: Kernels[Any, Any], folder: Path, re
     entry = load.weights and _entry(load, kernels, folder, load.weights.stamps)
     if entry and (stored := _read(entry, kernels, report)):
         return stored
-    Checkpoint(folder, report)  # refuses files that are missing or half copied, which the engine then waits out
-    raise OtherWeights(f"{folder} on {socket.gethostname()} holds other weights than those that the engine serves.")
+    if os.path.isabs(load.settings.model):  # a hub's snapshot does not come back, but there may be a newer one
+        Checkpoint(folder, report)  # refuses files that are missing or half copied, which the engine then waits out
+    raise OtherWeights(f"{folder} on {socket.gethostname()} holds other weights than the engine serves, or none.")
 
 
 def _read(entry: CacheEntry, kernels: Kernels[Any, Any], report: Report) -> Weights | None:

@@ -9,7 +9,7 @@ import pytest
 from headrace import GenerationFailed
 from support.checkpoints import write_endless_llama
 from support.faults import read_all, rig, wait_until_gone
-from support.hub import files_of, only_hub
+from support.hub import COMMIT, files_of, only_hub
 from support.servers import wait_until
 
 PROMPT = [5, 6]
@@ -97,7 +97,7 @@ def written_by(cache, folder):
     return any(path.stat().st_mtime > began and path.stat().st_size > size / 2 for path in cache.glob("*.weights"))
 
 
-def test_a_restart_takes_the_snapshot_that_the_answer_began_with_after_main_has_moved(tmp_path, monkeypatch):
+def test_after_main_has_moved_a_restart_takes_the_answers_snapshot_for_as_long_as_that_exists(tmp_path, monkeypatch):
     with only_hub(tmp_path, monkeypatch) as hub:
         hub.files = files_of(write_endless_llama(tmp_path / "first"))
         with rig("owner/model", bridge="shared") as engine:
@@ -108,7 +108,12 @@ def test_a_restart_takes_the_snapshot_that_the_answer_began_with_after_main_has_
             (repository / "refs" / "main").write_text("b" * 40)
             kill(engine, "engine")
             assert read_all(stream, first)[1] == old
+
+            stream, _ = begin(engine)
+            shutil.rmtree(repository / "snapshots" / COMMIT)
             kill(engine, "engine")
+            with pytest.raises(GenerationFailed, match="the model changed"):
+                read_all(stream)
             assert answer(engine) != old
 
 

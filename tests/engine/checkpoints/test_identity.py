@@ -24,17 +24,17 @@ def folder(request, tmp_path, monkeypatch):
 
 
 def digest(folder, **overrides):
-    return model_digest(folder, weight_files(folder), overrides)
+    return model_digest(folder, weight_files(folder, print), overrides)
 
 
 def test_a_copy_is_the_same_model_whatever_else_lies_beside_it(folder, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
     (copy / "README.md").write_text("notes")
-    assert digest(copy) == digest(folder) and weight_files(folder).are_in(copy)
+    assert digest(copy) == digest(folder) and weight_files(folder, print).are_in(copy, print)
 
 
 def test_a_change_to_any_one_tensor_shows(folder):
-    original, digests = weight_files(folder), [digest(folder)]
+    original, digests = weight_files(folder, print), [digest(folder)]
     for path in folder.glob("*.safetensors"):
         tensors, stored = load_file(path), path.read_bytes()
         tensors = {name: tensor.clone() for name, tensor in tensors.items()}
@@ -43,10 +43,10 @@ def test_a_change_to_any_one_tensor_shows(folder):
         for name in tensors:
             save_file(tensors | {name: tensors[name] + 1}, path)
             digests.append(digest(folder))
-            assert not original.are_in(folder) and digests[-1] + "unchanged" not in digests
+            assert not original.are_in(folder, print) and digests[-1] + "unchanged" not in digests
         path.write_bytes(stored)
     changed = [each for each in digests if not each.endswith("unchanged")]
-    assert len(set(changed)) == len(changed) > 20 and original.are_in(folder)
+    assert len(set(changed)) == len(changed) > 20 and original.are_in(folder, print)
 
 
 def test_config_tokenizer_templates_and_overrides_count(folder):
@@ -64,9 +64,9 @@ def test_config_tokenizer_templates_and_overrides_count(folder):
     "header", [b"", b"[]", b'{"a": {"data_offsets": [9, -9]}}', b'{"a": {"data_offsets": [0, 1e30]}}']
 )
 def test_a_damaged_file_is_other_weights_and_no_error(folder, header):
-    original = weight_files(folder)
+    original = weight_files(folder, print)
     next(folder.glob("*.safetensors")).write_bytes(len(header).to_bytes(8, "little") + header)
-    assert not original.are_in(folder)
+    assert not original.are_in(folder, print)
 
 
 def test_of_100_gigabytes_little_is_read(tmp_path, monkeypatch):
@@ -77,7 +77,7 @@ def test_of_100_gigabytes_little_is_read(tmp_path, monkeypatch):
         file.truncate(8 + len(header) + 1000 * size)  # a hole, which takes no room
     lengths, pread = [], os.pread
     monkeypatch.setattr(os, "pread", lambda file, length, offset: lengths.append(length) or pread(file, length, offset))
-    weight_files(tmp_path)
+    weight_files(tmp_path, print)
     assert len(lengths) >= 1000 and sum(lengths) <= 128 << 20
 
 
@@ -98,3 +98,10 @@ def test_only_the_weights_decide_whether_an_answer_may_go_on():
     assert not may_go_on(began, rounded) and not may_go_on(began, fingerprint_of("bbbb", None, "one processor"))
     assert may_go_on("", began) and may_go_on(began, "")
     assert model_digest_of(rounded) == "aaaa"
+
+
+def test_a_slow_read_is_reported(folder, monkeypatch):
+    monkeypatch.setattr(identity, "REPORT_INTERVAL_S", 0)
+    lines = []
+    weight_files(folder, lines.append)
+    assert lines[-1] == "identifying the weights: model-00002-of-00002.safetensors"
