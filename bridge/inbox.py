@@ -45,13 +45,18 @@ class Ticket:
 def has_room(limit: int, total: int, by_call: Mapping[str, int], call_id: str, amount: int) -> bool:
     """Whether so much more may wait beside a `total`, of which `by_call` are the parts of the calls that have an id.
 
-    A call counts for at most half of the limit, so that a large one leaves room for others. With nothing of theirs
-    waiting it is let in at any size, since no retry could fare better.
+    A call counts for at most half of the limit, so that a large one leaves room for others, and all calls together
+    leave a quarter to single requests. With nobody else waiting any size is let in, since no retry could fare better.
     """
-    most = -(-limit // 2)
-    own = by_call.get(call_id, 0)
-    others = total - own - sum(max(0, part - most) for other, part in by_call.items() if other != call_id)
-    return not others or others + (min(own + amount, most) if call_id else amount) <= limit
+    half = -(-limit // 2)
+    of_singles = total - sum(by_call.values())
+    of_calls = sum(min(part, half) for other, part in by_call.items() if other != call_id)
+    if call_id:
+        amount = min(by_call.get(call_id, 0) + amount, half)
+    else:
+        of_calls = min(of_calls, -(-3 * limit // 4))
+    others = of_singles + of_calls
+    return not others or others + amount <= limit
 
 
 def too_many_waiting(limit: int) -> Overloaded:

@@ -47,8 +47,10 @@ class Lane:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(job())
-            except BaseException as error:  # a panic in a Rust library is no `Exception`
+            except Exception as error:
                 future.set_exception(error)
+            except BaseException as error:  # a panic in a Rust library, which no caller would catch
+                future.set_exception(RuntimeError(f"{type(error).__name__}: {error}"))
         with self._lock, contextlib.suppress(RuntimeError):  # the lane is closed
             if self._jobs[call]:
                 self._pool.submit(self._take_turn, call)

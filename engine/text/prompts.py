@@ -25,7 +25,7 @@ MAX_LOOKUP_TOKENS = 1 << 20  # for a text that is only tokenised, unless the con
 # Tokenising takes about a hundred times a text's size in memory, however few tokens come of it.
 MAX_TEXT_BYTES = 1 << 20  # unless the context calls for more
 TEXT_BYTES_PER_TOKEN = 16  # of the context; real text has about four
-DECODED_CHARS_PER_TOKEN = 8  # of a lookup's limit
+CHARS_PER_TOKEN = 8  # of a lookup's limit, for its decoded text and for a text of ordinary words
 CUT = "HEADRACE_CUTS_HERE "  # its space shows whether the template trims a message
 
 
@@ -91,7 +91,7 @@ class PromptEncoder:
 
     def decode_lookup(self, token_ids: list[int]) -> str:
         """A few bytes of ids can spell a hundred times as much text."""
-        spell, limit = self.tokenizer.id_to_token, DECODED_CHARS_PER_TOKEN * self._max_lookup_tokens
+        spell, limit = self.tokenizer.id_to_token, CHARS_PER_TOKEN * self._max_lookup_tokens
         num_chars = sum(count * len(spell(token_id) or "") for token_id, count in Counter(token_ids).items())
         if num_chars > limit:
             reason = f"they spell about {num_chars} characters, which is more than the limit of {limit}"
@@ -143,8 +143,11 @@ class PromptEncoder:
 
     def _refuse_huge(self, text: str, param: str, limit: int) -> None:
         """Tokenising megabytes takes seconds and gigabytes, so count by slices and stop once past the context."""
-        if (num_bytes := len(text.encode())) > self._max_text_bytes:
-            reason = f"{num_bytes} bytes of text are more than the limit of {self._max_text_bytes}"
+        most_bytes = self._max_text_bytes
+        if _has_words_throughout(text):
+            most_bytes = max(most_bytes, CHARS_PER_TOKEN * limit)
+        if (num_bytes := len(text.encode())) > most_bytes:
+            reason = f"{num_bytes} bytes of text are more than the limit of {most_bytes}"
             raise PromptTooLong(f"{param}: {reason}", param=param)
         num_tokens = 0
         for end in range(SLICE_CHARS, len(text), SLICE_CHARS):
@@ -172,6 +175,12 @@ class PromptEncoder:
             if not 0 <= token_id < self._vocab_size:
                 message = f"{param}: token id {token_id} is outside the vocabulary of {self._vocab_size} tokens"
                 raise InvalidRequest(message, param=param)
+
+
+def _has_words_throughout(text: str) -> bool:
+    """Whether no slice is one word or one blank."""
+    ends = range(SLICE_CHARS, len(text), SLICE_CHARS)
+    return all(len(text[end - SLICE_CHARS : end].split(maxsplit=1)) > 1 for end in ends)
 
 
 def _not_continuable(reason: str) -> InvalidRequest:

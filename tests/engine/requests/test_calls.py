@@ -57,6 +57,8 @@ def spy_on(monkeypatch, owner, name):
         (99, {"a": 99}, "", 5, True),
         (99, {"a": 99}, "", 6, False),
         (198, {"a": 99, "b": 99}, "c", 1, False),
+        (198, {"a": 99, "b": 99}, "", 2, True),
+        (200, {"a": 99, "b": 99}, "", 1, False),
     ],
 )
 def test_a_call_counts_for_at_most_half_of_a_limit(total, by_call, call_id, amount, expected):

@@ -41,3 +41,14 @@ def test_a_call_holds_one_thread_and_outlives_a_failed_job():
         return await last
 
     assert run(2, scenario) == "last"
+
+
+def test_a_panic_comes_back_as_an_ordinary_error():
+    def panic():
+        raise BaseException("in Rust")
+
+    async def scenario(lane):
+        with pytest.raises(RuntimeError, match="in Rust"):
+            await lane.run("a", panic)
+
+    run(1, scenario)

@@ -145,6 +145,13 @@ def test_a_huge_text_is_refused_without_being_tokenised(byte_level, monkeypatch,
         encoder.read(request, is_lookup=is_lookup)
 
 
+def test_a_lookup_takes_more_of_ordinary_words(byte_level):
+    encoder = make_encoder(byte_level, context=8192)
+    assert len(encoder.read(Request.build(prompt=" information" * 90_000), is_lookup=True).token_ids) == 90_000
+    with pytest.raises(PromptTooLong, match="limit of 8388608"):
+        encoder.read(Request.build(prompt=" information" * 700_000), is_lookup=True)
+
+
 def test_a_long_context_raises_the_limit_on_text(byte_level):
     request = Request.build(prompt=" information" * 90_000)
     assert len(request.prompt) > MAX_TEXT_BYTES
