@@ -110,7 +110,7 @@ def wide_format() -> dict[str, Any]:
 
 
 def inputs() -> dict[str, Input]:
-    def case(path: str, statuses: tuple[str, ...], flags: tuple[str, ...] = (), **body: object) -> Input:
+    def case(path: str, statuses: tuple[str, ...], flags: tuple[str, ...] = (), /, **body: object) -> Input:
         return Input(partial(post, path, body), statuses, flags)
 
     def said(text: str) -> list[dict[str, str]]:
