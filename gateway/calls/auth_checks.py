@@ -55,20 +55,27 @@ class AuthChecks:
     def of(self, app: Flask) -> list[Check]:
         guards_all = app not in self._apps  # It has the blueprint without `init_app`.
         checks = [each.check for each in self._registrations if guards_all or not each.is_bound or app in each.apps]
-        if len(checks) < len(self._registrations):
-            self._warn_if_left_out(app)
+        if len(checks) < len(self._registrations) and app not in self._warned:
+            self._warned.add(app)
+            self._warn_of_missing(app, checks)
         return checks
 
-    def _warn_if_left_out(self, app: Flask) -> None:
-        """A factory that registers only on its first run means its check for all apps."""
-        if app not in self._warned:
-            self._warned.add(app)
-            if not any(app in each.apps for each in self._registrations):
-                logger.warning(
-                    "A check that @llm.authenticate registered while another app was being built does not guard the "
-                    "app %r. To guard every app, register it at module level.",
-                    app.name,
-                )
+    def _warn_of_missing(self, app: Flask, checks: list[Check]) -> None:
+        """A check that a factory registers only on its first run may be meant for all apps."""
+        own = [_code_of(check) for check in checks]
+        missing = [each.check for each in self._registrations if _code_of(each.check) not in own]
+        for name in dict.fromkeys(getattr(check, "__qualname__", type(check).__name__) for check in missing):
+            logger.warning(
+                "The check %s does not guard the app %r, as @llm.authenticate registered it while another app was "
+                "being built. To guard every app, register it at module level.",
+                name,
+                app.name,
+            )
+
+
+def _code_of(check: Check) -> object:
+    """The same for the functions that one `def` makes on each run of a factory."""
+    return getattr(inspect.unwrap(check), "__code__", check)
 
 
 def _functions() -> Iterator[FrameType]:

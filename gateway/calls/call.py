@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from headrace.bridge.calling import Closable
-from headrace.bridge.errors import ClientDisconnected, ErrorRecord, HeadraceError
+from headrace.bridge.errors import ErrorRecord, HeadraceError
 from headrace.bridge.messages import Accepted, Event, Failed, Output, Request
 from headrace.bridge.results import Chunk, Completion, join_chunks
 from headrace.bridge.transport import Cancel, Transport
@@ -267,8 +267,9 @@ def accepted_of(stream: Stream) -> Accepted:
 
 def await_first_chunk(stream: Stream) -> None:
     """Or the stream's end. Until then, another model may still take the request."""
-    with contextlib.suppress(ClientDisconnected):  # That closes the stream.
-        stream._call._wait(stream._call._mailbox.has_news)
+    mailbox = stream._call._mailbox
+    with contextlib.suppress(HeadraceError), mailbox.changed:  # The next read raises it again, where it is reported.
+        wait_for(mailbox.changed, mailbox.has_news, stream._call._client)
 
 
 def num_cached_tokens(stream: Stream) -> int:

@@ -12,6 +12,7 @@ from flask import Response, request
 
 from headrace.bridge.errors import HeadraceError
 from headrace.gateway.calls.server_checks import client_socket
+from headrace.gateway.http.json_pieces import let_others_run
 from headrace.gateway.http.watchdog import Watchdog, hang_up, stop_reading
 
 PIECE_BYTES = 1 << 16  # Each has `read_timeout` to arrive, so a large upload may take as long as it needs.
@@ -63,7 +64,7 @@ class _TimedBody(io.RawIOBase):
             while not self.is_read and (left_s := deadline - time.monotonic()) > 0:
                 self._left_s = left_s
                 self._read_in_time(PIECE_BYTES)
-                time.sleep(0)  # Under gevent, a fast sender would let nobody else run.
+                let_others_run()  # A fast sender never makes the read wait.
         if not self.is_read:
             hang_up(self._connection)  # or the server would drain the rest, with no deadline
 

@@ -51,9 +51,14 @@ def gathered(pieces: Iterable[bytes]) -> Iterator[bytes]:
         if len(ready) >= WRITE_BYTES:
             yield ready
             ready = b""
-            time.sleep(0)
+            let_others_run()
         ready += piece
     yield ready
+
+
+def let_others_run() -> None:
+    """Not `sleep(0)`, of which gevent runs fifty before it looks at a socket."""
+    time.sleep(1e-6)
 
 
 def _encode(data: object) -> tuple[bytes, list[LazyArray]]:

@@ -5,12 +5,13 @@ import gc
 import json
 import random
 
+import gevent.socket
 import pytest
 
 from headrace.bridge.messages import Accepted, Output
 from headrace.bridge.results import Logprob
 from headrace.gateway.calls.packed_logprobs import PackedLogprobs
-from headrace.gateway.http.json_pieces import LazyArray, json_pieces
+from headrace.gateway.http.json_pieces import WRITE_BYTES, LazyArray, gathered, json_pieces
 from headrace.testing import ScriptedTransport
 from support.openai_wire import both_ways
 from support.other_apis import WORDS, response_events
@@ -92,6 +93,17 @@ def test_lazy_arrays_read_back_as_lists_whatever_their_text():
 
     for lazy, plain in (value(4) for _ in range(50)):
         assert json.loads(b"".join(json_pieces(lazy))) == plain
+
+
+def test_under_gevent_another_socket_is_served_between_two_writes(monkeypatch):
+    monkeypatch.setattr("headrace.gateway.http.json_pieces.time", gevent)  # for its `sleep`
+    ours, theirs = gevent.socket.socketpair()
+    with ours, theirs:
+        neighbour = gevent.spawn(ours.recv, 1)
+        gevent.sleep(0)
+        theirs.send(b"!")
+        writes = gathered([b" " * WRITE_BYTES] * 40)
+        assert sum(not neighbour.dead for _ in writes) <= 2
 
 
 def test_a_large_answer_is_whole_and_the_same_as_its_stream(make_app):

@@ -1,5 +1,7 @@
 """Which apps a check of `@llm.authenticate` guards."""
 
+import functools
+
 import pytest
 from flask import Flask
 
@@ -91,3 +93,11 @@ def test_an_app_that_goes_without_anothers_check_says_so_once(llm, caplog):
     assert guarded(first, second, second) == [True, False, False]
     (warning,) = caplog.messages
     assert "does not guard" in warning and "module level" in warning
+
+
+def test_a_check_from_a_helper_that_runs_once_is_missed_aloud_beside_the_apps_own(llm, caplog):
+    register_once = functools.cache(lambda: llm.authenticate(refuse))
+    apps = [create_app(llm, register_once, lambda: llm.authenticate(lambda: True)) for _ in range(2)]
+    assert guarded(*apps) == [True, False]
+    (warning,) = caplog.messages
+    assert warning.startswith("The check refuse does not guard")

@@ -9,7 +9,8 @@ from headrace.testing import ScriptedTransport
 own = create_app(transport=ScriptedTransport("ok"))
 
 host = Flask(__name__)
-llm = Headrace(host, transport=ScriptedTransport("ok"))
+# A request with a priority is accepted, and never gets a token.
+llm = Headrace(host, transport=ScriptedTransport(lambda asked: [...] if asked.priority else "ok"))
 # Stands in for /v1/files, which needs Redis.
 llm.blueprint.add_url_rule("/upload", "upload", lambda: str(sum(map(len, Upload().chunks()))), methods=["POST"])
 host.register_blueprint(llm.blueprint)

@@ -124,3 +124,11 @@ def test_a_connection_outlives_the_timeout_and_a_refused_body_that_did_arrive(ow
         status, _, address = post(b" " * (1 << 20), "wrong")
         time.sleep(TIMEOUT_S + 0.5)
         assert (status, post(b'{"prompt": "Hi"}', "key")) == (401, (200, True, address))
+
+
+def test_a_stream_sends_its_headers_before_its_first_token(host):
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5}
+    for route, body in (("chat/completions", chat), ("messages", chat), ("responses", {"input": "Hi"})):
+        options = {"json": body | {"stream": True, "priority": 1}, "headers": {"x-api-key": "key"}}
+        with host.http.stream("POST", f"/v1/{route}", timeout=PATIENCE_S, **options) as response:
+            assert response.status_code == 200
