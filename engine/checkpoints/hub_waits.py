@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from huggingface_hub import get_session
-from huggingface_hub.utils import WeakFileLock, parse_ratelimit_headers
+from huggingface_hub.utils import WeakFileLock, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.spec import Report
