@@ -156,15 +156,15 @@ def test_serve_brings_in_replaced_weights_and_stops_their_engine_at_its_end(site
 
 
 @pytest.mark.full
-def test_an_old_engine_that_is_restarted_beside_the_new_one_finishes_its_answer_and_leaves(site, other_model):
+def test_an_old_engine_that_is_restarted_beside_the_new_one_finishes_its_answer_and_leaves(site, tiny_model):
     with headrace_serve(site.model, env=site.faults.env, linger=1, drain_timeout=600) as server:
         server.wait_for_log("Ready: ")
         before, old = answer(server), server.engine()["pid"]
         site.faults.set(**SLOW)
         with slow_stream(server) as read_stream:
-            site.replace_weights(other_model)
+            site.replace_weights(tiny_model)  # by a copy, so that a restart still finds them
             reload(server, signal.SIGHUP)
-            assert answer(server) != before
+            assert answer(server) == before and server.engine()["pid"] != old
             os.kill(old, signal.SIGKILL)
             site.faults.set()
             assert read_stream() == before

@@ -60,14 +60,14 @@ def test_a_second_engine_joins_a_gpu_only_if_its_share_is_free(tmp_path):
     model = str(write_tiny_llama(tmp_path, num_hidden_layers=1, **sizes))
     small = {"dtype": "float16", "max_batch_tokens": 16, "max_running": 2, "max_model_len": 32, "stall_timeout": 600}
     with (
-        mock.patch.dict(os.environ, environment(others_bytes=200 << 20)),
-        rig(model, device="cuda", gpu_memory_utilization=0.4, linger=1, drain_timeout=1, **small) as old,
+        mock.patch.dict(os.environ, environment(total_bytes=2 * GIB, others_bytes=256 << 20)),
+        rig(model, device="cuda", gpu_memory_utilization=0.22, linger=1, drain_timeout=1, **small) as old,
     ):
         old.llm.start()
         settings = msgspec.structs.asdict(old.settings)
         with Headrace(**settings | {"gpu_memory_utilization": 0.9}) as large, pytest.raises(ModelError, match="held"):
             large.start()
-        with Headrace(**settings | {"gpu_memory_utilization": 0.5}) as beside:
+        with Headrace(**settings | {"gpu_memory_utilization": 0.23}) as beside:
             beside.start()
             serving = [status for status in engines_in(old.settings.runtime_dir) if status.is_serving]
             assert [status.workers[0].device for status in serving] == ["cuda:0", "cuda:0"]
