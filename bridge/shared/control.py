@@ -75,6 +75,7 @@ def _stop(records: dict[EngineDir, EngineRecord], settings: Settings) -> list[in
     live, stopped_at = {}, time.time()
     for engine_dir, record in records.items():
         engine_dir.mark_stopped(stopped_at)
+        engine_dir.drop_pin()
         if process := record.process():
             live[engine_dir] = record
             with contextlib.suppress(psutil.Error):

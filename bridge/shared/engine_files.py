@@ -26,10 +26,10 @@ class EngineFiles:
     followers: socket.socket  # for terminals that follow the log
 
     @classmethod
-    def take(cls, engine_dir: EngineDir) -> Self | None:
+    def take(cls, engine_dir: EngineDir) -> "EngineFiles | None":
         """None if the folder has an engine."""
 
-        def attempt() -> Self | None:
+        def attempt() -> EngineFiles | None:
             if not (lock := FileLock.try_sole(engine_dir.engine_lock)):
                 return None
             with contextlib.ExitStack() as on_error:
@@ -38,8 +38,7 @@ class EngineFiles:
                 on_error.pop_all()
             return taken
 
-        files: Self | None = engine_dir.inside(attempt)
-        return files
+        return engine_dir.inside(attempt)
 
     @classmethod
     def inherit(cls, engine_dir: EngineDir, descriptors: list[int]) -> Self:

@@ -183,12 +183,20 @@ class Link:
         self._next_attempt = now + min(RETRY_S * (2**self._num_mute_engines - 1), MAX_RETRY_S)
         for call in self._calls.values():
             call.note_loss(now)
-        if began_under := next((call.fingerprint for call in self._calls.values() if call.generated), ""):
-            self._launcher.engine_dir.pin(began_under)
+        self._pin_weights()
         if self._calls and self._num_mute_engines >= HOPELESS_LOSSES:
             self._num_mute_engines = HOPELESS_LOSSES
             self._fail(self._launcher.unreachable("the engine exits at start"), lambda call: not call.is_accepted)
         self._give_up("the engine keeps dying", lambda call: call.is_hopeless(now, limit_s))
+
+    def _pin_weights(self) -> None:
+        """For the answers that will go on, which those cut off by `headrace stop` will not."""
+        engine_dir = self._launcher.engine_dir
+        stopped_at = engine_dir.stopped_at()
+        for call in self._calls.values():
+            if call.generated and call.fingerprint and call.ticket.request.created > stopped_at:
+                return engine_dir.pin(call.fingerprint)
+        return None
 
     def _check_limits(self, now: float) -> None:
         """The engine keeps time for the requests that it holds; this is for when it is away."""

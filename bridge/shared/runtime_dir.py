@@ -202,6 +202,9 @@ class EngineDir:
             path.unlink()
         return fingerprint
 
+    def drop_pin(self) -> None:
+        (self.path / "pinned").unlink(missing_ok=True)
+
 
 def remove_abandoned(root: Path) -> None:
     """Each upgrade or changed setting leaves a folder. Locking it keeps out whoever is about to lease it."""

@@ -98,6 +98,7 @@ class EngineProcess:
     async def _watch(self) -> None:
         while True:
             try:
+                self._engine_dir.drop_pin()  # a slow caller's, which was meant for this engine and not the next
                 await self._put_back()
                 await self._device_lock.keep()
                 await self._leave_if_due()

@@ -3,11 +3,15 @@
 It needs no hook in gunicorn's configuration and sets no signal handler, so it also serves an app that has neither.
 """
 
+import contextlib
 import inspect
 import logging
+import math
+import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -57,7 +61,7 @@ class WorkerStop:
     def _start(self) -> None:
         config = self._worker.cfg
         pre_request, post_request = config.pre_request, config.post_request
-        worker_int, worker_exit = config.worker_int, config.worker_exit
+        worker_int, worker_abort, worker_exit = config.worker_int, config.worker_abort, config.worker_exit
 
         def before_request(worker: Any, request: Any) -> None:
             pre_request(worker, request)
@@ -71,6 +75,10 @@ class WorkerStop:
             worker_int(worker)
             self._cut()
 
+        def at_abort(worker: Any) -> None:
+            worker_abort(worker)
+            self._cut()
+
         def at_exit(master: Any, worker: Any) -> None:
             self._cut()
             worker_exit(master, worker)
@@ -78,16 +86,36 @@ class WorkerStop:
         config.set("pre_request", before_request)
         config.set("post_request", after_request)
         config.set("worker_int", at_quit)
-        config.set("worker_exit", at_exit)
+        if self._is_async:
+            config.set("worker_exit", at_exit)
+        elif hasattr(self._worker, "tpool"):  # Its threads outlive its exit, until the master's `timeout` aborts it.
+            config.set("worker_abort", at_abort)
         threading.Thread(target=self._watch, name="headrace-stop", daemon=True).start()
 
+    @property
+    def _is_async(self) -> bool:
+        return hasattr(self._worker, "timeout_ctx")
+
     def _watch(self) -> None:
-        """A stop, a reload and `max_requests` all clear `alive`."""
+        """A master that stops kills every worker after `graceful_timeout`. Otherwise only an async one keeps to it."""
+        listeners = _socket_names(self._worker.sockets)
         while self._worker.alive:
             time.sleep(POLL_S)
         grace_s = self._worker.cfg.graceful_timeout
-        time.sleep(max(grace_s - CUT_MARGIN_S, grace_s / 3))
+        deadline = time.monotonic() + grace_s - LAST_RESORT_AFTER_S if self._is_async else math.inf
+        while time.monotonic() < deadline:
+            if self._is_master_stopping(listeners):
+                deadline = min(deadline, time.monotonic() + max(grace_s - CUT_MARGIN_S, grace_s / 3))
+            time.sleep(POLL_S)
         self._cut()
+
+    def _is_master_stopping(self, listeners: set[str]) -> bool:
+        """It closes its sockets first. Where that cannot be seen, any stop but for `max_requests` may be its."""
+        worker = self._worker
+        with contextlib.suppress(OSError):
+            if listeners and not worker.cfg.reuse_port:
+                return listeners.isdisjoint(_open_names(worker.ppid))
+        return bool(worker.nr < worker.max_requests)
 
     def _cut(self) -> None:
         """Ctrl-C may get here three times, and waits only once."""
@@ -102,3 +130,18 @@ class WorkerStop:
     def _wait_for_responses(self, deadline: float) -> None:
         while self._requests and time.monotonic() < deadline:
             time.sleep(POLL_S / 5)
+
+
+def _socket_names(sockets: list[Any]) -> set[str]:
+    """As /proc shows them in every process that has them."""
+    with contextlib.suppress(OSError, AttributeError):  # closed already
+        return {f"socket:[{os.fstat(each.fileno()).st_ino}]" for each in sockets}
+    return set()
+
+
+def _open_names(pid: int) -> set[str]:
+    names = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names.add(os.readlink(link))
+    return names

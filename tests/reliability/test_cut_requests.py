@@ -48,7 +48,13 @@ def options(tiny_model, tmp_path_factory):
     """For servers that share one slow engine."""
     faults = Faults(tmp_path_factory.mktemp("faults"), step_s=0.2)
     with runtime_folder() as folder:
-        yield {"runtime_dir": folder, "env": faults.env, "model": tiny_model, "drain_timeout": 1}
+        yield {
+            "runtime_dir": folder,
+            "env": faults.env,
+            "model": tiny_model,
+            "drain_timeout": 1,
+            "speculative_tokens": 0,
+        }
 
 
 def wait_for_running(server, count):
@@ -82,7 +88,7 @@ def check_all_end_with_errors(server, stop):
         full(GEVENT, signal.SIGHUP),
         full(GEVENT, signal.SIGINT),
         full(GTHREAD, signal.SIGTERM),
-        full(GTHREAD, signal.SIGHUP),
+        full((*GTHREAD, "--timeout", 15), signal.SIGHUP),
         full((*GEVENT, "--preload"), signal.SIGQUIT),
         full((*HOOKS, *GTHREAD), signal.SIGINT),
         full(HOOKS, signal.SIGTERM),
@@ -94,11 +100,23 @@ def test_at_a_signal_to_gunicorn(options, flags, number):
         check_all_end_with_errors(server, lambda: send(server.process.pid, number))
 
 
-@pytest.mark.parametrize("flags", [full(GEVENT), full(GTHREAD)])
+@pytest.mark.parametrize("flags", [full(GEVENT), full((*HOOKS, *GTHREAD))])
 def test_at_max_requests(options, flags):
     limits = ("--graceful-timeout", 3, "--max-requests", NUM_REQUESTS + 1)
     with gunicorn("headrace:create_app()", *flags, *limits, **options) as server:
         check_all_end_with_errors(server, lambda: server.http.get("/live"))
+
+
+@pytest.mark.parametrize(("flags", "number"), [((), signal.SIGHUP), full(GTHREAD, signal.SIGHUP), full((), None)])
+def test_an_answer_that_gunicorn_lets_finish_is_not_cut(options, flags, number):
+    limits = ("--graceful-timeout", 1, "--timeout", 300, "--max-requests", 0 if number else 1)
+    with gunicorn("headrace:create_app()", *flags, *limits, **options) as server, ThreadPoolExecutor() as pool:
+        wait_for_running(server, 0)
+        asked = pool.submit(server.http.post, "/v1/completions", json={"prompt": "one", **LONG, "max_tokens": 25})
+        if number:
+            wait_for_running(server, 1)
+            server.process.send_signal(number)
+        assert asked.result().json()["usage"]["completion_tokens"] == 25
 
 
 @pytest.mark.parametrize("number", [full(signal.SIGTERM), full(signal.SIGINT)])

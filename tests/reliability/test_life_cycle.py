@@ -64,6 +64,7 @@ def test_a_request_that_outlasts_the_drain_moves_to_the_next_engine(tiny_model):
 def test_open_requests_do_not_revive_a_stopped_engine(tiny_model, is_frozen):
     with rig(tiny_model, {"step_s": 0.2}, drain_timeout=0.3) as engine:
         stream, before = engine.llm.stream("one", **LENGTH), engine.status()
+        next(stream)
         if is_frozen:
             engine.signal_engine(signal.SIGSTOP)
         assert stop_engines(engine.settings) == [before.pid]
@@ -71,7 +72,11 @@ def test_open_requests_do_not_revive_a_stopped_engine(tiny_model, is_frozen):
             read_all(stream)
         assert list_engines(engine.settings) == []
         wait_until_gone(*pids(before))
+        engine_dir = EngineDir.of(engine.settings)
+        assert not engine_dir.take_pin(600)  # the next engine takes the files as they are
         assert engine.llm.generate("a new request starts one", max_tokens=1).finish_reason == "length"
+        engine_dir.pin(before.fingerprint)
+        wait_until(lambda: not (engine_dir.path / "pinned").exists(), what="the engine to drop a late pin")
 
 
 def test_dropping_a_thread_engine_stops_it_without_the_cycle_collector(tiny_model):
