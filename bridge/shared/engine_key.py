@@ -19,21 +19,25 @@ class EngineKey:
 
     def __init__(self, settings: Settings) -> None:
         engine_settings = settings.for_engine()
-        self._fixed = [build_id(), engine_settings, os.environ.get("CUDA_VISIBLE_DEVICES")]
+        self.prefix = _digest([build_id(), engine_settings, os.environ.get("CUDA_VISIBLE_DEVICES")])
         models = (engine_settings.model, engine_settings.draft_model)
         self._folders = [Path(model) for model in models if model and os.path.isabs(model)]
 
     def read(self) -> str:
-        encoded = msgspec.json.encode([self._fixed, [_stamps(folder) for folder in self._folders]])
-        return hashlib.sha256(encoded).hexdigest()[:16]
+        """Keys that differ only in the model's files begin with the same `prefix`."""
+        return self.prefix + _digest([_stamps(folder) for folder in self._folders])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:8]
 
 
 def _stamps(folder: Path) -> list[tuple[int, int, int]]:
-    """The change time catches a copy that keeps the size and the modification time."""
+    """Without the change time, which chmod or a backup by hard links moves too."""
     stamps = []
     with contextlib.suppress(OSError):  # the engine says what is wrong with the folder
         for pattern in MODEL_FILES:
             for path in sorted(folder.glob(pattern)):
                 status = path.stat()
-                stamps.append((status.st_ino, status.st_size, status.st_ctime_ns))
+                stamps.append((status.st_ino, status.st_size, status.st_mtime_ns))
     return stamps

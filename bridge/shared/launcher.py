@@ -18,7 +18,9 @@ from headrace.bridge.children import detached, module_command
 from headrace.bridge.errors import EngineUnreachable
 from headrace.bridge.settings import Settings
 from headrace.bridge.shared.engine_key import EngineKey
+from headrace.bridge.shared.gunicorn_family import is_fellow_worker, server_group
 from headrace.bridge.shared.locks import FileLock, is_held
+from headrace.bridge.shared.open_files import holders_of
 from headrace.bridge.shared.runtime_dir import EngineDir, EngineRecord
 from headrace.bridge.shared.runtime_root import runtime_root
 
@@ -38,7 +40,7 @@ class Launcher:
         self._engine_settings = settings.for_engine()
         self._root, self._key = runtime_root(settings), EngineKey(settings)
         self._own_dir = self.engine_dir = EngineDir.named(self._root, self._key)
-        self._pid = os.getpid()
+        self._chosen_in = 0  # the pid of the gunicorn process that `_own_dir` was chosen for
         self._lease = self.engine_dir.lease()
         self._use: FileLock | None = None
         self._followed: tuple[int, EngineRecord | None] | None = None
@@ -46,9 +48,9 @@ class Launcher:
 
     def connect(self) -> socket.socket | None:
         """None if there is no engine now and this caller may not start one, or another is starting or ending."""
-        if self._pid != os.getpid():  # a worker forked at a reload gets the model's files as they are now
-            self._own_dir = self.engine_dir = EngineDir.named(self._root, self._key)
-            self._pid = os.getpid()
+        if self._chosen_in != os.getpid() and server_group():
+            self._own_dir = self.engine_dir = self._dir_under_gunicorn()
+            self._chosen_in = os.getpid()
         if not self.settings.autostart:
             self.engine_dir = self._attachable_dir()
         engine_dir, use = self.engine_dir, self._use
@@ -103,6 +105,15 @@ class Launcher:
         self._lease = engine_dir.lease()
         self._use = engine_dir.inside(lambda: FileLock.shared(engine_dir.users_lock))
 
+    def _dir_under_gunicorn(self) -> EngineDir:
+        """A reload brings in the model's files as they are now. A worker that is only recycled joins its fellows."""
+        newest = EngineDir.named(self._root, self._key)
+        for engine_dir in EngineDir.all(self._root):
+            has_other_files = engine_dir != newest and engine_dir.path.name.startswith(f"engine-{self._key.prefix}")
+            if has_other_files and holders_of(engine_dir.users_lock, is_fellow_worker):
+                return engine_dir
+        return newest
+
     def _attachable_dir(self) -> EngineDir:
         """Whoever runs the engine by hand chooses its settings, so any engine of the same model will do."""
         for engine_dir in self._known_dirs():
@@ -125,7 +136,7 @@ class Launcher:
                 time.sleep(RETRY_S)
             return
         settings = msgspec.json.encode(self._engine_settings).decode()
-        command = module_command("headrace.bridge.shared.election", engine_dir.path, settings, _server_group())
+        command = module_command("headrace.bridge.shared.election", engine_dir.path, settings, server_group())
         try:
             with engine_dir.inside(lambda: engine_dir.log.open("ab")) as log:
                 subprocess.run(
@@ -141,11 +152,6 @@ class Launcher:
             raise ChildProcessError(errno.ECHILD, f"its launcher failed; see {engine_dir.log}") from error
         finally:
             turn.release()
-
-
-def _server_group() -> int:
-    """gunicorn's masters and workers keep their process group through HUP and USR2. 0 for any other program."""
-    return os.getpgrp() if os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn") else 0
 
 
 def _stop_using(reference: "weakref.ref[Launcher]") -> None:

@@ -12,7 +12,7 @@ import socket
 import sys
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gunicorn.app.base import BaseApplication
 from gunicorn.arbiter import Arbiter
@@ -23,8 +23,10 @@ from headrace.bridge.settings import Settings
 from headrace.gateway.calls.server_checks import exposure_warning
 from headrace.gateway.calls.worker_stop import CUT_MARGIN_S
 from headrace.gateway.serve import web_worker
-from headrace.gateway.serve.own_engines import OwnEngines
 from headrace.gateway.serve.upgrades import forget_outdated_modules
+
+if TYPE_CHECKING:
+    from headrace.gateway.serve.own_engines import OwnEngines
 
 BACKLOG = 8192
 WANTED_OPEN_FILES = 65536
@@ -52,7 +54,13 @@ def serve(model_settings: list[Settings], web: WebOptions) -> None:
             param="bridge",
         )
     application = _Application(model_settings, _gunicorn_config(settings, web, len(model_settings)))
-    engines = OwnEngines(model_settings if settings.bridge == "shared" else [])
+    if settings.bridge != "shared":
+        _Master(application, None).run()
+        return
+
+    from headrace.gateway.serve.own_engines import OwnEngines  # A host that only talks to Redis has no psutil.
+
+    engines = OwnEngines(model_settings)
     master_pid = os.getpid()
     try:
         _Master(application, engines).run()
@@ -158,19 +166,20 @@ class _Application(BaseApplication):  # type: ignore[misc]
 class _Master(Arbiter):  # type: ignore[misc]
     """Serves /health from the first moment, and stops with the cause if a model does not load."""
 
-    def __init__(self, application: _Application, engines: OwnEngines) -> None:
+    def __init__(self, application: _Application, engines: "OwnEngines | None") -> None:
         super().__init__(application)
         self._engines = engines
         self.START_CTX["args"] = [sys.executable, *sys.orig_argv[1:]]  # USR2 would lose the `-m` of `python -m`
 
     def manage_workers(self) -> None:
         """gunicorn calls this once a second."""
-        if self._engines.have_just_loaded():
+        if self._engines and self._engines.have_just_loaded():
             self.log.info("Ready: %s at %s/v1", ", ".join(self._engines.names), self.LISTENERS[0])
         super().manage_workers()
 
     def spawn_worker(self) -> object:
-        self._engines.note_new_worker()
+        if self._engines:
+            self._engines.note_new_worker()
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until `_accept_stop_signals`
         try:
             return super().spawn_worker()

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 import headrace
+from headrace.bridge.settings import Settings
+from headrace.bridge.shared.engine_key import EngineKey
 from support.checkpoints import write_endless_llama
 from support.deployment import BIN, DEPLOY
 from support.faults import Faults, is_gone, wait_until_gone
@@ -153,6 +155,31 @@ def test_serve_brings_in_replaced_weights_and_stops_their_engine_at_its_end(site
         new = check_loads_beside(site, server, number, lambda: site.replace_weights(other_model), changes_answer=True)
         os.killpg(server.process.pid, signal.SIGTERM)
         wait_until_gone(new)
+
+
+@pytest.mark.parametrize("flags", [(), full(("--preload",))])
+def test_without_a_reload_a_new_worker_joins_its_fellows_engine(site, other_model, flags):
+    with site.gunicorn("none", "-k", "gevent", *flags) as server:
+        (first,) = wait_until(lambda: server.web_processes()[1:])
+        old = server.engine()["pid"]
+        site.replace_weights(other_model)
+        first.suspend()  # so that the next worker answers
+        server.process.send_signal(signal.SIGTTIN)
+        assert server.engine()["pid"] == old
+        first.resume()
+        reload(server, signal.SIGHUP)
+        assert server.engine()["pid"] != old
+
+
+def test_other_permissions_or_links_are_no_other_model(site, other_model, tmp_path):
+    key, weights = EngineKey(Settings(model=str(site.model))), site.model / "model.safetensors"
+    before = key.read()
+    weights.chmod(0o400)
+    (tmp_path / "backup").hardlink_to(weights)
+    (site.model / "results.json").write_text("{}")
+    assert key.read() == before
+    site.replace_weights(other_model)
+    assert key.read() != before
 
 
 @pytest.mark.full

@@ -10,7 +10,9 @@ import sys
 import httpx
 import pytest
 
+from support.deployment import DEPLOY
 from support.faults import Faults, wait_until_gone
+from support.redis_server import RedisServer
 from support.servers import (
     EXAMPLE_APP,
     engines_in,
@@ -152,6 +154,17 @@ def test_a_gevent_worker_outlives_a_load_and_an_answer_longer_than_its_timeout(t
         faults.set(step_s=0.05)
         assert ask(server).json()["usage"]["completion_tokens"] == 120
         assert web_workers(server) == workers
+
+
+def test_a_gateway_for_redis_runs_without_psutil(tmp_path):
+    (tmp_path / "psutil.py").write_text("raise ImportError('a web-only host has no psutil')")
+    env = {"PYTHONPATH": os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))}
+    with RedisServer() as redis:
+        options = {"env": env, "bridge": redis.url}
+        configured = gunicorn("headrace:create_app()", "-c", DEPLOY / "gunicorn.conf.py", "-w", 1, **options)
+        for server in (configured, headrace_serve(**options)):
+            with server:
+                assert server.http.post("/v1/jobs", json={"prompt": "one"}).status_code == 202
 
 
 CELERY_APP = """
