@@ -71,9 +71,9 @@ def outcome_of(result: bytes) -> Answer | ErrorRecord | None:
 class NewBatch:
     """No consumer sees any line before `start`."""
 
-    def __init__(self, scripts: Scripts) -> None:
+    def __init__(self, scripts: Scripts, file_bytes: int) -> None:
         self.id = new_id("batch_")
-        self._lines = Draft(scripts, f"batch:{self.id}:lines")
+        self._lines = Draft(scripts, f"batch:{self.id}:lines", file_bytes)
         self._answer_bytes = 0
 
     def add(self, number: int, custom_id: str, job_request: bytes, answer_bytes: int) -> None:
@@ -89,15 +89,17 @@ class NewBatch:
         ttl_ms = math.ceil(1000 * ttl_s)
         num_lines = self._lines.length
         line_bytes = self._answer_bytes // max(1, num_lines)
-        self._lines.hand_to("batch_start", self.id, ttl_ms, COMPLETION_WINDOW_MS, num_lines, line_bytes, *in_a_row)
+        self._lines.flush()
+        sizes = num_lines, line_bytes, self._lines.held_bytes
+        self._lines.hand_to("batch_start", self.id, ttl_ms, COMPLETION_WINDOW_MS, *sizes, *in_a_row)
 
 
 class BatchStore:
     def __init__(self, scripts: Scripts) -> None:
         self._scripts = scripts
 
-    def new(self) -> NewBatch:
-        return NewBatch(self._scripts)
+    def new(self, file_bytes: int) -> NewBatch:
+        return NewBatch(self._scripts, file_bytes)
 
     def read(self, batch_id: str) -> BatchRecord:
         return self._read(batch_id, cancel=False)

@@ -153,12 +153,12 @@ class RedisLink:
 
     def _deliver(self, attempt: Attempt, event: Event) -> None:
         call = attempt.call
-        if isinstance(event, Accepted):
-            self._note_checked(attempt)
-        elif isinstance(event, Failed) and event.error.code == ModelChanged.code:
+        if _is_from_other_weights(event, call):
             self._take_back(call, time.monotonic())  # another consumer may have its weights
             self._registry = ConsumerRegistry({}, 0)  # which the next beat will show
             return
+        if isinstance(event, Accepted):
+            self._note_checked(attempt)
         elif is_last(event):
             self._forget(call)
         call.deliver(msgspec.structs.replace(event, request_id=call.ticket.request.id))
@@ -235,7 +235,7 @@ class RedisLink:
     def _send(self, caller: Sender, call: Resumable, weights: str, call_id: str) -> None:
         attempt = Attempt(f"{caller.name}.{next(self._numbers)}", b"0-0", call, weights, call_id)
         request = msgspec.structs.replace(call.request(), id=attempt.name, timeout=None)
-        arguments = attempt.name, encode_live_request(request), int(request.is_background), weights
+        arguments = attempt.name, encode_live_request(request), int(request.is_background), weights, request.call_id
         limit = self._settings.max_waiting
         try:
             if call.is_accepted:
@@ -243,7 +243,7 @@ class RedisLink:
             else:
                 entry = caller.run("live_submit", *arguments, limit)
         except redis.exceptions.OutOfMemoryError as error:  # requests that are running need not suffer
-            caller.note_refusal()
+            caller.note_no_receipt()
             self._withdrawn.append(attempt)
             fail_each([call], self._forget, explain(error))
             return
@@ -315,6 +315,14 @@ def _weights_needed(call: Resumable) -> str:
     if call.is_accepted:
         return weights_of(call.fingerprint) if call.generated else ""
     return weights_of(call.ticket.request.fingerprint) if call.ticket.request.generated else ""
+
+
+def _is_from_other_weights(event: Event, call: Resumable) -> bool:
+    """An engine accepts such a request if an earlier release has passed it on, and so dropped its fingerprint."""
+    if isinstance(event, Accepted):
+        needed = _weights_needed(call)
+        return bool(needed and event.fingerprint) and weights_of(event.fingerprint) != needed
+    return isinstance(event, Failed) and event.error.code == ModelChanged.code
 
 
 def _weights_gone(weights: str) -> ModelChanged:

@@ -4,6 +4,7 @@ import contextlib
 import queue
 from collections.abc import Iterator
 from importlib import resources
+from types import MappingProxyType
 from typing import Any
 from urllib.parse import quote, unquote_plus
 
@@ -20,6 +21,14 @@ SOCKET_TIMEOUT_S = 5
 BLOCK_MS = 1000
 MAX_CONNECTIONS = 32
 FULL_RETRY_AFTER_S = 10
+# Read with the code that calls them, since an upgrade may replace the files under a running process.
+LUA = MappingProxyType(
+    {
+        file.name.removesuffix(".lua"): file.read_text()
+        for file in (resources.files("headrace.bridge.redis") / "lua").iterdir()
+        if file.name.endswith(".lua")
+    }
+)
 SHARED_LUA = ("common", "live", "batches", "weights", "memory")
 # A URL that is shared with other software may set these, and would win over our own choices.
 IGNORED_URL_OPTIONS = (
@@ -34,12 +43,10 @@ def key_prefix(settings: Settings) -> str:
 
 def script_source(name: str) -> str:
     """The script's own first line, which holds its flags, then what all scripts share, then its body."""
-
-    def read(stem: str) -> str:
-        return (resources.files("headrace.bridge.redis") / "lua" / f"{stem}.lua").read_text()
-
-    flags, _, body = read(name).partition("\n")
-    return "\n".join([flags, *map(read, SHARED_LUA), "local function main()", body, "end", read("once")])
+    flags, _, body = LUA[name].partition("\n")
+    return "\n".join(
+        [flags, *(LUA[shared] for shared in SHARED_LUA), "local function main()", body, "end", LUA["once"]]
+    )
 
 
 def open_pool(pool_class: Any, retry: object, settings: Settings) -> Any:
@@ -126,7 +133,7 @@ class Scripts:
 class Sender:
     """Runs scripts one after another, each exactly once; see lua/once.lua.
 
-    After an error nobody knows what was written, so a sender is then given up, unless `note_refusal` applies.
+    After an error nobody knows what was written, so a sender is then given up, unless Redis only refused the script.
     """
 
     def __init__(self, scripts: Scripts, name: str, lease_ms: int) -> None:
@@ -134,19 +141,19 @@ class Sender:
         self._scripts = scripts
         self._ttl_ms = 2 * lease_ms
         self._number = self._confirmed = 0
-        self._was_refused = False
+        self._lacks_receipt = False
 
     def run(self, script: str, *arguments: bytes | str | float) -> Any:
-        if not self._was_refused:
+        if not self._lacks_receipt:
             self._confirmed = self._number
-        self._was_refused = False
+        self._lacks_receipt = False
         self._number += 1
         numbers = self._number, self._confirmed, self._ttl_ms
         return self._scripts.run(script, *arguments, *numbers, receipt=f"receipt:{self.name}")
 
-    def note_refusal(self) -> None:
-        """Redis refused the last script, and it does not matter whether an earlier try of it ran."""
-        self._was_refused = True
+    def note_no_receipt(self) -> None:
+        """The last script was refused or claimed nothing, so it does not matter whether Redis remembers it."""
+        self._lacks_receipt = True
 
 
 def connect(settings: Settings) -> Scripts:

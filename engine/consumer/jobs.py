@@ -84,6 +84,8 @@ class JobWork:
             "job_claim", sender.name, room, self._ttl_ms, secrets.token_hex(8), weights, self._patience_ms
         )
         self.may_find_work, claimed = found
+        if not claimed:
+            sender.note_no_receipt()
         for name, delivery, created_ms, stored, seed, tokens, trace_id, fingerprint in claimed:
             job_id = name.decode()
             self.drop(job_id)

@@ -53,6 +53,8 @@ class LiveWork:
         sender, weights = self._sender, weights_of(self._engine.fingerprint)
         shares = call_shares(self._calls_of(self.tickets), self._calls_of(self._unstarted), num_slots, MAX_UNSTARTED)
         num_left, claimed = await sender.run("live_claim", sender.name, weights, room, spare, num_checks, *shares)
+        if not claimed:
+            sender.note_no_receipt()
         if num_left and claimed:
             self.note_work()
         elif num_left:

@@ -114,6 +114,14 @@ def test_a_sender_stops_once_redis_has_lost_one_of_its_writes(cluster):
         sender.run("caller_beat", "me", 5000, "0")
 
 
+def test_a_claim_of_nothing_writes_nothing(cluster, proxy):
+    scripts = connect(Settings(**cluster.settings))
+    (status,) = cluster.statuses()
+    Sender(scripts, "idle", 5000).run("live_claim", status.consumer, "", 1, 1, 1)
+    Sender(scripts, "idle", 5000).run("job_claim", status.consumer, 1, 1000, "0", "", 1000)
+    assert "receipt:idle" not in cluster.keys_of_work()
+
+
 def test_outages_do_not_count_against_a_job(cluster, proxy):
     cluster.faults.set(step_s=2)  # so it stores no token meanwhile
     job = cluster.llm.enqueue("one", **LENGTH)

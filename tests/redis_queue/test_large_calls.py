@@ -57,13 +57,28 @@ def test_a_call_beyond_the_limits_is_served_in_turns(cluster, body):
     assert len(response.json["choices"]) == body.get("n", 12)
 
 
+def test_an_answer_that_has_begun_passes_such_a_call_too(cluster):
+    cluster.faults.set(step_s=0.02)
+    large, events = Call(cluster, "large", 20, max_tokens=2000), []
+    wait_until(lambda: len(large.ids_of(Output)) == 4)
+    request = Request.build(prompt="two", max_tokens=4, ignore_eos=True)
+    request = replace(request, generated=[5], fingerprint=cluster.statuses()[0].fingerprint)
+    cluster.llm._transport().submit(request, events.append)
+    wait_until(lambda: events and is_last(events[-1]), 20)
+    assert (events[-1].finish_reason, large.count_ended()) == ("length", 0)
+    large.cancel()
+
+
 def test_the_limits_still_hold_between_calls(cluster):
     cluster.faults.set(step_s=0.02)
     calls = [Call(cluster, "", 4, max_tokens=2000), Call(cluster, "a", 30), Call(cluster, "b", 30)]
     assert not any(call.ids_of(Failed) for call in calls)
     refused = Call(cluster, "c", 1)
     assert [event.error.code for event in refused.events] == ["overloaded"]
-    calls.pop().cancel()
+    calls.append(Call(cluster, "", 1))  # a call by itself still gets in
+    assert not calls[-1].ids_of(Failed)
+    for _ in range(2):
+        calls.pop().cancel()
     calls.append(Call(cluster, "c", 30))
     assert not calls[-1].ids_of(Failed)
     for call in calls:

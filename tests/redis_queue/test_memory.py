@@ -81,6 +81,7 @@ def test_jobs_are_admitted_only_while_their_answers_fit(cluster):
 
 def test_what_does_not_fit_is_refused_and_leaves_nothing(cluster):
     http = cluster.http()
+    cluster.redis.client.setbit("ballast", 8 * 6_000_000, 1)
     limit = leave_room(cluster, 1 << 20)
     with pytest.raises(RequestTooLarge, match="maxmemory"):
         cluster.llm.enqueue("one", **HEAVY | {"max_tokens": 100_000})
@@ -89,6 +90,13 @@ def test_what_does_not_fit_is_refused_and_leaves_nothing(cluster):
     assert [start_batch(http, bodies * count).status_code for count in (1000, 100)] == [413, 503]
     assert not [key for key in cluster.keys_of_work() if key.startswith("batch")]
     assert len(batch_responses(http, start_batch(http, [SMALL] * 20).json["id"])) == 20
+
+
+def test_a_batch_that_cannot_fit_beside_its_own_file_is_too_large(cluster):
+    leave_room(cluster, 20 << 20)
+    response = start_batch(cluster.http(), [{"prompt": "a" * 100_000, "max_tokens": 1}] * 130)
+    assert (response.status_code, "maxmemory" in response.json["error"]["message"]) == (413, True)
+    cluster.redis.client.delete(*cluster.redis.client.keys(f"{cluster.prefix}file*"))
 
 
 def test_a_batch_keeps_its_room_until_it_is_cancelled(cluster):
@@ -111,7 +119,7 @@ def test_answers_that_nobody_reserved_pause_short_of_the_limit(cluster):
     for name in names:
         entry = {"v": 1, "id": name, "request": json.dumps({"prompt": "one", "seed": 1, **HEAVY})}
         client.xadd(f"{cluster.prefix}jobs", entry)
-    wait_until(lambda: used_bytes(cluster) > 0.88 * limit, 60)
+    wait_until(lambda: client.xlen(f"{cluster.prefix}jobs") < len(names), 60)  # one at a time, they still end
     cluster.wait_until_idle()
     assert http.post("/v1/completions", json=SMALL).status_code == 200
     assert used_bytes(cluster) < limit and client.xlen(f"{cluster.prefix}jobs") > 0

@@ -53,7 +53,7 @@ function end_batch_line(job_id)
     for number = 1, tonumber(job.parts or 0) do parts[number] = job['part:' .. number - 1] end
     if parts then redis.call('HSET', key, 'output_v', VERSION_WITH_PARTS) end
     kind, counter = 'output', 'completed'
-    local is_aliased = redis.call('HGET', key, 'is_aliased') == '1'
+    local is_aliased = redis.call('HGET', key, 'is_aliased') ~= '0' -- an earlier release does not say
     outcome = cjson.encode({text = job.text or '', finish_reason = job.finish_reason, ended_ms = now_ms,
       prompt_tokens = tonumber(job.prompt_tokens or 0), completion_tokens = num_tokens, parts = parts,
       model = not is_aliased and job.model or nil, fingerprint = job.fingerprint,

@@ -9,6 +9,7 @@ local VERSION_WITH_PARTS = '2' -- only where there are some, so that the release
 local VERSION_RESTARTED = '3' -- an earlier reader would join the new answer to what it had of the old
 local BACKGROUND = 1e11 -- added to a request's order, which puts it behind all others
 local REPLY_TTL_MS = 60000
+local needs_receipt = true -- see once.lua; a script that did nothing saves Redis that write
 
 local clock = redis.call('TIME')
 local now_ms = clock[1] * 1000 + math.floor(clock[2] / 1000)

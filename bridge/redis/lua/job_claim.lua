@@ -6,7 +6,10 @@
 local consumer, room, own_weights, claimed = ARGV[1], tonumber(ARGV[2]), ARGV[5], {}
 local MOST_FRUITLESS_DELIVERIES = 5
 if not is_alive(consumer) then return redis.error_reply('EXPIRED this consumer was silent for too long') end
-if is_fuller_than(START_SHARE) then return {0, claimed} end
+if is_fuller_than(START_SHARE) then
+  room = (count_running_jobs() > 0 or is_fuller_than(LONE_SHARE)) and 0 or 1
+end
+local may_find_more = room > 0
 
 local function bury(id, code, message)
   end_job(id, 'dead', 'error', cjson.encode({code = code, message = message}))
@@ -66,4 +69,5 @@ for _, entry in ipairs(fresh and fresh[1][2] or {}) do
   claim(entry[1], as_table(entry[2]))
   room = room - 1
 end
-return {room == 0 and 1 or 0, claimed}
+needs_receipt = #claimed > 0
+return {may_find_more and room == 0 and 1 or 0, claimed}

@@ -11,7 +11,7 @@ for i = 4, #ARGV, 12 do
   local key = job_key(id)
   if not holds_job(id, consumer, delivery) then
     table.insert(lost, id)
-  elseif is_full and status == 'running' then
+  elseif is_full and status == 'running' and (count_running_jobs() > 1 or is_fuller_than(LONE_SHARE)) then
     park_job(id, patience_ms)
     table.insert(lost, id)
   else

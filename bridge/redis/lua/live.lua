@@ -20,17 +20,19 @@ local function stream_for(weights, is_background)
 end
 
 -- Returns the entry's id, or false if too many wait.
-local function submit(attempt, request, background, weights, limit)
+local function submit(attempt, request, background, weights, call_id, limit)
   local caller, stream = prefix .. 'caller:' .. caller_of(attempt), stream_for(weights, background == '1')
   if redis.call('EXISTS', caller) == 0 then return redis.error_reply('EXPIRED the caller was silent for too long') end
   if limit and redis.call('XLEN', stream) >= limit then return false end
   redis.call('SADD', caller, attempt)
-  local entry = redis.call('XADD', stream, '*', 'attempt', attempt, 'request', request, 'background', background)
+  local entry = redis.call('XADD', stream, '*', 'attempt', attempt, 'request', request, 'background', background,
+    'call', call_id)
   if stream ~= live then redis.call('PEXPIRE', stream, REPLY_TTL_MS) end
   return entry
 end
 
 -- `unit` is requests or tokens. Of those in line, a call with several choices counts for no more than its cap.
+-- An earlier release takes requests without lowering these counts, which are then off until the line is empty.
 local function count_of_call(call, unit)
   local count, cap = unpack(redis.call('HMGET', lined, call .. ':' .. unit, call .. ':most_' .. unit))
   return tonumber(count) or 0, tonumber(cap)
@@ -41,6 +43,7 @@ local function add_to_call(call, unit, amount, first_cap)
   local after = before + amount
   cap = cap or first_cap or 0
   redis.call('HINCRBY', lined, 'uncounted_' .. unit, math.max(0, after - cap) - math.max(0, before - cap))
+  redis.call('HINCRBY', lined, 'of_calls_' .. unit, math.min(after, cap) - math.min(before, cap))
   if after > 0 then
     redis.call('HSET', lined, call .. ':' .. unit, after, call .. ':most_' .. unit, cap)
   else

@@ -18,13 +18,30 @@ local function claim(attempt, request, may_start)
   return true
 end
 
--- These pass the choices of larger calls in the line, and the engine lets them displace such choices.
-local function claim_shares(share_room, first_quota)
-  local quotas, num_eligible = {}, redis.call('ZCOUNT', line, '-inf', BACKGROUND)
-  for i = 8, #ARGV, 2 do
-    local call = 'call:' .. ARGV[i]
-    quotas[call] = tonumber(ARGV[i + 1])
-    if quotas[call] <= 0 then num_eligible = num_eligible - count_of_call(call, 'requests') end
+-- These two pass the choices of larger calls, and the engine lets what they claim displace such choices.
+local share_room, first_quota, quotas = tonumber(ARGV[6] or 0), tonumber(ARGV[7] or 0), {}
+for i = 8, #ARGV, 2 do quotas['call:' .. ARGV[i]] = tonumber(ARGV[i + 1]) end
+
+local function claim_shares_of_begun()
+  local stream, from = stream_for(weights, false), '-'
+  while weights ~= '' and share_room > 0 do
+    local entry = redis.call('XRANGE', stream, from, '+', 'COUNT', 1)[1]
+    if not entry then return end
+    from = '(' .. entry[1]
+    local fields = as_table(entry[2])
+    local call = (fields.call or '') ~= '' and 'call:' .. fields.call or fields.attempt
+    local quota = quotas[call] or first_quota
+    if quota > 0 then
+      redis.call('XDEL', stream, entry[1])
+      if claim(fields.attempt, fields.request, true) then quotas[call], share_room = quota - 1, share_room - 1 end
+    end
+  end
+end
+
+local function claim_shares_of_line()
+  local num_eligible = redis.call('ZCOUNT', line, '-inf', BACKGROUND)
+  for call, quota in pairs(quotas) do
+    if quota <= 0 then num_eligible = num_eligible - count_of_call(call, 'requests') end
   end
   local place = 0
   while share_room > 0 and num_eligible > 0 do
@@ -64,8 +81,9 @@ local function claim_from_line(is_background)
   end
 end
 
+claim_shares_of_begun()
+claim_shares_of_line()
 claim_begun(false)
-if ARGV[6] then claim_shares(ARGV[6] - #claimed, tonumber(ARGV[7])) end
 claim_from_line(false)
 claim_begun(true)
 claim_from_line(true)
@@ -77,4 +95,5 @@ for _, entry in ipairs(count > 0 and redis.call('XRANGE', live, '-', newest, 'CO
   local fields = as_table(entry[2])
   claim(fields.attempt, fields.request, has_room(fields.background == '1'))
 end
+needs_receipt = #claimed > 0
 return {redis.call('XLEN', live), claimed}

@@ -14,6 +14,8 @@ local function has_room(unit, total, amount, limit)
     local count, cap = count_of_call(call, unit)
     cap = cap or math.ceil(limit / 2)
     others, own = others - math.min(count, cap), math.min(count + amount, cap)
+  else
+    others = others - math.max(0, (redis.call('HGET', lined, 'of_calls_' .. unit) or 0) - math.ceil(3 * limit / 4))
   end
   return others <= 0 or others + own <= limit
 end

@@ -1,14 +1,17 @@
 -- Put after batches.lua. Stored work gets only a share of maxmemory, and the rest is for live requests.
 local ADMIT_SHARE = 0.85 -- counting the answers that are still to come
 local START_SHARE, WRITE_SHARE = 0.90, 0.95 -- for answers that are longer than was reckoned, and entries made by XADD
+local LONE_SHARE = 0.98 -- up to here one job at a time still runs, as only a result can expire and so make room
+local OVERHEAD = 1.25 -- what Redis may take for each byte that it stores
 
--- The bytes in use and maxmemory. Nothing if Redis has no limit, evicts to keep it, or does not allow INFO.
+-- The bytes in use, maxmemory, and those that an empty Redis uses.
+-- Nothing if Redis has no limit, evicts to keep it, or does not allow INFO.
 local function read_memory()
   local info = redis.pcall('INFO', 'memory')
   if type(info) ~= 'string' or not string.find(info, 'maxmemory_policy:noeviction', 1, true) then return end
   local function field(name) return tonumber(string.match(info, '\n' .. name .. ':(%d+)')) or 0 end
   if field('maxmemory') == 0 then return end
-  return field('used_memory') - field('mem_not_counted_for_evict'), field('maxmemory')
+  return field('used_memory') - field('mem_not_counted_for_evict'), field('maxmemory'), field('used_memory_startup')
 end
 
 local function is_fuller_than(share)
@@ -27,17 +30,18 @@ local function count_reserved()
   return total
 end
 
--- An error reply, unless so many more bytes fit.
-local function lack_of_room(num_bytes)
-  local used, limit = read_memory()
+-- An error reply, unless so many more bytes fit. `own_bytes` are stored already, and needed by the same operation.
+local function lack_of_room(num_bytes, own_bytes)
+  local used, limit, when_empty = read_memory()
   if not used then return end
   local room = ADMIT_SHARE * limit
   local free = room - used - count_reserved()
   if num_bytes <= free then return end
-  local need = string.format('this needs about %.0f KiB with its answers', math.ceil(num_bytes / 1024))
-  if num_bytes > room then
+  local total = num_bytes + (own_bytes or 0)
+  local need = string.format('this needs about %.0f KiB with its answers', math.ceil(total / 1024))
+  if when_empty + OVERHEAD * total > room then
     return redis.error_reply(string.format('TOOLARGE %s, and Redis has %.0f KiB for stored work (maxmemory); ' ..
-      'send less, or lower max_tokens', need, room / 1024))
+      'send less, or lower max_tokens', need, math.max(0, room - when_empty) / OVERHEAD / 1024))
   end
   return redis.error_reply(string.format('NOROOM Redis is full (maxmemory): %s, and %.0f KiB are neither used nor ' ..
     'reserved; delete jobs or files, or retry later', need, math.max(0, free) / 1024))

@@ -12,7 +12,7 @@ if last < confirmed or last > number then
   return redis.error_reply('EXPIRED Redis has lost earlier writes, or their sender was silent for too long')
 end
 local result = main() or false
-if type(result) == 'table' and result.err then return result end
+if not needs_receipt or (type(result) == 'table' and result.err) then return result end
 redis.call('HSET', receipt, 'number', number, 'result', cmsgpack.pack(result))
 redis.call('PEXPIRE', receipt, ttl_ms)
 return result

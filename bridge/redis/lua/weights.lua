@@ -13,6 +13,14 @@ local function is_awaited(weights)
   return (tonumber(redis.call('ZSCORE', awaited_weights, weights)) or 0) > now_ms
 end
 
+local function count_running_jobs()
+  local count = 0
+  for _, holder in ipairs(redis.pcall('XPENDING', jobs, GROUP)[4] or {}) do
+    if is_alive(holder[1]) then count = count + holder[2] end
+  end
+  return count
+end
+
 -- Takes a job from its consumer, and keeps it for one with the weights of its stored tokens.
 local function park_job(id, patience_ms)
   local entry, fingerprint = unpack(redis.call('HMGET', job_key(id), 'entry', 'fingerprint'))

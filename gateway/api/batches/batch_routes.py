@@ -53,7 +53,7 @@ def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel
         if (file := holder.read(order.input_file_id)).purpose != "batch":
             raise InvalidRequest("input_file_id: that file holds results, not requests", param="input_file_id")
         with contextlib.closing(read_batch(holder.entries(file), max_bytes, max_blank=4 * MAX_LINES)) as lines:
-            return json_response(_describe(_BatchBuilder(served_models, order).run(lines)))
+            return json_response(_describe(_BatchBuilder(served_models, order, file.size or 0).run(lines)))
 
     @blueprint.get("/v1/batches")
     @described("List the batches", query={"after": str, "limit": int, "order": Literal["asc", "desc"]})
@@ -74,7 +74,8 @@ def add_batch_routes(blueprint: Blueprint, served: Callable[[], list[ServedModel
 class _BatchBuilder:
     """Checks a file's lines while it copies them to the queue of their model, which the first good one names."""
 
-    def __init__(self, served: list[ServedModel], order: _Order) -> None:
+    def __init__(self, served: list[ServedModel], order: _Order, file_bytes: int) -> None:
+        self._file_bytes = file_bytes
         self._served = served
         self._order = order
         self._served_model = served[0]
@@ -102,7 +103,7 @@ class _BatchBuilder:
         if self._batch is None and not self._errors:
             self._errors.append(BadLine(None, "empty_file", "the file has no requests"))
         store, order = _batch_store(self._served_model), self._order
-        batch = self._batch or store.new()
+        batch = self._batch or store.new(self._file_bytes)
         if self._errors:
             batch.discard_lines()
         expiry = order.output_expires_after
@@ -127,7 +128,7 @@ class _BatchBuilder:
         except UnknownModel as error:
             return BadLine(line.number, error.code, error.message, error.param)
         if self._batch is None:
-            self._served_model, self._batch = served_model, _batch_store(served_model).new()
+            self._served_model, self._batch = served_model, _batch_store(served_model).new(self._file_bytes)
         if served_model is not self._served_model:
             message = f"model: a batch has one model, and earlier lines name {self._served_model.model_name}"
             return BadLine(line.number, "mismatched_model", message, "model")
