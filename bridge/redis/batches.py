@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from headrace.bridge.errors import Conflict, ErrorRecord
+from headrace.bridge.errors import Conflict, ErrorRecord, Unavailable
 from headrace.bridge.redis.catalogue import Draft, checked_id, indexed_ids, new_id, parse_record
 from headrace.bridge.redis.records import NewLogprobs, StoredPart
 from headrace.bridge.redis.server import Scripts, explained
@@ -74,23 +74,39 @@ class NewBatch:
     def __init__(self, scripts: Scripts, file_bytes: int) -> None:
         self.id = new_id("batch_")
         self._lines = Draft(scripts, f"batch:{self.id}:lines", file_bytes)
+        self._scripts = scripts
         self._answer_bytes = 0
+        self._held_bytes = file_bytes  # with all the lines, stored or not
+        self._refusal: Unavailable | None = None
 
     def add(self, number: int, custom_id: str, job_request: bytes, answer_bytes: int) -> None:
+        """After a refusal the lines are only counted, so that `start` can tell whether the batch could ever fit."""
+        entry = msgspec.json.encode((number, custom_id)) + b"\n" + job_request
         self._answer_bytes += answer_bytes
-        self._lines.append(msgspec.json.encode((number, custom_id)) + b"\n" + job_request)
+        self._held_bytes += len(entry)
+        if self._refusal:
+            return
+        try:
+            self._lines.append(entry)
+        except Unavailable as refusal:
+            self._refusal = refusal
+            self._lines.discard()
 
     def discard_lines(self) -> None:
+        self._refusal = None
         self._lines.discard()
 
     def start(self, ttl_s: float, fields: Mapping[str, bytes | str]) -> None:
         """Without lines, it is stored as failed."""
+        if self._refusal:
+            with explained():
+                self._scripts.run("room_check", self._held_bytes + self._answer_bytes)
+            raise self._refusal
         in_a_row = (part for field in fields.items() for part in field)
         ttl_ms = math.ceil(1000 * ttl_s)
         num_lines = self._lines.length
         line_bytes = self._answer_bytes // max(1, num_lines)
-        self._lines.flush()
-        sizes = num_lines, line_bytes, self._lines.held_bytes
+        sizes = num_lines, line_bytes, self._held_bytes
         self._lines.hand_to("batch_start", self.id, ttl_ms, COMPLETION_WINDOW_MS, *sizes, *in_a_row)
 
 

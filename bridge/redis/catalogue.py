@@ -63,7 +63,7 @@ class Draft:
     def __init__(self, scripts: Scripts, name: str, held_bytes: int = 0) -> None:
         """`held_bytes` are stored elsewhere for the same operation. They tell what can never fit."""
         self.length = 0
-        self.held_bytes = held_bytes
+        self._held_bytes = held_bytes
         self._scripts = scripts
         self._name = name
         self._unsent: list[bytes] = []
@@ -74,11 +74,11 @@ class Draft:
         self._unsent.append(entry)
         self._unsent_bytes += len(entry)
         if self._unsent_bytes >= WRITE_BYTES:
-            self.flush()
+            self._send()
             time.sleep(0)
 
     def hand_to(self, script: str, *arguments: bytes | str | int) -> None:
-        self.flush()
+        self._send()
         with explained():
             if not self._scripts.run(script, *arguments):
                 raise EngineUnreachable("Redis lost a part of the data while it was being stored; send it again")
@@ -89,13 +89,13 @@ class Draft:
         with contextlib.suppress(redis.RedisError):
             self._scripts.run("draft_discard", self._name)
 
-    def flush(self) -> None:
+    def _send(self) -> None:
         entries, self._unsent, self._unsent_bytes = self._unsent, [], 0
         if entries:
             start = self.length - len(entries)
             with explained():
-                self._scripts.run("draft_append", self._name, DRAFT_TTL_S, start, self.held_bytes, *entries)
-            self.held_bytes += sum(map(len, entries))
+                self._scripts.run("draft_append", self._name, DRAFT_TTL_S, start, self._held_bytes, *entries)
+            self._held_bytes += sum(map(len, entries))
 
 
 def _not_found(kind: str, record_id: str) -> NotFound:

@@ -18,12 +18,12 @@ CREATE TABLE open (number INTEGER PRIMARY KEY, id TEXT UNIQUE, custom_id BLOB, e
 """
 
 
-class _Body(msgspec.Struct, frozen=True):
+class _AnswerBody(msgspec.Struct, frozen=True):
     system_fingerprint: str | None = None
 
 
 class _Response(msgspec.Struct, frozen=True):
-    body: _Body
+    body: _AnswerBody
 
 
 class _Result(msgspec.Struct, frozen=True):
