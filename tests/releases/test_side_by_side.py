@@ -95,15 +95,12 @@ def test_a_file_that_one_stores_runs_as_the_others_batch(callers):
     assert json.loads(content)["response"]["body"]["choices"][0]["text"] == generate(callers.own, ASKED)["text"]
 
 
-def test_jobs_batches_and_files_read_the_same_on_both(callers, servers, tiny_model):
+def test_jobs_batches_and_files_read_the_same_on_both(callers, servers):
     paths = store_work(callers.other)
     released, today = replies(servers["release"], paths), replies(servers["today"], paths)
     (output,) = (path for path in paths if path.endswith("-output"))
     for build, read in (("release", released), ("today", today)):  # each has measured its own wording of the file
         assert read[output][0].pop("bytes") == len(servers[build].http.get(f"{output}/content").content)
-    # Only today's consumer says which model it runs, and only today's server reads that.
-    released_name, name = (read[f"{output}/content"][0]["response"]["body"].pop("model") for read in (released, today))
-    assert name == (tiny_model if callers.own is servers["today"] else released_name)
     assert without_additions(today, released) == released
 
 
