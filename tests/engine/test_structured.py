@@ -108,10 +108,10 @@ def test_a_bias_outside_the_vocabulary_is_refused(engine):
         engine.llm.generate("a", logit_bias={VOCAB_SIZE: 3})
 
 
-def check_look_ups(transport):
+def check_look_ups(transport, model=""):
     text = "<|im_start|>the 🦦 " * CONTEXT
     accepted, output = look_up(transport, "tokenize", prompt=text)
-    assert accepted == Accepted(accepted.request_id, len(output.token_ids), CONTEXT)
+    assert accepted == Accepted(accepted.request_id, len(output.token_ids), CONTEXT, model=model)
     assert look_up(transport, "detokenize", prompt=output.token_ids)[1].text == text
     assert look_up(transport, "tokenize", prompt="")[1].token_ids == []
     assert "outside the vocabulary" in look_up(transport, "detokenize", prompt=[VOCAB_SIZE])[0].error.message
@@ -127,7 +127,7 @@ def test_a_full_consumer_of_redis_still_answers_look_ups(tiny_model):
         engine.faults.set(step_s=0.2)
         with engine.llm.stream("a", max_tokens=1000, ignore_eos=True) as occupant:
             next(occupant)
-            check_look_ups(engine.transport)
+            check_look_ups(engine.transport, tiny_model)
 
 
 @pytest.mark.full
