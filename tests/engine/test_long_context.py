@@ -38,7 +38,7 @@ def test_a_long_prompt_is_served_while_short_requests_keep_streaming(tmp_path, l
         wait_until(lambda: events)
         long_id, _ = submit(" the" * (length - NEW_TOKENS), NEW_TOKENS)
         accepted = wait_until(lambda: position(long_id, lambda event: True))
-        assert events[accepted] == Accepted(long_id, length - NEW_TOKENS)
+        assert events[accepted] == Accepted(long_id, length - NEW_TOKENS, fingerprint=engine.status().fingerprint)
         short_id, _ = submit("Hello", NEW_TOKENS)
         wait_until(lambda: position(long_id, is_last), 240)
         cancel_open()

@@ -13,6 +13,7 @@ from headrace.engine.requests import grammar_pacer, input_processor
 from headrace.engine.requests.calls import OpenCall
 from headrace.engine.text.grammar_matcher import GrammarMatcher
 from headrace.engine.text.prompts import PromptEncoder
+from headrace.gateway.calls.answer_budget import AnswerBudget
 from headrace.gateway.calls.call import CallGroup
 from support.faults import rig
 from support.schemas import FLAG, format_of, record
@@ -25,6 +26,10 @@ def engine(tiny_model):
     with rig(tiny_model, bridge="thread", **LIMITS) as it:
         it.llm.start()
         yield it
+
+
+def submit_call(engine, requests):
+    return CallGroup(engine.transport, requests, None, AnswerBudget(1 << 30, keeps_chunks=True))
 
 
 def choices(count, call_id="call", **options):
@@ -70,7 +75,7 @@ def test_a_call_over_the_limits_on_waiting_is_served_and_leaves_room_for_others(
     with rig(tiny_model, bridge=bridge, **LIMITS) as engine:
         engine.llm.start()
         engine.faults.set(hold_after=0)
-        group = CallGroup(engine.transport, choices(256, prompt=[5] * 100, max_tokens=2), None)
+        group = submit_call(engine, choices(256, prompt=[5] * 100, max_tokens=2))
         assert group.refusal() is None
         others = [engine.llm.stream([6], max_tokens=1) for _ in range(LIMITS["max_waiting"] // 2)]
         with pytest.raises(Overloaded):
@@ -92,7 +97,7 @@ def test_a_calls_choices_are_tokenised_and_compiled_once(engine, monkeypatch):
     reads = spy_on(monkeypatch, PromptEncoder, "read")
     grammars = spy_on(monkeypatch, input_processor, "format_grammar")
     engine.faults.set(hold_after=0)
-    group = CallGroup(engine.transport, choices(20, prompt="a", response_format=format_of(record(ok=FLAG))), None)
+    group = submit_call(engine, choices(20, prompt="a", response_format=format_of(record(ok=FLAG))))
     assert group.refusal() is None
     engine.faults.set()
     assert {answer.text.replace(" ", "") for answer in group.completions()} == {'{"ok":true}', '{"ok":false}'}
@@ -119,7 +124,7 @@ def test_choices_hold_one_copy_of_what_is_the_same_to_the_byte():
 def test_a_call_whose_grammar_is_slow_leaves_the_loop_and_gets_the_same_answers(engine, monkeypatch):
     def answers():
         requests = choices(4, prompt="a", response_format={"type": "regex", "regex": "[0-9]{12}"})
-        return [answer.text for answer in CallGroup(engine.transport, requests, None).completions()]
+        return [answer.text for answer in submit_call(engine, requests).completions()]
 
     threads = spy_on(monkeypatch, GrammarMatcher, "push")
     expected = answers()
