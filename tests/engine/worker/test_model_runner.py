@@ -50,7 +50,8 @@ def answer(runner, num_tokens, params=GREEDY):
 def test_ready_describes_the_worker_and_the_load_reports_progress(tiny_model, kernels):
     lines = []
     ready = ModelRunner(make_load(tiny_model, kernels=kernels, num_blocks=9, kv_cache_bytes=1), lines.append).ready
-    assert ready == Ready(
+    assert f"{ready.kernels!r}, torch.float32" in ready.arithmetic
+    assert msgspec.structs.replace(ready, arithmetic="") == Ready(
         "cpu", {"auto": "cpu"}.get(kernels, kernels), 9, 16, 256, 9 * 16, deterministic=kernels == "auto"
     )
     assert lines[0] == "preparing kernels"

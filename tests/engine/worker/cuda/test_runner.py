@@ -70,7 +70,9 @@ def runner(card, model):
 
 class TestSteps:
     def test_ready_describes_the_gpu(self, runner):
-        assert runner.ready == Ready("cuda:1", "triton", 8, 16, 24, 24, steps_in_flight=2)
+        arithmetic = runner.ready.arithmetic
+        assert torch.cuda.get_device_name(1) in arithmetic and "'triton'" in arithmetic
+        assert runner.ready == Ready("cuda:1", "triton", 8, 16, 24, 24, steps_in_flight=2, arithmetic=arithmetic)
 
     def test_a_mixed_step_gives_transformers_logits(self, runner, model):
         other = random_prompt(18, seed=1)
