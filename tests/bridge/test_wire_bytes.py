@@ -52,11 +52,16 @@ RELEASED = [
     (CallerMessage, Withdraw(request_id="r"), b"\x82\xa4type\xa8Withdraw\xaarequest_id\xa1r"),
     (CallerMessage, StatusQuery(), b"\x81\xa4type\xabStatusQuery"),
 ]
+# What new fields have changed. The release ignores items at an array's end, and reads either header of a map.
+GROWN = {
+    Accepted: lambda released: b"\x96" + released[1:] + b"\xa0\xa0",  # fingerprint and model
+    Submit: lambda released: released.replace(b"request\x84", b"request\xde\x00\x04"),  # over 15 possible fields
+}
 
 
 @pytest.mark.parametrize(("union", "message", "released"), RELEASED, ids=[type(row[1]).__name__ for row in RELEASED])
 def test_a_message_keeps_its_bytes(union, message, released):
-    assert msgspec.msgpack.encode(message) == released
+    assert msgspec.msgpack.encode(message) == GROWN.get(type(message), lambda same: same)(released)
     assert msgspec.msgpack.decode(released, type=union) == message
 
 
