@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -5,6 +6,12 @@ import pytest
 # Triton reads this as it is imported. /dev/dxg is the GPU under WSL.
 if not (os.path.exists("/dev/nvidiactl") or os.path.exists("/dev/dxg")):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A stand-alone app turns INFO on for its whole process, which would show in every later test's `caplog`."""
+    logging.getLogger("headrace").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -39,9 +39,9 @@ def engine(tiny_model):
 
 
 def remove(path):
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
+    """Without asking what it is first, since the engine may put it back in between."""
+    shutil.rmtree(path, ignore_errors=True)
+    with contextlib.suppress(IsADirectoryError):
         path.unlink(missing_ok=True)
 
 
