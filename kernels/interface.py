@@ -4,10 +4,10 @@ Kernels read and write preallocated, contiguous buffers, of which only the first
 forward pass is the same list of calls at every step, and a back end may record it once and replay it.
 
 The tuned back ends are batch-invariant: a row's result, bit for bit, depends on that row and its own
-cached keys and values, never on the other rows, their number, the chunking or the threads.
+cached keys, values and state, never on the other rows, their number, the chunking or the threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeVar, runtime_checkable
 
@@ -18,8 +18,15 @@ from torch import Tensor
 BLOCK_SIZE = 16  # tokens in a KV block
 MAX_BIASES = 1024  # for a row of logits
 MAX_TOP = 20  # likeliest tokens in a score
+MXFP4_GROUP = 32  # inputs that share an exponent
+MXFP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # of a code's three low bits; the fourth is the sign
+# "clamped_silu" is gpt-oss's: with g = min(gate, CLAMP), g * sigmoid(CLAMPED_SLOPE * g) * (clamp(up, ±CLAMP) + 1).
+CLAMP = 7.0
+CLAMPED_SLOPE = 1.702
+UNIT_EPS = 1e-6  # added to a sum of squares, where the delta rule scales a vector to unit length
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_silu"]
+GateCurve = Literal["linear", "sigmoid", "silu", "gelu_tanh"]
 Matrix = TypeVar("Matrix")
 Cache = TypeVar("Cache")
 
@@ -87,7 +94,20 @@ class Int8Weight:
         return cls(codes, scales, weight.bias)
 
 
+@dataclass(frozen=True)
+class Mxfp4Weight:
+    """A linear layer of 4-bit floats: weight[n, k] = value(code[n, k]) * 2 ** (exponents[n, k // 32] - 127).
+
+    Back ends keep the codes at four bits each.
+    """
+
+    codes: Tensor  # [outputs, inputs / 2] uint8: input 2i in the low four bits, 2i + 1 in the high four
+    exponents: Tensor  # [outputs, inputs / MXFP4_GROUP] uint8
+    bias: Tensor | None = None
+
+
 AnyWeight = Weight | Int4Weight | Int8Weight
+ExpertWeight = AnyWeight | Mxfp4Weight
 
 
 @dataclass(frozen=True)
@@ -131,6 +151,58 @@ class Attention:
     norm_eps: float = 1e-6
     window: int | None = None  # a token sees this many positions, itself included
     soft_cap: float | None = None  # scaled scores become cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads] float32: one more score in each softmax, as it is, whose value is zero
+
+
+@dataclass(frozen=True)
+class Router:
+    """How a token chooses among the experts, by its own logits alone.
+
+    Softmax scores are ranked by their logits, and sigmoid ones by score + `bias`. The lower index wins a tie.
+    """
+
+    scoring: Literal["softmax", "sigmoid"]
+    normalises: bool  # the chosen scores are divided by their sum
+    gains: Tensor  # [experts] float32: then each is multiplied by its expert's
+    bias: Tensor | None = None  # [experts] float32
+    # The experts form so many equal runs, and only the `top_groups` with the largest sum of their two best compete.
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Each token's chosen experts, best first. They are distinct and exist, even where the logits were NaN."""
+
+    experts: Tensor  # [tokens, experts a token] int32
+    shares: Tensor  # the same shape, float32
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """Causal, and of each channel by itself. Its state is the last taps - 1 rows of its input, oldest first."""
+
+    weights: Tensor  # [taps, channels] float32: the last tap multiplies the token's own input
+    bias: Tensor | None  # [channels] float32
+    has_silu: bool
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A gated delta net. A row of `qkv` holds the query heads, then the key heads, then the value heads.
+
+    Value head j uses query and key head j // (num_value_heads / num_key_heads), each scaled to unit length, and the
+    query also by key_dim ** -0.5. Its state S is [key_dim, value_dim], and each token, with gates a and b, does:
+
+        S *= exp(-rate * softplus(a + rate_bias));  S += outer(k, sigmoid(b) * (v - k @ S));  out = q @ S
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    rates: Tensor  # [value heads] float32
+    rate_biases: Tensor
 
 
 @dataclass(frozen=True)
@@ -198,11 +270,44 @@ class Kernels(Protocol[Matrix, Cache]):
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Cache:
         """Host memory is touched only as blocks are written. Unwritten slots may hold anything, NaN included."""
 
+    def pack_experts(self, experts: Iterable[Sequence[ExpertWeight]], count: int) -> Matrix:
+        """For `run_experts`: one layer of each of `count` experts, given as a weight, or as a gate and its up.
+
+        All are of one kind and shape, though the orders of int4 ones may differ. Each may be dropped once it is taken.
+        """
+
+    def allocate_states(self, num_slots: int, size: int) -> Tensor:
+        """[num_slots, size] float32, for `convolve` or `delta_rule`. Unwritten slots may hold anything.
+
+        For those two, a batch's blocks are such slots, or -1 for none. A sequence starts from the slot of the block
+        of its last cached token, or from zeros if it has no such token. After the last token of a block, and after
+        its own last token, its state is written to that block's slot, if there is one. A sequence may name a slot
+        for several blocks, and several sequences may start from a slot that the batch does not write.
+        """
+
     def embed(self, rows: Count, token_ids: Tensor, table: Matrix, scale: float, out: Tensor) -> None:
         """out = table[token_ids] * scale. The table is a packed layer, so tied weights are held once."""
 
     def add_norm(self, rows: Count, delta: Tensor | None, residual: Tensor, norm: Norm, out: Tensor) -> None:
         """residual += delta, if there is one; then out = norm(residual). `out` may be either input."""
+
+    def norm_parts(self, rows: Count, x: Tensor, norm: Norm) -> None:
+        """An RMS norm, in place, of each run of len(norm.weight) columns. `x` may be some columns of a buffer."""
+
+    def multiply_add(
+        self,
+        rows: Count,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        curve: GateCurve = "linear",
+        addend: Tensor | None = None,
+    ) -> None:
+        """out = x * factor * curve(gate) + addend, without the parts that are None. `out` may be any of the inputs.
+
+        Each may be some columns of a buffer. A gate of one column serves all, and may be float32.
+        """
 
     def gelu(self, rows: Count, x: Tensor) -> None:
         """x = gelu_tanh(x), for an MLP without a gate."""
@@ -215,6 +320,37 @@ class Kernels(Protocol[Matrix, Cache]):
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: Matrix, activation: Activation, out: Tensor) -> None:
         """out = activation(x @ gate.T + gate bias) * (x @ up.T + up bias)."""
+
+    def route(self, rows: Count, logits: Tensor, router: Router, out: Routes) -> None:
+        """`logits` is [tokens, experts] float32."""
+
+    def run_experts(
+        self,
+        rows: Count,
+        x: Tensor,
+        routes: Routes,
+        first: int,
+        up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        out: Tensor,
+    ) -> None:
+        """out = the sum of share * down(gated up(x)) over a token's experts, in the order of its routes.
+
+        The matrices hold the experts from `first` on, and any other adds nothing. Tokens are grouped by expert, so
+        only the experts that some token chose are read.
+        """
+
+    def convolve(self, batch: Batch, layer: Convolution, x: Tensor, states: Tensor, out: Tensor) -> None:
+        """`out` is not `x`."""
+
+    def delta_rule(
+        self, batch: Batch, layer: DeltaRule, qkv: Tensor, gates: Tensor, states: Tensor, out: Tensor
+    ) -> None:
+        """`gates` is float32: every value head's a, then every b. `out` is [tokens, value heads * value_dim].
+
+        The recurrence runs token by token in float32, so where a sequence is cut into steps changes no bit.
+        """
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Cache) -> None:
         """Norm and rotate queries in place and keys likewise, and write keys and values to their slots."""

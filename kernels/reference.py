@@ -1,29 +1,51 @@
 """The kernel interface in plain torch: the yardstick for the tuned back ends. It is not batch-invariant."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from headrace.kernels import reference_recurrence as recurrence
 from headrace.kernels.interface import (
     BLOCK_SIZE,
+    CLAMP,
+    CLAMPED_SLOPE,
+    MXFP4_GROUP,
+    MXFP4_VALUES,
     Activation,
     AnyWeight,
     Attention,
     Batch,
+    Convolution,
     Count,
+    DeltaRule,
+    ExpertWeight,
+    GateCurve,
     Int4Weight,
     Int8Weight,
+    Mxfp4Weight,
     Norm,
+    Router,
+    Routes,
     SamplingBatch,
     Scores,
     Weight,
 )
 
 MAX_SCORES = 1 << 26  # held at once, so that attention's memory does not grow with the context
+CURVES = MappingProxyType(
+    {
+        "linear": torch.clone,
+        "sigmoid": torch.sigmoid,
+        "silu": functional.silu,
+        "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +54,13 @@ class Slots:
 
     keys: Tensor
     values: Tensor
+
+
+@dataclass(frozen=True)
+class ExpertLayers:
+    """One layer of each expert. A gated one has the gate's outputs and then the up projection's."""
+
+    layers: tuple[ExpertWeight, ...]
 
 
 class ReferenceKernels:
@@ -58,6 +87,18 @@ class ReferenceKernels:
     def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> AnyWeight:
         return self.pack(stack(gate, up))
 
+    def pack_experts(self, experts: Iterable[Sequence[ExpertWeight]], count: int) -> ExpertLayers:
+        def moved(layer: ExpertWeight) -> ExpertWeight:
+            if not isinstance(layer, Mxfp4Weight):
+                return self.pack(layer)
+            bias = None if layer.bias is None else layer.bias.to(self.device, torch.float32, copy=True)
+            return Mxfp4Weight(layer.codes.to(self.device, copy=True), layer.exponents.to(self.device, copy=True), bias)
+
+        return ExpertLayers(tuple(moved(expert_layer(parts)) for parts in experts))
+
+    def allocate_states(self, num_slots: int, size: int) -> Tensor:
+        return torch.empty(num_slots, size, dtype=torch.float32, device=self.device)
+
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Slots:
         shape = (2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim)
         keys, values = torch.empty(shape, dtype=self.dtype, device=self.device)
@@ -79,6 +120,27 @@ class ReferenceKernels:
         else:
             out[: rows.value] = functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
+    def norm_parts(self, rows: Count, x: Tensor, norm: Norm) -> None:
+        self._calls += 1
+        parts = x[: rows.value].unflatten(1, (-1, len(norm.weight)))
+        parts.copy_(_rms_norm(parts.float(), norm.weight, norm.eps))
+
+    def multiply_add(
+        self,
+        rows: Count,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        curve: GateCurve = "linear",
+        addend: Tensor | None = None,
+    ) -> None:
+        self._calls += 1
+        result = x[: rows.value].float() * factor
+        if gate is not None:
+            result *= CURVES[curve](gate[: rows.value].float())
+        out[: rows.value] = result if addend is None else result + addend[: rows.value]
+
     def gelu(self, rows: Count, x: Tensor) -> None:
         self._calls += 1
         x[: rows.value] = functional.gelu(x[: rows.value].float(), approximate="tanh")
@@ -93,9 +155,53 @@ class ReferenceKernels:
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: AnyWeight, activation: Activation, out: Tensor) -> None:
         self._calls += 1
-        gate, up = _project(x[: rows.value], matrix).chunk(2, dim=1)
-        gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
-        out[: rows.value] = gate * up
+        out[: rows.value] = _gated(_project(x[: rows.value], matrix), activation)
+
+    def route(self, rows: Count, logits: Tensor, router: Router, out: Routes) -> None:
+        self._calls += 1
+        logits = logits[: rows.value]
+        scores = logits.softmax(1) if router.scoring == "softmax" else logits.sigmoid()
+        ranked = logits if router.scoring == "softmax" else scores
+        ranked = ranked if router.bias is None else ranked + router.bias
+        if router.top_groups < router.num_groups:
+            groups = ranked.unflatten(1, (router.num_groups, -1))
+            losers = _best_first(groups.topk(2).values.sum(2))[:, router.top_groups :]
+            ranked = groups.scatter(1, losers[..., None].expand(-1, -1, groups.shape[2]), -math.inf).flatten(1)
+        chosen = _best_first(ranked)[:, : out.experts.shape[1]]
+        shares = scores.gather(1, chosen)
+        if router.normalises:
+            shares /= shares.sum(1, keepdim=True) + 1e-20
+        out.experts[: rows.value], out.shares[: rows.value] = chosen, shares * router.gains[chosen]
+
+    def run_experts(
+        self,
+        rows: Count,
+        x: Tensor,
+        routes: Routes,
+        first: int,
+        up: ExpertLayers,
+        down: ExpertLayers,
+        activation: Activation,
+        out: Tensor,
+    ) -> None:
+        chosen = routes.experts[: rows.value] - first
+        results = torch.zeros(*chosen.shape, out.shape[1], device=self.device)
+        for expert in set(chosen.flatten().tolist()) & set(range(len(up.layers))):
+            self._calls += 1
+            tokens, places = (chosen == expert).nonzero(as_tuple=True)
+            channels = _gated(_project(x[tokens], up.layers[expert]), activation).to(self.dtype)
+            results[tokens, places] = _project(channels, down.layers[expert]) * routes.shares[tokens, places, None]
+        out[: rows.value] = results.sum(1)
+
+    def convolve(self, batch: Batch, layer: Convolution, x: Tensor, states: Tensor, out: Tensor) -> None:
+        self._calls += 1
+        recurrence.convolve(batch, layer, x, states, out)
+
+    def delta_rule(
+        self, batch: Batch, layer: DeltaRule, qkv: Tensor, gates: Tensor, states: Tensor, out: Tensor
+    ) -> None:
+        self._calls += 1
+        recurrence.delta_rule(batch, layer, qkv, gates, states, out)
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Slots) -> None:
         self._calls += 1
@@ -184,6 +290,26 @@ def stack(gate: AnyWeight, up: AnyWeight) -> AnyWeight:
     )
 
 
+def expert_layer(parts: Sequence[ExpertWeight]) -> ExpertWeight:
+    """Like `stack`, for what `pack_experts` gets of one expert."""
+    if len(parts) == 1:
+        return parts[0]
+    gate, up = parts
+    if isinstance(gate, Mxfp4Weight) and isinstance(up, Mxfp4Weight):
+        bias = _stack_biases(gate.bias, up.bias, len(gate.codes))
+        return Mxfp4Weight(torch.cat([gate.codes, up.codes]), torch.cat([gate.exponents, up.exponents]), bias)
+    if isinstance(gate, Mxfp4Weight) or isinstance(up, Mxfp4Weight):
+        raise ValueError("the halves of a gated layer must both be quantised alike, or neither")
+    return stack(gate, up)
+
+
+def widen_mxfp4(layer: Mxfp4Weight) -> Tensor:
+    """[outputs, inputs] float32."""
+    sizes = torch.tensor(MXFP4_VALUES, device=layer.codes.device)
+    codes = torch.stack([layer.codes & 15, layer.codes >> 4], dim=-1).reshape(len(layer.codes), -1, MXFP4_GROUP)
+    return (torch.cat([sizes, -sizes])[codes.long()] * (layer.exponents[..., None] - 127.0).exp2()).flatten(1)
+
+
 def dequantize(layer: Int4Weight) -> Tensor:
     """[outputs, columns] float32, with the columns as stored."""
     codes = torch.stack([layer.codes & 15, layer.codes >> 4], dim=-1).reshape(len(layer.codes), -1, layer.group_size)
@@ -201,7 +327,21 @@ def _stack_biases(gate: Tensor | None, up: Tensor | None, outputs: int) -> Tenso
     return torch.cat([present.new_zeros(outputs) if bias is None else bias for bias in (gate, up)])
 
 
-def _project(x: Tensor, layer: AnyWeight) -> Tensor:
+def _gated(both: Tensor, activation: Activation) -> Tensor:
+    gate, up = both.chunk(2, dim=1)
+    if activation != "clamped_silu":
+        return CURVES[activation](gate) * up
+    gate = gate.clamp(max=CLAMP)
+    return gate * (CLAMPED_SLOPE * gate).sigmoid() * (up.clamp(-CLAMP, CLAMP) + 1)
+
+
+def _best_first(values: Tensor) -> Tensor:
+    return values.sort(dim=1, descending=True, stable=True).indices
+
+
+def _project(x: Tensor, layer: ExpertWeight) -> Tensor:
+    if isinstance(layer, Mxfp4Weight):
+        return functional.linear(x.float(), widen_mxfp4(layer), layer.bias)
     if isinstance(layer, Weight):
         return functional.linear(x.float(), layer.matrix.float(), layer.bias)
     if isinstance(layer, Int8Weight):
@@ -247,7 +387,9 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> 
     positions = torch.arange(len(keys), device=keys.device)
     distance = positions[-len(queries) :, None] - positions
     scores.masked_fill_((distance < 0) | (distance >= (layer.window or len(keys))), -math.inf)
-    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values.float()).flatten(1)
+    if layer.sinks is not None:
+        scores = torch.cat([scores, layer.sinks.view(layer.num_kv_heads, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    return torch.einsum("hgqk,khd->qhgd", scores.softmax(-1)[..., : len(keys)], values.float()).flatten(1)
 
 
 def _penalise(logits: Tensor, sampling: SamplingBatch, row: int) -> None:

@@ -2,6 +2,29 @@
 
 from headrace.kernels.selftest.results import KernelResult, SelfTest
 from headrace.kernels.selftest.run import checked
-from headrace.kernels.selftest.shapes import AttentionShape, LinearShape, Shapes
+from headrace.kernels.selftest.shapes import (
+    AttentionShape,
+    ConvolutionShape,
+    DeltaRuleShape,
+    ExpertsShape,
+    LinearShape,
+    PartsShape,
+    ProductShape,
+    RouterShape,
+    Shapes,
+)
 
-__all__ = ["AttentionShape", "KernelResult", "LinearShape", "SelfTest", "Shapes", "checked"]
+__all__ = [
+    "AttentionShape",
+    "ConvolutionShape",
+    "DeltaRuleShape",
+    "ExpertsShape",
+    "KernelResult",
+    "LinearShape",
+    "PartsShape",
+    "ProductShape",
+    "RouterShape",
+    "SelfTest",
+    "Shapes",
+    "checked",
+]

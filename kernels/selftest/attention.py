@@ -64,11 +64,11 @@ def _check_rotary_store(trial: Trial, layer: Attention, case: str) -> None:
         queries = trial.live_rows(buffer, case)[:, : layer.num_heads * layer.head_dim]
         return queries, torch.stack([cache.keys, cache.values]) if trial.has_open_layouts else earlier
 
-    batch = _batch(trial, tables, spans, padding=1)
+    batch = batch_of(trial, tables, spans, padding=1)
     (queries, stored), (their_queries, their_stored) = (run(k, batch, qkv) for k in (trial.kernels, trial.reference))
     trial.expect_close(queries[:-1], their_queries[:-1], f"the queries of {case}")
     trial.expect_close(stored, their_stored, f"the cache of {case}")
-    query_alone, stored_alone = run(trial.kernels, _batch(trial, tables, [last]), qkv[-2:-1])
+    query_alone, stored_alone = run(trial.kernels, batch_of(trial, tables, [last]), qkv[-2:-1])
     slot = _slot(tables[last.sequence], last.positions[0])
     trial.expect_close(query_alone, their_queries[-2:-1], f"one token of {case}")
     trial.expect_same(query_alone, queries[-2:-1], f"the queries of {case}")
@@ -89,7 +89,7 @@ class _Sequences:
         self.qkv = trial.noise(2, (size + 1) * BLOCK_SIZE, _qkv_width(layer))
         self.qkv[:, length:] = math.nan
 
-        batch = _batch(trial, self.tables, [Span(sequence, range(self.qkv.shape[1])) for sequence in range(2)])
+        batch = batch_of(trial, self.tables, [Span(sequence, range(self.qkv.shape[1])) for sequence in range(2)])
         batch.positions.clamp_(max=length - 1)
         # Where it can, the reference fills both caches, so that a wrong `rotary_store` is not blamed on `attend`.
         writer: Kernels[Any, Any] = trial.reference if trial.has_open_layouts else trial.kernels
@@ -109,9 +109,9 @@ def _check_attend(trial: Trial, sequences: _Sequences, max_sequences: int, shape
     for name, spans, padding in _steps(trial, sequences.length, max_sequences):
         case, rows = f"{name} of {shape}", sequences.rows(spans)
         out, theirs = trial.blank(len(rows) + padding, width), trial.blank(len(rows), width)
-        batch = _batch(trial, sequences.tables, spans, padding, max_sequences)
+        batch = batch_of(trial, sequences.tables, spans, padding, max_sequences)
         trial.kernels.attend(batch, layer, trial.buffer_of(torch.cat([rows, rows[:padding]])), sequences.our_cache, out)
-        trial.reference.attend(_batch(trial, sequences.tables, spans), layer, rows, sequences.their_cache, theirs)
+        trial.reference.attend(batch_of(trial, sequences.tables, spans), layer, rows, sequences.their_cache, theirs)
         ours = trial.live_rows(out, case)
         trial.expect_close(ours[: len(rows)], theirs[: len(rows)], case)
         if not ours.isfinite().all():
@@ -141,7 +141,9 @@ def _steps(trial: Trial, length: int, max_sequences: int) -> list[tuple[str, lis
     return steps
 
 
-def _batch(trial: Trial, tables: list[list[int]], spans: Sequence[Span], padding: int = 0, capacity: int = 0) -> Batch:
+def batch_of(
+    trial: Trial, tables: list[list[int]], spans: Sequence[Span], padding: int = 0, capacity: int = 0
+) -> Batch:
     """With room for `capacity` sequences, as in a worker: a back end may compile and size its scratch for that."""
     slots = [_slot(tables[sequence], position) for sequence, positions in spans for position in positions]
     lengths = [len(span.positions) for span in spans] + [1] * padding
@@ -178,6 +180,7 @@ def _layer(trial: Trial, shape: AttentionShape, norm_eps: float, num_positions: 
         norm_eps=norm_eps,
         window=shape.window,
         soft_cap=shape.soft_cap,
+        sinks=2 + SCORE_DEVIATION * trial.noise(shape.num_heads, dtype=torch.float32) if shape.sinks else None,
     )
 
 

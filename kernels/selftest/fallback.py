@@ -5,18 +5,18 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from headrace.kernels.interface import AnyWeight, Kernels, Matrix
-from headrace.kernels.reference import ReferenceKernels
+from headrace.kernels.reference import ExpertLayers, ReferenceKernels
 
 
 @runtime_checkable
 class OpenLayouts(Kernels[Any, Any], Protocol):
-    """A back end on whose data the reference can work: its caches are laid out as `Slots`."""
+    """A back end on whose data the reference can work: its caches are laid out as `Slots`, and its states alike."""
 
     @property
     def row_thresholds(self) -> Sequence[int]:
         """The row counts past which a matmul takes another compiled variant."""
 
-    def unpack(self, matrix: Any) -> AnyWeight:
+    def unpack(self, matrix: Any) -> AnyWeight | ExpertLayers:
         """For a gated matrix, the gate's rows and then the up projection's."""
 
 
@@ -28,6 +28,7 @@ class PatchedKernels:
         self._tuned = tuned
         self._reference = ReferenceKernels(tuned.device, tuned.dtype)
         self.pack, self.pack_gated, self.allocate_cache = tuned.pack, tuned.pack_gated, tuned.allocate_cache
+        self.pack_experts, self.allocate_states = tuned.pack_experts, tuned.allocate_states
         for name in kept:
             setattr(self, name, getattr(tuned, name))
         for name in replaced:

@@ -35,22 +35,25 @@ def check_embed(trial: Trial, shapes: Shapes) -> None:
 
 def check_linear(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is None):
-        _check_layer(trial, shape, _row_counts(trial), _weight_dtype(shapes), trial.kernels.dtype)
+        if shape.is_precise:
+            _check_layer(trial, shape, row_counts(trial), shapes.weight_dtype, torch.float32)
+        else:
+            _check_layer(trial, shape, row_counts(trial), weight_dtype(shapes), trial.kernels.dtype)
     head = _sized(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
-    counts = [count for count in _row_counts(trial) if count <= shapes.max_sequences]
-    _check_layer(trial, head, counts, _weight_dtype(shapes), torch.float32)
+    counts = [count for count in row_counts(trial) if count <= shapes.max_sequences]
+    _check_layer(trial, head, counts, weight_dtype(shapes), torch.float32)
 
 
 def check_gated_linear(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is not None):
-        _check_layer(trial, shape, _row_counts(trial), _weight_dtype(shapes), trial.kernels.dtype)
+        _check_layer(trial, shape, row_counts(trial), weight_dtype(shapes), trial.kernels.dtype)
 
 
-def _weight_dtype(shapes: Shapes) -> torch.dtype:
+def weight_dtype(shapes: Shapes) -> torch.dtype:
     return torch.int8 if shapes.int8 else shapes.weight_dtype
 
 
-def _row_counts(trial: Trial) -> list[int]:
+def row_counts(trial: Trial) -> list[int]:
     """Largest first."""
     counts = {1, *([threshold + 1 for threshold in trial.row_thresholds] or [3, NARROW_ROWS])}
     return sorted((count for count in counts if trial.is_full_size or count <= NARROW_ROWS), reverse=True)
@@ -60,7 +63,7 @@ def _check_layer(
     trial: Trial, shape: LinearShape, counts: list[int], stored: torch.dtype, out_dtype: torch.dtype
 ) -> None:
     x = trial.noise(counts[0], shape.inputs)
-    parts = _weights(trial, shape, stored)
+    parts = random_layer(trial, shape, stored)
     theirs = _expected(trial, shape, parts, x)
     matrix = _packed(trial.kernels, parts)
     precision = INT8_PRECISION if isinstance(parts[0], Int8Weight) else LEAST_PRECISION
@@ -106,7 +109,7 @@ def _sized(trial: Trial, shape: LinearShape) -> LinearShape:
     return replace(shape, outputs=min(shape.outputs, NARROW_OUTPUTS + shape.outputs % NARROW_OUTPUTS))
 
 
-def _weights(trial: Trial, shape: LinearShape, stored: torch.dtype) -> list[AnyWeight]:
+def random_layer(trial: Trial, shape: LinearShape, stored: torch.dtype) -> list[AnyWeight]:
     """One layer, or a gate and its up projection. Outputs have about unit variance."""
     halves = range(1 if shape.activation is None else 2)
     if shape.group_size is None:

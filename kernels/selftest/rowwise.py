@@ -1,14 +1,15 @@
 """Checks of the kernels that treat each row by itself."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headrace.kernels.interface import Count, Kernels, Norm
-from headrace.kernels.selftest.shapes import Shapes
-from headrace.kernels.selftest.trial import Trial
+from headrace.kernels.selftest.shapes import ProductShape, Shapes
+from headrace.kernels.selftest.trial import USUAL_STRIDE, Trial
 
 NUM_ROWS = 5
 
@@ -22,6 +23,30 @@ def check_soft_cap(trial: Trial, shapes: Shapes) -> None:
     cap = shapes.logit_cap or 1.0
     logits = cap * trial.noise(NUM_ROWS, shapes.vocab_size, dtype=torch.float32)
     _check_in_place(trial, logits, lambda kernels, rows, buffer: kernels.soft_cap(rows, buffer, cap))
+
+
+def check_norm_parts(trial: Trial, shapes: Shapes) -> None:
+    for shape in shapes.parts:
+        norm = Norm(1 + trial.noise(shape.width, dtype=torch.float32) / 4, None, shapes.norm_eps)
+        x = trial.noise(NUM_ROWS, shape.count * shape.width + 2 * USUAL_STRIDE)
+        x[0] *= shapes.norm_eps**0.5  # small enough for eps to count
+        _check_in_place(trial, x, partial(_norm_inner_columns, norm))
+
+
+def _norm_inner_columns(norm: Norm, kernels: Kernels[Any, Any], rows: Count, buffer: Tensor) -> None:
+    kernels.norm_parts(rows, buffer[:, USUAL_STRIDE:-USUAL_STRIDE], norm)
+
+
+def check_multiply_add(trial: Trial, shapes: Shapes) -> None:
+    for shape in shapes.products:
+        _check_in_place(trial, 2 * trial.noise(NUM_ROWS, 3 * shape.width), partial(_multiply_thirds, shape))
+
+
+def _multiply_thirds(shape: ProductShape, kernels: Kernels[Any, Any], rows: Count, buffer: Tensor) -> None:
+    gate, x, addend = buffer.chunk(3, dim=1)
+    gate = gate[:, :1].to(torch.float32, copy=True) if shape.is_gate_narrow else gate
+    curve = shape.curve or "linear"
+    kernels.multiply_add(rows, x, x, 0.7, gate if shape.curve else None, curve, addend if shape.adds else None)
 
 
 def _check_in_place(trial: Trial, x: Tensor, change: Callable[[Kernels[Any, Any], Count, Tensor], None]) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from headrace.kernels.interface import Kernels
 from headrace.kernels.reference import ReferenceKernels
-from headrace.kernels.selftest import attention, matmuls, rowwise, sampling
+from headrace.kernels.selftest import attention, experts, matmuls, recurrence, rowwise, sampling
 from headrace.kernels.selftest.fallback import OpenLayouts, PatchedKernels
 from headrace.kernels.selftest.results import KernelResult, SelfTest
 from headrace.kernels.selftest.shapes import Shapes
@@ -19,10 +19,16 @@ CHECKS = MappingProxyType(
     {
         "embed": matmuls.check_embed,
         "add_norm": rowwise.check_add_norm,
+        "norm_parts": rowwise.check_norm_parts,
+        "multiply_add": rowwise.check_multiply_add,
         "gelu": rowwise.check_gelu,
         "soft_cap": rowwise.check_soft_cap,
         "linear": matmuls.check_linear,
         "gated_linear": matmuls.check_gated_linear,
+        "route": experts.check_route,
+        "run_experts": experts.check_run_experts,
+        "convolve": recurrence.check_convolve,
+        "delta_rule": recurrence.check_delta_rule,
         "rotary_store": attention.check_rotary_store,
         "attend": attention.check_attend,
         "gather": rowwise.check_gather,
@@ -70,7 +76,16 @@ def checked(
 
 
 def _kernels_in_use(shapes: Shapes) -> list[str]:
-    is_used = {"gelu": shapes.gelu_width is not None, "soft_cap": shapes.logit_cap is not None}
+    is_used = {
+        "norm_parts": shapes.parts,
+        "multiply_add": shapes.products,
+        "gelu": shapes.gelu_width,
+        "soft_cap": shapes.logit_cap,
+        "route": shapes.routers,
+        "run_experts": shapes.experts,
+        "convolve": shapes.convolutions,
+        "delta_rule": shapes.delta_rules,
+    }
     return [name for name in CHECKS if is_used.get(name, True)]
 
 

@@ -1,10 +1,11 @@
 """The sizes and options with which a model calls the kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import torch
 
-from headrace.kernels.interface import Activation
+from headrace.kernels.interface import Activation, GateCurve
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class LinearShape:
     activation: Activation | None = None  # set for a gated layer
     group_size: int | None = None  # set for an int4 layer
     reordered: bool = False  # an int4 layer whose columns have an `order`
+    is_precise: bool = False  # it is never rounded to int8, and its outputs are float32
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,56 @@ class AttentionShape:
     head_norms: bool = False
     window: int | None = None
     soft_cap: float | None = None
+    sinks: bool = False
+
+
+@dataclass(frozen=True)
+class RouterShape:
+    num_experts: int
+    per_token: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalises: bool = True
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True)
+class ExpertsShape:
+    count: int  # on this rank
+    per_token: int
+    up: LinearShape
+    down: LinearShape
+    is_mxfp4: bool = False
+
+
+@dataclass(frozen=True)
+class ConvolutionShape:
+    channels: int
+    taps: int
+    bias: bool = False
+    has_silu: bool = True
+
+
+@dataclass(frozen=True)
+class DeltaRuleShape:
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class PartsShape:
+    count: int
+    width: int  # of one
+
+
+@dataclass(frozen=True)
+class ProductShape:
+    width: int
+    curve: GateCurve | None = None  # None: there is no gate
+    is_gate_narrow: bool = False  # it has one column
+    adds: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,3 +99,14 @@ class Shapes:
     gelu_width: int | None = None  # set for an MLP without a gate
     logit_cap: float | None = None
     int8: bool = False  # the head and the layers without a group size are rounded to it at load
+    routers: tuple[RouterShape, ...] = ()
+    experts: tuple[ExpertsShape, ...] = ()
+    convolutions: tuple[ConvolutionShape, ...] = ()
+    delta_rules: tuple[DeltaRuleShape, ...] = ()
+    parts: tuple[PartsShape, ...] = ()  # for `norm_parts`
+    products: tuple[ProductShape, ...] = ()  # for `multiply_add`
+
+    def including(self, **shapes: object) -> Self:
+        """With one more shape in each of these fields, unless it is there."""
+        added = {name: tuple(dict.fromkeys((*getattr(self, name), shape))) for name, shape in shapes.items()}
+        return replace(self, **added)  # type: ignore[arg-type]
