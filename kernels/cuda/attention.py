@@ -45,16 +45,22 @@ class _Tiling:
     prefill_rows: int
     prefill_warps: int
     decode_rows: int
+    decode_warps: int
 
 
 def _tiling(card: Card, dims: int, group: int) -> _Tiling:
     # From Hopper on, 64 rows or more get one matrix instruction and fewer get another, which need not round alike.
     hopper = card.capability >= 90
-    decode_rows = max(64 if hopper else 16, triton.next_power_of_2(group))
+    if dims > 256:
+        # The sums of 64 such rows would not fit the registers, so both kernels take few rows, on many warps.
+        rows = max(16, triton.next_power_of_2(group))
+        return _Tiling(keys=16, prefill_rows=rows, prefill_warps=8, decode_rows=rows, decode_warps=8)
+    rows = max(64 if hopper else 16, triton.next_power_of_2(group))
+    warps = max(4, rows // 16)
     if dims <= 128:
-        return _Tiling(keys=64, prefill_rows=128, prefill_warps=8, decode_rows=decode_rows)
+        return _Tiling(keys=64, prefill_rows=128, prefill_warps=8, decode_rows=rows, decode_warps=warps)
     keys = 32 if card.shared_memory >= 128 << 10 else 16
-    return _Tiling(keys, prefill_rows=64, prefill_warps=4 if hopper else 8, decode_rows=decode_rows)
+    return _Tiling(keys, prefill_rows=64, prefill_warps=4 if hopper else 8, decode_rows=rows, decode_warps=warps)
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,15 @@ class Attender:
             rows = tiling.prefill_rows
             most_bands = (tokens * group + sequences * (rows - 1)) // rows
             attend_chunks[(most_bands * layer.num_kv_heads,)](
-                qkv, cache.keys, cache.values, out, *step, **constants, ROWS=rows, num_warps=tiling.prefill_warps
+                qkv,
+                cache.keys,
+                cache.values,
+                layer.sinks,
+                out,
+                *step,
+                **constants,
+                ROWS=rows,
+                num_warps=tiling.prefill_warps,
             )
             if sequences == 1:
                 return
@@ -115,13 +129,14 @@ class Attender:
         programs = min(
             sequences * most_splits * layer.num_kv_heads, _DECODE_PROGRAMS_PER_SM * self._card.multiprocessors
         )
-        rows = tiling.decode_rows
+        rows, warps = tiling.decode_rows, tiling.decode_warps
         attend_splits[(programs,)](
-            qkv, cache.keys, cache.values, *partials, room, *step, **constants, ROWS=rows, num_warps=max(4, rows // 16)
+            qkv, cache.keys, cache.values, *partials, room, *step, **constants, ROWS=rows, num_warps=warps
         )
         fold_splits[(sequences, triton.cdiv(layer.num_heads, _FOLD_HEADS))](
             *partials,
             batch.query_starts,
+            layer.sinks,
             out,
             HEADS=layer.num_heads,
             HEAD_DIM=layer.head_dim,

@@ -88,6 +88,7 @@ def fold_splits(
     mixes: tl.tensor,
     entry_ends: tl.tensor,
     query_starts: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -119,4 +120,5 @@ def fold_splits(
                 tl.load(mixes + places[:, None] * HEAD_DIM + dims[None, :], present[:, None] & real, other=0.0),
             )
     out_rows = out + (token.to(tl.int64) * HEADS + heads) * HEAD_DIM
-    tl.store(out_rows[:, None] + dims[None, :], normalise(total, mix), real & (length == 1))
+    result = normalise(peak, total, mix, sinks, heads, heads < HEADS)
+    tl.store(out_rows[:, None] + dims[None, :], result, real & (length == 1))

@@ -32,8 +32,15 @@ def fold(
 
 
 @triton.jit
-def normalise(total: tl.tensor, mix: tl.tensor) -> tl.tensor:
-    """A row that saw nothing gives zeros."""
+def normalise(
+    peak: tl.tensor, total: tl.tensor, mix: tl.tensor, sinks: tl.tensor, heads: tl.tensor, real: tl.tensor
+) -> tl.tensor:
+    """A head's sink is one last partial, without a value. A row that saw nothing gives zeros."""
+    if sinks is not None:
+        sink = tl.load(sinks + heads, real, other=0.0) * _LOG2_E
+        joint_peak = tl.maximum(peak, sink)
+        kept = tl.exp2(peak - joint_peak)
+        total, mix = total * kept + tl.exp2(sink - joint_peak), mix * kept[:, None]
     return mix * (1.0 / tl.where(total == 0, 1.0, total))[:, None]
 
 

@@ -11,6 +11,7 @@ def attend_chunks(
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     query_starts: tl.tensor,
     context_lens: tl.tensor,
@@ -48,7 +49,7 @@ def attend_chunks(
     heads = kv_head * GROUP + rows % GROUP
     real = (rows < length * GROUP)[:, None] & (dims < HEAD_DIM)[None, :]
     query_rows = qkv + (tokens * ((GROUP + 2) * KV_HEADS) + heads) * HEAD_DIM
-    _, total, mix = attend_span(
+    peak, total, mix = attend_span(
         tl.load(query_rows[:, None] + dims[None, :], real, other=0.0),
         cached + rows // GROUP,
         oldest_seen(cached + first_row // GROUP, WINDOW),
@@ -64,4 +65,4 @@ def attend_chunks(
         TILE,
     )
     out_rows = out + (tokens * (GROUP * KV_HEADS) + heads) * HEAD_DIM
-    tl.store(out_rows[:, None] + dims[None, :], normalise(total, mix), real)
+    tl.store(out_rows[:, None] + dims[None, :], normalise(peak, total, mix, sinks, heads, rows < length * GROUP), real)

@@ -1,13 +1,30 @@
 """The kernel interface on an NVIDIA card."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from headrace.kernels.cuda import attention, int4, int8, matmul, rotary, rowwise, sampling, scoring
+from headrace.kernels.cuda import (
+    attention,
+    convolution,
+    delta_rule,
+    expert_stack,
+    experts,
+    int4,
+    int8,
+    layers,
+    matmul,
+    rotary,
+    routing,
+    rowwise,
+    sampling,
+    scoring,
+)
+from headrace.kernels.cuda.expert_stack import ExpertStack
 from headrace.kernels.cuda.int4 import Int4Matrix
 from headrace.kernels.cuda.int8 import Int8Matrix
+from headrace.kernels.cuda.layers import LinearMatrix
 from headrace.kernels.cuda.matmul import DenseMatrix
 from headrace.kernels.cuda.tiles import ROW_THRESHOLDS
 from headrace.kernels.interface import (
@@ -15,16 +32,20 @@ from headrace.kernels.interface import (
     AnyWeight,
     Attention,
     Batch,
+    Convolution,
     Count,
-    Int8Weight,
+    DeltaRule,
+    ExpertWeight,
+    GateCurve,
     Norm,
+    Router,
+    Routes,
     SamplingBatch,
     Scores,
-    Weight,
 )
-from headrace.kernels.reference import stack
+from headrace.kernels.reference import ExpertLayers, stack
 
-AnyMatrix = DenseMatrix | Int4Matrix | Int8Matrix
+AnyMatrix = LinearMatrix | ExpertStack
 
 # With fewer rows a layer is bound by memory, and cuBLAS has nothing to gain.
 _LEAST_CUBLAS_ROWS = 33
@@ -51,20 +72,20 @@ class TritonKernels:
         self._launches = 0
 
     def pack(self, weight: AnyWeight) -> AnyMatrix:
-        if isinstance(weight, Weight):
-            return matmul.pack(weight, self.device, self.dtype)
-        if isinstance(weight, Int8Weight):
-            return int8.pack(weight, self.device, self.dtype)
-        return int4.pack(weight, self.device, self.dtype)
+        return layers.pack(weight, self.device, self.dtype)
 
     def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> AnyMatrix:
         return self.pack(stack(gate, up))
 
-    def unpack(self, matrix: AnyMatrix) -> AnyWeight:
-        """The layer as the reference kernels take it. Only int4 codes and a bias are copied."""
-        if isinstance(matrix, Int8Matrix):
-            return int8.unpack(matrix)
-        return matmul.unpack(matrix) if isinstance(matrix, DenseMatrix) else int4.unpack(matrix)
+    def pack_experts(self, experts: Iterable[Sequence[ExpertWeight]], count: int) -> AnyMatrix:
+        return expert_stack.pack(experts, count, self.device, self.dtype)
+
+    def unpack(self, matrix: AnyMatrix) -> AnyWeight | ExpertLayers:
+        """The layer as the reference kernels take it. Only four-bit codes, their exponents and a bias are copied."""
+        return expert_stack.unpack(matrix) if isinstance(matrix, ExpertStack) else layers.unpack(matrix)
+
+    def allocate_states(self, num_slots: int, size: int) -> Tensor:
+        return torch.empty(num_slots, size, dtype=torch.float32, device=self.device)
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> attention.PagedCache:
         return attention.allocate_cache(num_blocks, num_kv_heads, head_dim, self.dtype, self.device)
@@ -79,6 +100,23 @@ class TritonKernels:
         self._launches += 1
         rowwise.add_norm(rows.value, delta, residual, norm, out)
 
+    def norm_parts(self, rows: Count, x: Tensor, norm: Norm) -> None:
+        self._launches += 1
+        rowwise.norm_parts(rows.value, x, norm)
+
+    def multiply_add(
+        self,
+        rows: Count,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        curve: GateCurve = "linear",
+        addend: Tensor | None = None,
+    ) -> None:
+        self._launches += 1
+        rowwise.multiply_add(rows.value, x, out, factor, gate, curve, addend)
+
     def gelu(self, rows: Count, x: Tensor) -> None:
         self._launches += 1
         rowwise.gelu(rows.value, x)
@@ -88,6 +126,8 @@ class TritonKernels:
         rowwise.soft_cap(rows.value, logits, cap)
 
     def linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, out: Tensor) -> None:
+        if isinstance(matrix, ExpertStack):
+            raise TypeError("a stack of experts is no linear layer")
         self._launches += 1
         if isinstance(matrix, Int4Matrix):
             int4.project(rows.value, x, matrix, None, out)
@@ -99,6 +139,8 @@ class TritonKernels:
             matmul.project_with_cublas(rows.value, x, matrix, out)
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, activation: Activation, out: Tensor) -> None:
+        if isinstance(matrix, ExpertStack):
+            raise TypeError("a stack of experts is no linear layer")
         self._launches += 1
         if isinstance(matrix, Int4Matrix):
             int4.project(rows.value, x, matrix, activation, out)
@@ -106,6 +148,36 @@ class TritonKernels:
             int8.project(rows.value, x, matrix, activation, out)
         else:
             matmul.project(rows.value, x, matrix, activation, out)
+
+    def route(self, rows: Count, logits: Tensor, router: Router, out: Routes) -> None:
+        self._launches += 1
+        routing.route(rows.value, logits, router, out)
+
+    def run_experts(
+        self,
+        rows: Count,
+        x: Tensor,
+        routes: Routes,
+        first: int,
+        up: AnyMatrix,
+        down: AnyMatrix,
+        activation: Activation,
+        out: Tensor,
+    ) -> None:
+        if not (isinstance(up, ExpertStack) and isinstance(down, ExpertStack)):
+            raise TypeError("experts must be packed with pack_experts")
+        self._launches += 1
+        experts.run_experts(rows.value, x, routes, first, up, down, activation, out)
+
+    def convolve(self, batch: Batch, layer: Convolution, x: Tensor, states: Tensor, out: Tensor) -> None:
+        self._launches += 1
+        convolution.convolve(batch, layer, x, states, out)
+
+    def delta_rule(
+        self, batch: Batch, layer: DeltaRule, qkv: Tensor, gates: Tensor, states: Tensor, out: Tensor
+    ) -> None:
+        self._launches += 1
+        delta_rule.delta_rule(batch, layer, qkv, gates, states, out)
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: attention.PagedCache) -> None:
         self._launches += 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from headrace.kernels.cuda.card import card_of
 from headrace.kernels.cuda.loops import steps
-from headrace.kernels.cuda.projection import UNSPECIALISED, finish, launch, locate
+from headrace.kernels.cuda.projection import UNSPECIALISED, add_bias, finish, launch, locate
 from headrace.kernels.cuda.tiles import choose_tile
 from headrace.kernels.interface import Activation, Int8Weight
 
@@ -53,6 +53,31 @@ def project(rows: int, x: Tensor, matrix: Int8Matrix, activation: Activation | N
     )
 
 
+@triton.jit
+def widened_sums(
+    x_rows: tl.tensor,
+    real_rows: tl.tensor,
+    weights: tl.tensor,
+    output_ids: tl.tensor,
+    real_outputs: tl.tensor,
+    inputs: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[rows, outputs] float32, for the rows that start at the addresses `x_rows`. Their type holds every weight."""
+    depths = tl.arange(0, DEPTH)
+    x_tile = x_rows[None, :] + depths[:, None]
+    weight_tile = weights + output_ids.to(tl.int64)[:, None] * inputs + depths[None, :]
+
+    sums = tl.zeros((output_ids.shape[0], x_rows.shape[0]), tl.float32)
+    tl.assume(inputs > 0)  # keeps wgmma asynchronous, as in the dense matmul
+    for start in steps(0, inputs, DEPTH):
+        inside = depths < inputs - start
+        left = tl.load(weight_tile + start, mask=real_outputs[:, None] & inside[None, :], other=0)
+        right = tl.load(x_tile + start, mask=inside[:, None] & real_rows[None, :], other=0.0)
+        sums = tl.dot(left.to(x_rows.dtype.element_ty), right, sums, input_precision="ieee")
+    return tl.trans(sums)
+
+
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def int8_matmul(
     x: tl.tensor,
@@ -69,6 +94,7 @@ def int8_matmul(
     WIDTH_RUN: tl.constexpr,
     INPUT_RUN: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMPED: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -76,18 +102,9 @@ def int8_matmul(
     width = width_runs * WIDTH_RUN
     inputs = input_runs * INPUT_RUN
     row_ids, first_column, output_ids, real_outputs = locate(rows, width, GATED, ROWS, OUTPUTS)
-    depths = tl.arange(0, DEPTH)
-    x_tile = x + row_ids.to(tl.int64)[None, :] * inputs + depths[:, None]
-    code_tile = codes + output_ids.to(tl.int64)[:, None] * inputs + depths[None, :]
-
-    sums = tl.zeros((OUTPUTS, ROWS), tl.float32)
-    tl.assume(inputs > 0)  # keeps wgmma asynchronous, as in the dense matmul
-    for start in steps(0, inputs, DEPTH):
-        inside = depths < inputs - start
-        left = tl.load(code_tile + start, mask=real_outputs[:, None] & inside[None, :], other=0)
-        right = tl.load(x_tile + start, mask=inside[:, None] & (row_ids < rows)[None, :], other=0.0)
-        sums = tl.dot(left.to(x.dtype.element_ty), right, sums, input_precision="ieee")  # every code is exact there
-    sums = tl.trans(sums) * tl.load(scales + output_ids, mask=real_outputs, other=0.0)[None, :]
-    finish(
-        sums, bias, has_bias, out, rows, width, row_ids, first_column, output_ids, real_outputs, linear, cubic, GATED
+    sums = widened_sums(
+        x + row_ids.to(tl.int64) * inputs, row_ids < rows, codes, output_ids, real_outputs, inputs, DEPTH
     )
+    sums *= tl.load(scales + output_ids, mask=real_outputs, other=0.0)[None, :]
+    sums = add_bias(sums, bias, has_bias, output_ids, real_outputs)
+    finish(sums, out, rows, width, row_ids, first_column, linear, cubic, GATED, CLAMPED)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from headrace.kernels.cuda.card import card_of
 from headrace.kernels.cuda.loops import steps
-from headrace.kernels.cuda.projection import UNSPECIALISED, finish, launch, locate, run_length
+from headrace.kernels.cuda.projection import UNSPECIALISED, add_bias, finish, launch, locate, run_length
 from headrace.kernels.cuda.tiles import choose_tile
 from headrace.kernels.interface import Activation, Weight
 
@@ -74,6 +74,7 @@ def dense_matmul(
     WIDTH_RUN: tl.constexpr,
     INPUT_RUN: tl.constexpr,
     GATED: tl.constexpr,
+    CLAMPED: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -92,6 +93,5 @@ def dense_matmul(
         left = tl.load(x_tile + start, mask=(row_ids < rows)[:, None] & inside[None, :], other=0.0)
         right = tl.load(weight_tile + start, mask=inside[:, None] & real_outputs[None, :], other=0.0)
         sums = tl.dot(left, right, sums, input_precision="ieee")
-    finish(
-        sums, bias, has_bias, out, rows, width, row_ids, first_column, output_ids, real_outputs, linear, cubic, GATED
-    )
+    sums = add_bias(sums, bias, has_bias, output_ids, real_outputs)
+    finish(sums, out, rows, width, row_ids, first_column, linear, cubic, GATED, CLAMPED)

@@ -1,6 +1,7 @@
 """What the dense and the quantised matmuls share: where a program's tile lies, and what becomes of its sums."""
 
 import math
+from types import MappingProxyType
 from typing import Any
 
 import triton
@@ -8,10 +9,19 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda.tiles import Tile
-from headrace.kernels.interface import Activation
+from headrace.kernels.interface import CLAMP, CLAMPED_SLOPE, Activation
 
 # Triton would compile anew as these became 1 or a multiple of 16.
 UNSPECIALISED = ("rows", "width_runs", "input_runs", "has_bias")
+_CLAMP = tl.constexpr(CLAMP)
+# Every activation is x * sigmoid(x * (linear + cubic * x^2)), since 1 + tanh(y) = 2 * sigmoid(2y).
+_COEFFICIENTS = MappingProxyType(
+    {
+        "silu": (1.0, 0.0),
+        "gelu_tanh": (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)),
+        "clamped_silu": (CLAMPED_SLOPE, 0.0),
+    }
+)
 
 
 def run_length(items: int) -> int:
@@ -31,15 +41,15 @@ def launch(
     bias: Tensor | None,
     activation: Activation | None,
     out: Tensor,
+    row_tiles: int | None = None,
     **operands: Any,
 ) -> None:
+    """`row_tiles` is for rows that do not fill their tiles one after another."""
     width = out.shape[1]
     outputs = width if activation is None else 2 * width
-    # Both activations are x * sigmoid(x * (linear + cubic * x^2)), since 1 + tanh(y) = 2 * sigmoid(2y).
-    linear, cubic = (
-        (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi)) if activation == "gelu_tanh" else (1.0, 0.0)
-    )
-    kernel[(-(-rows // tile.rows) * -(-outputs // tile.outputs),)](
+    linear, cubic = _COEFFICIENTS[activation or "silu"]
+    row_tiles = triton.cdiv(rows, tile.rows) if row_tiles is None else row_tiles
+    kernel[(row_tiles * triton.cdiv(outputs, tile.outputs),)](
         **operands,
         x=x,
         bias=x if bias is None else bias,  # a flag, where None would double the binaries
@@ -51,6 +61,7 @@ def launch(
         cubic=cubic,
         WIDTH_RUN=run_length(width),
         GATED=activation is not None,
+        CLAMPED=activation == "clamped_silu",
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         DEPTH=tile.depth,
@@ -75,8 +86,15 @@ def locate(
     strip_height = tl.minimum(tl.cdiv(rows, ROWS) - strip_top, 8)
     place = tl.program_id(0) % strip_programs
     row_ids = (strip_top + place % strip_height) * ROWS + tl.arange(0, ROWS)
-    first_column = place // strip_height * COLUMNS
+    first_column, output_ids, real_outputs = locate_columns(place // strip_height, width, GATED, OUTPUTS)
+    return row_ids, first_column, output_ids, real_outputs
 
+
+@triton.jit
+def locate_columns(
+    column_tile: tl.tensor, width: tl.tensor, GATED: tl.constexpr, OUTPUTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    first_column = column_tile * (OUTPUTS // 2 if GATED else OUTPUTS)
     lanes = tl.arange(0, OUTPUTS)
     if GATED:
         # Gate and up alternate, so that one dot computes both and each pair ends up side by side.
@@ -85,29 +103,35 @@ def locate(
     else:
         columns = first_column + lanes
         output_ids = columns
-    return row_ids, first_column, output_ids, columns < width
+    return first_column, output_ids, columns < width
+
+
+@triton.jit
+def add_bias(
+    sums: tl.tensor, bias: tl.tensor, has_bias: tl.tensor, output_ids: tl.tensor, real_outputs: tl.tensor
+) -> tl.tensor:
+    return sums + tl.load(bias + output_ids, mask=real_outputs & (has_bias != 0), other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
 def finish(
     sums: tl.tensor,
-    bias: tl.tensor,
-    has_bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     row_ids: tl.tensor,
     first_column: tl.tensor,
-    output_ids: tl.tensor,
-    real_outputs: tl.tensor,
     linear: tl.tensor,
     cubic: tl.tensor,
     GATED: tl.constexpr,
+    CLAMPED: tl.constexpr,
 ) -> None:
-    """Add the bias to [rows, outputs] float32 sums, apply the gate, and store."""
-    sums += tl.load(bias + output_ids, mask=real_outputs & (has_bias != 0), other=0.0).to(tl.float32)[None, :]
+    """Apply the gate to [rows, outputs] float32 sums, and store."""
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+        if CLAMPED:
+            gate = tl.minimum(gate, _CLAMP, propagate_nan=tl.PropagateNan.ALL)
+            up = tl.clamp(up, -_CLAMP, _CLAMP, propagate_nan=tl.PropagateNan.ALL) + 1
         result = gate / (1 + tl.exp(-gate * (linear + cubic * gate * gate))) * up
     else:
         result = sums

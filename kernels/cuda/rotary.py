@@ -32,7 +32,7 @@ def rotary_store(batch: Batch, layer: Attention, qkv: Tensor, cache: PagedCache)
         HEAD_DIM=layer.head_dim,
         DIMS=dims,
         PAIRS=pairs,
-        PAIR_LANES=triton.next_power_of_2(pairs),
+        PAIR_LANES=triton.next_power_of_2(max(pairs, 1)),
         INTERLEAVED=layer.interleaved,
         ROWS=rows,
     )

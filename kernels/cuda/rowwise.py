@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.kernels.interface import Norm
+from headrace.kernels.interface import GateCurve, Norm
 
 _COPY_BLOCK = 1024
 _GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
@@ -31,6 +31,41 @@ def add_norm(rows: int, delta: Tensor | None, residual: Tensor, norm: Norm, out:
     add_and_norm[(rows,)](delta, residual, norm.weight, norm.bias, out, float(norm.eps), **_whole_row(residual))
 
 
+def norm_parts(rows: int, x: Tensor, norm: Norm) -> None:
+    width = len(norm.weight)
+    parts, block = x.shape[1] // width, triton.next_power_of_2(width)
+    height = min(max(_COPY_BLOCK // block, 1), triton.next_power_of_2(parts))
+    norm_in_parts[(rows, triton.cdiv(parts, height))](
+        x,
+        x.stride(0),
+        norm.weight,
+        float(norm.eps),
+        PARTS=parts,
+        HEIGHT=height,
+        WIDTH=width,
+        BLOCK=block,
+        num_warps=_warps(height * block),
+    )
+
+
+def multiply_add(
+    rows: int, x: Tensor, out: Tensor, factor: float, gate: Tensor | None, curve: GateCurve, addend: Tensor | None
+) -> None:
+    strides = (0 if each is None else each.stride(0) for each in (x, gate, addend, out))
+    multiply_and_add[(rows, triton.cdiv(x.shape[1], _COPY_BLOCK))](
+        x,
+        gate,
+        addend,
+        out,
+        *strides,
+        float(factor),
+        CURVE=curve,
+        NARROW_GATE=gate is not None and gate.shape[1] == 1,
+        WIDTH=x.shape[1],
+        BLOCK=_COPY_BLOCK,
+    )
+
+
 def gelu(rows: int, x: Tensor) -> None:
     curve[(rows, triton.cdiv(x.shape[1], _COPY_BLOCK))](x, CAP=None, WIDTH=x.shape[1], BLOCK=_COPY_BLOCK)
 
@@ -41,7 +76,22 @@ def soft_cap(rows: int, x: Tensor, cap: float) -> None:
 
 def _whole_row(x: Tensor) -> dict[str, int]:
     block = triton.next_power_of_2(x.shape[1])
-    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+    return {"WIDTH": x.shape[1], "BLOCK": block, "num_warps": _warps(block)}
+
+
+def _warps(elements: int) -> int:
+    return min(max(elements // 512, 1), 16)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """The bound keeps the divisor finite."""
+    return 1.0 / (1.0 + tl.exp(tl.minimum(-x, 80.0, propagate_nan=tl.PropagateNan.ALL)))
+
+
+@triton.jit
+def _gelu(x: tl.tensor) -> tl.tensor:
+    return x / (1.0 + tl.exp(tl.minimum(-x * _GELU_LINEAR * (1.0 + 0.044715 * x * x), 80.0)))
 
 
 @triton.jit
@@ -74,10 +124,7 @@ def curve(x: tl.tensor, CAP: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.conste
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places = x + tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(places, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    if CAP is None:
-        values /= 1.0 + tl.exp(tl.minimum(-values * _GELU_LINEAR * (1.0 + 0.044715 * values * values), 80.0))
-    else:
-        values = (2.0 / (1.0 + tl.exp(values * (-2.0 / CAP))) - 1.0) * CAP
+    values = _gelu(values) if CAP is None else (2.0 / (1.0 + tl.exp(values * (-2.0 / CAP))) - 1.0) * CAP
     tl.store(places, values.to(x.dtype.element_ty), mask=columns < WIDTH)
 
 
@@ -116,3 +163,61 @@ def add_and_norm(
     if bias is not None:
         normed += tl.load(bias + columns, mask=inside, other=0.0)
     tl.store(out + offsets, normed.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def norm_in_parts(
+    x: tl.tensor,
+    stride: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    PARTS: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program takes HEIGHT parts of one row."""
+    parts, columns = (tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT))[:, None], tl.arange(0, BLOCK)[None, :]
+    inside = (parts < PARTS) & (columns < WIDTH)
+    places = x + tl.program_id(0).to(tl.int64) * stride + parts * WIDTH + columns
+    values = tl.load(places, mask=inside, other=0.0).to(tl.float32)
+    gains = tl.load(weight + columns, mask=columns < WIDTH, other=0.0)
+    normed = values * tl.rsqrt(tl.sum(values * values, axis=1) / WIDTH + eps)[:, None] * gains
+    tl.store(places, normed.to(x.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def multiply_and_add(
+    x: tl.tensor,
+    gate: tl.tensor,
+    addend: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    gate_stride: tl.tensor,
+    addend_stride: tl.tensor,
+    out_stride: tl.tensor,
+    factor: tl.tensor,
+    CURVE: tl.constexpr,
+    NARROW_GATE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    result = tl.load(x + row * x_stride + columns, mask=inside, other=0.0).to(tl.float32) * factor
+    if gate is not None:
+        if NARROW_GATE:
+            gates = tl.load(gate + row * gate_stride).to(tl.float32)
+        else:
+            gates = tl.load(gate + row * gate_stride + columns, mask=inside, other=0.0).to(tl.float32)
+        if CURVE == "sigmoid":
+            gates = sigmoid(gates)
+        elif CURVE == "silu":
+            gates *= sigmoid(gates)
+        elif CURVE == "gelu_tanh":
+            gates = _gelu(gates)
+        result *= gates
+    if addend is not None:
+        result += tl.load(addend + row * addend_stride + columns, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * out_stride + columns, result.to(out.dtype.element_ty), mask=inside)

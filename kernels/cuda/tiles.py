@@ -50,11 +50,18 @@ INT8_TILES = (
     Tile(32, 64, 128, warps=4, stages=5),
     Tile(16, 64, 256, warps=4, stages=4),
 )
+# Likewise for experts that are dense or int8. Those of four bits take INT4_TILES.
+EXPERT_TILES = (
+    Tile(128, 128, 64, warps=8, stages=4),
+    Tile(64, 128, 64, warps=4, stages=4),
+    Tile(32, 64, 128, warps=4, stages=4),
+    Tile(16, 64, 128, warps=4, stages=5),
+)
 
 
 def choose_tile(card: Card, rows: int, outputs: int, item_size: int, *, int4: bool, int8: bool = False) -> Tile:
     """The largest tile that gives most multiprocessors a program, or else the smallest."""
-    band_rows = next((most for most in ROW_THRESHOLDS if rows <= most), 2 * ROW_THRESHOLDS[-1])
+    band_rows = _band_rows(rows)
     weight_bits = 5 if int4 else 8 if int8 else 8 * item_size  # for int4, a code and a share of its zero and scale
     tiles = INT4_TILES if int4 else INT8_TILES if int8 else DENSE_TILES
     fitted = [_fit(tile, card, item_size, weight_bits, int4) for tile in tiles]
@@ -64,6 +71,23 @@ def choose_tile(card: Card, rows: int, outputs: int, item_size: int, *, int4: bo
         if 3 * programs >= 2 * card.multiprocessors:
             return tile
     return usable[-1]
+
+
+def choose_expert_tile(card: Card, tokens: int, popularity: float, item_size: int, weight_bits: int) -> Tile:
+    """The smallest tile that holds the rows of an expert which the share `popularity` of all tokens choose.
+
+    It follows from the step's band alone, never from how many rows an expert really gets.
+    """
+    is_packed = weight_bits == 4
+    tiles = INT4_TILES if is_packed else EXPERT_TILES
+    fitted = [_fit(tile, card, item_size, 5 if is_packed else weight_bits, is_packed) for tile in tiles]
+    usable = [tile for tile in fitted if tile.stages >= _LEAST_STAGES]
+    rows = _band_rows(tokens) * min(popularity, 1)
+    return next((tile for tile in reversed(usable) if tile.rows >= rows), usable[0])
+
+
+def _band_rows(rows: int) -> int:
+    return next((most for most in ROW_THRESHOLDS if rows <= most), 2 * ROW_THRESHOLDS[-1])
 
 
 def _fit(tile: Tile, card: Card, item_size: int, weight_bits: int, int4: bool) -> Tile:

@@ -109,7 +109,7 @@ def attention_layer(
     norms: bool = False,
     **options: Any,
 ) -> Attention:
-    pairs = (rotary_dims or head_dim) // 2
+    pairs = (head_dim if rotary_dims is None else rotary_dims) // 2
     angles = torch.arange(1024)[:, None] * 10_000 ** -(torch.arange(pairs) / pairs)
     if norms:
         options |= {"q_norm": 1 + noise(head_dim, seed=2) / 4, "k_norm": 1 + noise(head_dim, seed=3) / 4}

@@ -99,6 +99,8 @@ class Stored:
         cases.attention_layer(7, 1, 80, rotary_dims=20, norms=True),
         dataclasses.replace(cases.attention_layer(2, 2, 96, norms=True), q_norm=None),
         dataclasses.replace(cases.attention_layer(9, 3, 256, norms=True, interleaved=True), k_norm=None),
+        cases.attention_layer(2, 1, 24, rotary_dims=0, norms=True),
+        pytest.param(cases.attention_layer(4, 1, 512, norms=True), marks=pytest.mark.full),
     ],
     ids=lambda layer: str(layer.head_dim),
 )
@@ -152,6 +154,26 @@ def test_a_token_has_the_same_bits_in_any_chunk_and_in_split_decode(options, dty
     for step_kernels, spans in steps:
         rows = [position - (edge - 10) for position in spans[0]]
         assert cases.same_bits(stored.attend(step_kernels, spans)[0], whole[rows]), spans
+
+
+@pytest.mark.parametrize("head_dim", [16, *(pytest.param(size, marks=pytest.mark.full) for size in (256, 512))])
+def test_a_sink_counts_once_in_prefill_and_in_split_decode(head_dim, ordered_dot):
+    layer = cases.attention_layer(3, 1, head_dim, window=40, sinks=torch.tensor([4.0, -2.0, 1.0]))
+    stored, kernels = Stored(layer, [SPLIT + 9], DTYPES[1]), triton_kernels(DTYPES[1])
+    whole = stored.check(kernels, {0: range(SPLIT + 2, SPLIT + 9)})[0]
+    assert cases.same_bits(stored.attend(kernels, {0: range(SPLIT + 8, SPLIT + 9)})[0], whole[-1:])
+
+
+def test_a_layer_that_shares_a_cache_turns_its_queries_and_stores_nothing():
+    layer, results = on_device(cases.attention_layer(2, 1, 16, norms=True)), []
+    for kernels in (triton_kernels(DTYPES[0]), ReferenceKernels(DEVICE, DTYPES[0])):
+        pool = torch.zeros(2, 2 * BLOCK_SIZE, 1, 16, dtype=kernels.dtype, device=DEVICE)
+        batch, qkv = cases.make_batch(kernels, [[0]], [range(3)]), cases.buffer_of(kernels, cases.noise(3, 64))
+        batch.slots.fill_(-1)
+        kernels.rotary_store(batch, layer, qkv, attention.PagedCache(*pool[:, BLOCK_SIZE:]))
+        assert not pool.any()
+        results.append(cases.live_rows(qkv))
+    assert_close(*results, DTYPES[0])
 
 
 def test_rotary_and_attention_together_do_not_depend_on_the_chunks(ordered_dot):

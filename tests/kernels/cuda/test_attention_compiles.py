@@ -22,6 +22,13 @@ LAYERS = {
     "qwen3-0.6b": cases.attention_layer(16, 8, 128, norms=True),
 }
 ODD_LAYERS = {"odd": cases.attention_layer(14, 2, 80, rotary_dims=32, window=4096, soft_cap=50.0)}
+SPECIAL_LAYERS = {
+    "gpt-oss-20b": cases.attention_layer(64, 8, 64, window=128, sinks=torch.zeros(64)),
+    "qwen3.5-9b": cases.attention_layer(16, 4, 256, rotary_dims=64, norms=True),
+    "gemma-4-31b, a full layer": cases.attention_layer(32, 4, 512, norms=True),
+    "smollm3-3b, a layer without rotary": cases.attention_layer(16, 4, 128, rotary_dims=0),
+}
+ALL_LAYERS = LAYERS | ODD_LAYERS | SPECIAL_LAYERS
 STEPS = [(1, 1), (3, 3), (256, 256), (2, 1), (17, 16), (2048, 7)]  # tokens, sequences
 
 
@@ -33,7 +40,7 @@ def launch_steps(names, dtype_name):
     dtype = getattr(torch, dtype_name)
     batch = Batch(Count(), Count(), ints(2048), ints(2048), ints(257), ints(256), ints(256, 131_072 // BLOCK_SIZE))
     for name in names:
-        layer, attender = (LAYERS | ODD_LAYERS)[name], attention.Attender(META)
+        layer, attender = ALL_LAYERS[name], attention.Attender(META)
         qkv = torch.empty(2048, (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim, dtype=dtype, device=META)
         out = torch.empty(2048, layer.num_heads * layer.head_dim, dtype=dtype, device=META)
         cache = attention.allocate_cache(1000, layer.num_kv_heads, layer.head_dim, dtype, META)
@@ -45,7 +52,7 @@ def launch_steps(names, dtype_name):
 
 def check(sm, names, dtype_name):
     kernels = compile_launches(launch_steps, sm, names, dtype_name)
-    head_shapes = {(layer.num_heads, layer.head_dim) for layer in map((LAYERS | ODD_LAYERS).get, names)}
+    head_shapes = {(layer.num_heads, layer.head_dim) for layer in map(ALL_LAYERS.get, names)}
     variants = dict.fromkeys(["_rotate_and_store", "attend_chunks", "attend_splits"], len(names))
     assert Counter(kernel.name for kernel in kernels) == variants | {"fold_splits": len(head_shapes)}
     for kernel in kernels:
@@ -57,7 +64,8 @@ def check(sm, names, dtype_name):
             # Without a rounding mode the assembler is free to fuse a product with a sum.
             assert not re.search(r"\b(fma\.rn|mul|add|sub)\.f32", kernel.ptx), kernel
         if kernel.name.startswith("attend"):
-            assert (kernel.has_wgmma, kernel.has_mma) == (sm == 90, sm != 90), kernel
+            is_wgmma = sm == 90 and kernel.constants["HEAD_DIM"] != "512"  # alike in prefill and decode
+            assert (kernel.has_wgmma, kernel.has_mma) == (is_wgmma, not is_wgmma), kernel
             assert "cp.async.cg" in kernel.ptx, kernel
 
 
@@ -70,3 +78,10 @@ def test_llama_compiles_for_hopper():
 def test_every_model_compiles(sm):
     with ThreadPoolExecutor() as children:
         list(children.map(check, [sm, sm], [[*LAYERS], [*LAYERS, *ODD_LAYERS]], ["bfloat16", "float16"]))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype_name", ["bfloat16", "float16"])
+@pytest.mark.parametrize("sm", CARDS)
+def test_sinks_wide_heads_and_no_rotary_compile(sm, dtype_name):
+    check(sm, [*SPECIAL_LAYERS], dtype_name)
