@@ -1,6 +1,6 @@
 """`Kernels` for the CPU: each call checks its buffers and becomes an op of a program."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.kernels.cpu import recurrence_plan
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Op, check_width, pointer_fields
+from headrace.kernels.cpu.expert_plan import ExpertPlanner, add_route, stack_experts
 from headrace.kernels.cpu.linear_plan import LinearPlanner
-from headrace.kernels.cpu.ops import attention, int8, matmul, rowwise
-from headrace.kernels.cpu.ops.int4_packing import plan_int4_packing
+from headrace.kernels.cpu.ops import attention, gating, int8, matmul, rowwise
+from headrace.kernels.cpu.ops.int4_packing import plan_int4_packing, plan_mxfp4_packing
 from headrace.kernels.cpu.ops.kv_cache import KvCache, RotaryStore, Touch
 from headrace.kernels.cpu.ops.packing import PackedMatrix, plan_packing
 from headrace.kernels.cpu.ops.sampling import Sample
 from headrace.kernels.cpu.ops.sampling import scratch_bytes as sampling_scratch_bytes
 from headrace.kernels.cpu.ops.scoring import ScoreOp
 from headrace.kernels.cpu.ops.screen import SAFE_NORM, Screen, Shortlist, Triage, error_bounds
-from headrace.kernels.cpu.pages import Arena
+from headrace.kernels.cpu.pages import Arena, StackArena, map_pages
 from headrace.kernels.cpu.runtime.cores import usable_cores
 from headrace.kernels.cpu.runtime.pool import Pool
 from headrace.kernels.cpu.runtime.program import Program
@@ -28,10 +30,17 @@ from headrace.kernels.interface import (
     AnyWeight,
     Attention,
     Batch,
+    Convolution,
     Count,
+    DeltaRule,
+    ExpertWeight,
+    GateCurve,
     Int4Weight,
     Int8Weight,
+    Mxfp4Weight,
     Norm,
+    Router,
+    Routes,
     SamplingBatch,
     Scores,
     Weight,
@@ -43,8 +52,9 @@ _NO_WINDOW = 1 << 40
 class CpuKernels:
     """Float32 kernels whose results depend on neither the batch nor `threads` (by default, the usable cores).
 
-    The constructor compiles the kernels or loads them from the cache. Shapes, types and row counts are checked;
-    the contents of index tensors (positions, slots, block tables, histories) are trusted.
+    The constructor compiles the kernels that every model needs, or loads them from the cache, and the others follow
+    at their first call. Shapes, types and row counts are checked; the contents of index tensors (positions, slots,
+    block tables, histories) are trusted.
     """
 
     name = "cpu"
@@ -58,6 +68,7 @@ class CpuKernels:
         self._pool = Pool(self.threads)
         self._arena = Arena()
         self._linears = LinearPlanner()
+        self._experts = ExpertPlanner(self._linears)
         self._recording: Program | None = None
 
     def close(self) -> None:
@@ -65,19 +76,27 @@ class CpuKernels:
         self._pool.close()
 
     def pack(self, weight: AnyWeight) -> PackedMatrix:
-        return self._pack(weight)
+        return self._pack([weight], self._arena)
 
     def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> PackedMatrix:
-        return self._pack(gate, up)
+        return self._pack([gate, up], self._arena)
+
+    def pack_experts(self, experts: Iterable[Sequence[ExpertWeight]], count: int) -> PackedMatrix:
+        arena = StackArena(self._arena, count)
+        matrices = [self._pack(parts, arena) for parts in experts]
+        return stack_experts(matrices, count, arena.block)
 
     def pack_screen(self, weight: Weight) -> Screen | None:
         rounded = Int8Weight.of(weight)
         errors = error_bounds(weight.matrix, rounded)
         is_safe = weight.bias is None and bool(errors.max() < SAFE_NORM)
-        return Screen(self._pack(rounded), errors) if is_safe else None
+        return Screen(self.pack(rounded), errors) if is_safe else None
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
         return KvCache.allocate(num_blocks, num_kv_heads, head_dim)
+
+    def allocate_states(self, num_slots: int, size: int) -> Tensor:
+        return map_pages(4 * num_slots * size).view(torch.float32).view(num_slots, size)
 
     def embed(self, rows: Count, token_ids: Tensor, table: PackedMatrix, scale: float, out: Tensor) -> None:
         if table.group_size or table.scales is not None:
@@ -105,6 +124,41 @@ class CpuKernels:
             buffers = Floats(delta), Floats(residual), Floats(norm.weight), Floats(bias), Floats(out)
             program.add(rowwise.NormOp(live, *buffers, width, norm.eps))
 
+    def norm_parts(self, rows: Count, x: Tensor, norm: Norm) -> None:
+        if norm.bias is not None or x.shape[-1] % len(norm.weight):
+            raise ValueError(f"expected an RMS norm whose width divides {x.shape[-1]}")
+        with self._program() as program:
+            live, parts = program.live(rows, x), x.shape[-1] // len(norm.weight)
+            program.add(
+                gating.NormParts(live, gating.columns_of(x), Floats(norm.weight), parts, len(norm.weight), norm.eps)
+            )
+
+    def multiply_add(
+        self,
+        rows: Count,
+        x: Tensor,
+        out: Tensor,
+        factor: float = 1.0,
+        gate: Tensor | None = None,
+        curve: GateCurve = "linear",
+        addend: Tensor | None = None,
+    ) -> None:
+        width, is_narrow = x.shape[-1], gate is not None and gate.shape[1:] == (1,)
+        check_width(width, out=out, addend=addend, gate=None if is_narrow else gate)
+        with self._program() as program:
+            op = gating.MultiplyAdd(
+                rows=program.live(rows, x, out, gate, addend),
+                x=gating.columns_of(x),
+                gate=gating.columns_of(gate),
+                addend=gating.columns_of(addend),
+                out=gating.columns_of(out),
+                width=width,
+                curve=gating.CURVES[curve],
+                is_gate_narrow=is_narrow,
+                factor=factor,
+            )
+            program.add(op)
+
     def gelu(self, rows: Count, x: Tensor) -> None:
         self._curve(rows, x, rowwise.GELU)
 
@@ -116,9 +170,36 @@ class CpuKernels:
             self._linears.add(program, rows, x, matrix, matmul.UNGATED, out)
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, activation: Activation, out: Tensor) -> None:
-        gate = {"silu": matmul.SILU, "gelu_tanh": matmul.GELU_TANH}[activation]
         with self._program() as program:
-            self._linears.add(program, rows, x, matrix, gate, out)
+            self._linears.add(program, rows, x, matrix, gating.CURVES[activation], out)
+
+    def route(self, rows: Count, logits: Tensor, router: Router, out: Routes) -> None:
+        with self._program() as program:
+            add_route(program, rows, logits, router, out)
+
+    def run_experts(
+        self,
+        rows: Count,
+        x: Tensor,
+        routes: Routes,
+        first: int,
+        up: PackedMatrix,
+        down: PackedMatrix,
+        activation: Activation,
+        out: Tensor,
+    ) -> None:
+        with self._program() as program:
+            self._experts.add(program, rows, x, routes, first, up, down, gating.CURVES[activation], out)
+
+    def convolve(self, batch: Batch, layer: Convolution, x: Tensor, states: Tensor, out: Tensor) -> None:
+        with self._program() as program:
+            recurrence_plan.add_convolution(program, batch, layer, x, states, out)
+
+    def delta_rule(
+        self, batch: Batch, layer: DeltaRule, qkv: Tensor, gates: Tensor, states: Tensor, out: Tensor
+    ) -> None:
+        with self._program() as program:
+            recurrence_plan.add_delta_rule(program, batch, layer, qkv, gates, states, out)
 
     def screened_logits(
         self, sampling: SamplingBatch, x: Tensor, matrix: PackedMatrix, screen: Screen, out: Tensor
@@ -168,6 +249,7 @@ class CpuKernels:
     def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache, out: Tensor) -> None:
         _check_attention(layer, qkv, cache)
         check_width(layer.num_heads * layer.head_dim, out=out)
+        check_width(layer.num_heads, sinks=None if layer.sinks is None else layer.sinks[None])
         with self._program() as program:
             program.limit(batch.tokens, min(len(qkv), len(out)))
             op = attention.Attend(
@@ -177,6 +259,7 @@ class CpuKernels:
                 block_tables=Ints(batch.block_tables),
                 qkv=Floats(qkv),
                 cache=Floats(cache.blocks),
+                sinks=Floats(layer.sinks),
                 out=Floats(out),
                 table_width=batch.block_tables.shape[1],
                 group=layer.num_heads // layer.num_kv_heads,
@@ -248,12 +331,17 @@ class CpuKernels:
             yield program
             self._pool.run(program)
 
-    def _pack(self, *parts: AnyWeight) -> PackedMatrix:
+    def _pack(self, parts: Sequence[ExpertWeight], arena: Arena) -> PackedMatrix:
         if len({type(part) for part in parts}) > 1:
             raise ValueError("the halves of a gated layer must both be quantised, or neither")
         planners: dict[type, Callable[[Any, Arena], tuple[PackedMatrix, Sequence[Op]]]]
-        planners = {Weight: plan_packing, Int4Weight: plan_int4_packing, Int8Weight: int8.plan_int8_packing}
-        matrix, ops = planners[type(parts[0])](parts, self._arena)
+        planners = {
+            Weight: plan_packing,
+            Int4Weight: plan_int4_packing,
+            Int8Weight: int8.plan_int8_packing,
+            Mxfp4Weight: plan_mxfp4_packing,
+        }
+        matrix, ops = planners[type(parts[0])](parts, arena)
         program = Program()
         for op in ops:
             program.add(op)

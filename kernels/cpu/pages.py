@@ -30,9 +30,27 @@ class Arena:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def take(self, num_bytes: int) -> Tensor:
+        """Zeroed bytes. A kernel may read a little past them, since every mapping has at least a page to spare."""
         if num_bytes >= _CHUNK_BYTES // 2:
             return map_pages(num_bytes)
         if num_bytes > len(self._free):
             self._free = map_pages(_CHUNK_BYTES)
         taken, self._free = self._free[:num_bytes], self._free[num_bytes + -num_bytes % CACHE_LINE :]
+        return taken
+
+
+class StackArena(Arena):
+    """Lays `count` matrices of one size end to end, in one `block` of another arena."""
+
+    def __init__(self, parent: Arena, count: int) -> None:
+        super().__init__()
+        self._parent, self._count = parent, count
+        self.block = self._free
+
+    def take(self, num_bytes: int) -> Tensor:
+        if not len(self.block):
+            self.block = self._free = self._parent.take(self._count * num_bytes)
+        if self._count * num_bytes != len(self.block) or not len(self._free):
+            raise ValueError(f"expected {self._count} experts of one kind and shape")
+        taken, self._free = self._free[:num_bytes], self._free[num_bytes:]
         return taken

@@ -17,6 +17,9 @@ LANES = 16 if "avx512f" in _ENABLED else 8 if "avx2" in _ENABLED else 4
 # x86 multiplies pairs of int16 and adds each pair in one instruction; at 16 lanes it needs AVX-512BW.
 PAIR_PRODUCTS = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[LANES]
 HAS_PAIR_PRODUCTS = IS_X86 and (LANES < 16 or "avx512bw" in _ENABLED)
+# It also looks up every byte of a vector in a table of 16.
+BYTE_LOOKUP = {4: "ssse3.pshuf.b.128", 8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"}[LANES]
+HAS_BYTE_LOOKUP = {4: "ssse3", 8: "avx2", 16: "avx512bw"}[LANES] in _ENABLED
 PANEL = 2 * LANES  # columns in a register tile
 # Two sums a row, and room for the operands: 16 registers before AVX-512, 32 with it and elsewhere.
 TILE_ROWS = 6 if IS_X86 and LANES < 16 else 12

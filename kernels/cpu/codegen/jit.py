@@ -1,4 +1,4 @@
-"""Numba's decorators with types, and the one compiled entry point with its cache on disk."""
+"""Numba's decorators with types, and the compiled entry points with their cache on disk."""
 
 import fcntl
 import hashlib
@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import llvmlite
 import numba
 from numba.core.compiler import Compiler
+from numba.core.types.function_type import CompileResultWAP
 from numba.extending import intrinsic, register_jitable
 
 from headrace.kernels.cpu import target
@@ -30,7 +31,7 @@ Context: TypeAlias = Any
 Definition: TypeAlias = tuple[Any, Callable[[Context, Builder, Any, list[Value]], Value]]
 
 # Native code allocates nothing and raises nothing.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy"}
 
 
 class _LinkOnly(Compiler):  # type: ignore[misc]
@@ -52,7 +53,7 @@ class _LinkOnly(Compiler):  # type: ignore[misc]
 
 
 _LINK_ONLY_RELEASES = ((0, 68),)
-_INNER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True, "pipeline_class": _LinkOnly}
+_INNER_OPTIONS = _OPTIONS | {"no_cfunc_wrapper": True, "no_cpython_wrapper": True, "pipeline_class": _LinkOnly}
 
 
 def native(function: Function) -> Function:
@@ -77,6 +78,18 @@ def ceil_div(count: int, size: int) -> int:
 
 def compile_entry(entry: Callable[[int, int], None]) -> Callable[[int, int], None]:
     """Compile `entry` and all that it calls, or load them from the cache. The result runs without the GIL."""
+    return cast(Callable[[int, int], None], _load_or_compile(entry).entry_point)
+
+
+def compile_callee(entry: Callable[..., int]) -> Any:
+    """Like `compile_entry`, for `call_address`: the result's `address` is that of a C function of int64s.
+
+    The cache and the linker tell entries apart by their names.
+    """
+    return CompileResultWAP(_load_or_compile(entry))
+
+
+def _load_or_compile(entry: Callable[..., Any]) -> Any:
     try:
         folder = _cache_folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -97,7 +110,7 @@ def _cache_folder() -> Path:
     return root / "headrace" / f"cpu-{digest.hexdigest()[:24]}"
 
 
-def _compile_cached(entry: Callable[[int, int], None], folder: Path) -> Callable[[int, int], None]:
+def _compile_cached(entry: Callable[..., Any], folder: Path) -> Any:
     # Numba files its cache by the entry's source path. With a stand-in for that, every installation shares it.
     if not (source := folder / "entry.py").exists():
         source.touch()
@@ -108,18 +121,20 @@ def _compile_cached(entry: Callable[[int, int], None], folder: Path) -> Callable
         dispatcher.enable_caching()
     finally:
         numba.config.CACHE_DIR = usual_folder
-    if any(folder.rglob("*.nbi")):
+    if any(folder.rglob(f"entry.{code.co_name}-*.nbi")):
         with suppress(Exception):  # a damaged file can raise anything
             return _compile(dispatcher)
-        for damaged in folder.rglob("*.nb[ic]"):
+        for damaged in folder.rglob(f"entry.{code.co_name}-*.nb[ic]"):
             damaged.unlink()
-    logger.info("Compiling the CPU kernels, once, into %s", folder)
+    logger.info("Compiling the CPU kernels (%s), once, into %s", code.co_name, folder)
     return _compile(dispatcher)
 
 
-def _dispatcher(entry: Callable[[int, int], None]) -> Any:
+def _dispatcher(entry: Callable[..., Any]) -> Any:
     return numba.njit(nogil=True, **_OPTIONS)(entry)
 
 
-def _compile(dispatcher: Any) -> Callable[[int, int], None]:
-    return cast(Callable[[int, int], None], dispatcher.compile((numba.int64, numba.int64)))
+def _compile(dispatcher: Any) -> Any:
+    arguments = (numba.int64,) * dispatcher.py_func.__code__.co_argcount
+    dispatcher.compile(arguments)
+    return dispatcher.overloads[arguments]

@@ -1,8 +1,9 @@
 """Typed addresses, and ops: named tuples that Python writes as rows of int64 and native code reads back."""
 
+import itertools
 import operator
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from headrace.kernels.cpu.codegen.emit import I64, when_equal
 from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
 
-Op: TypeAlias = tuple[Any, ...]  # a named tuple of pointers, ints and floats
+Op: TypeAlias = tuple[Any, ...]  # a named tuple of pointers, ints, floats and other ops
 
 
 class Pointer:
@@ -120,6 +121,17 @@ def is_set(_: Context, pointer: Type) -> Definition:
     return types.boolean(pointer), emit
 
 
+@primitive
+def call_address(_: Context, address: Type, *args: Type) -> Definition:
+    """Call a C function that takes and returns int64s."""
+
+    def emit(context: Context, builder: Builder, signature: Any, values: list[Value]) -> Value:
+        function = builder.inttoptr(values[0], ir.FunctionType(I64, [I64] * len(args)).as_pointer())
+        return builder.call(function, cgutils.unpack_tuple(builder, values[1]))
+
+    return types.int64(types.int64, StarArgTuple.from_types([types.int64] * len(args))), emit
+
+
 def pointer_fields(op_class: type[Op], source: object) -> dict[str, Any]:
     """The tensors of `source` that the op has a field for, each as that field's kind of pointer."""
     kinds = op_class.__annotations__
@@ -128,14 +140,21 @@ def pointer_fields(op_class: type[Op], source: object) -> dict[str, Any]:
 
 
 def encode_op(op: Op) -> list[int]:
-    """One int64 for each field."""
+    """One int64 for each field, and for each field of an op within it."""
     words = []
     for value, kind in zip(op, type(op).__annotations__.values(), strict=True):
         if kind is float:
             words.append(struct.unpack("q", struct.pack("d", value))[0])
+        elif issubclass(kind, tuple):
+            words += encode_op(value)
         else:
             words.append(int(value) if kind is int else value.address)
     return words
+
+
+def count_words(op_class: type[Op]) -> int:
+    """The length of what `encode_op` gives."""
+    return sum(count_words(kind) if issubclass(kind, tuple) else 1 for kind in op_class.__annotations__.values())
 
 
 def define_dispatch(functions: Mapping[type[Op], Callable[..., Any]]) -> Callable[..., Any]:
@@ -157,7 +176,7 @@ def define_dispatch(functions: Mapping[type[Op], Callable[..., Any]]) -> Callabl
             kind, result = builder.load(words), cgutils.alloca_once(builder, context.get_value_type(returned))
             for index, (callee, signature) in enumerate(zip(callees, signatures, strict=True)):
                 with when_equal(builder, kind, index):
-                    op = _decode_op(context, builder, signature.args[0], words)
+                    op = _decode_op(context, builder, signature.args[0], words, itertools.count(1))
                     value = context.get_function(callee, signature)(builder, [op, *rest])
                     builder.store(context.cast(builder, value, signature.return_type, returned), result)
             return builder.load(result)
@@ -168,16 +187,25 @@ def define_dispatch(functions: Mapping[type[Op], Callable[..., Any]]) -> Callabl
 
 
 def _op_type(op_class: type[Op]) -> Type:
+    return BaseTuple.from_types([_field_type(kind) for kind in op_class.__annotations__.values()], op_class)
+
+
+def _field_type(kind: type) -> Type:
     """In native code, an op's floats are float32."""
-    scalars = {int: types.int64, float: types.float32}
-    fields = [scalars[kind] if kind in scalars else _pointer_type(kind) for kind in op_class.__annotations__.values()]
-    return BaseTuple.from_types(fields, op_class)
+    if issubclass(kind, Pointer):
+        return _pointer_type(kind)
+    if issubclass(kind, tuple):
+        return _op_type(kind)
+    return types.float32 if kind is float else types.int64
 
 
-def _decode_op(context: Context, builder: Builder, op_type: Type, row: Value) -> Value:
+def _decode_op(context: Context, builder: Builder, op_type: Type, row: Value, places: Iterator[int]) -> Value:
     values = []
-    for index, field in enumerate(op_type, start=1):
-        word = builder.load(builder.gep(row, [I64(index)]))
+    for field in op_type:
+        if isinstance(field, BaseTuple):
+            values.append(_decode_op(context, builder, field, row, places))
+            continue
+        word = builder.load(builder.gep(row, [I64(next(places))]))
         if field == types.float32:
             word = builder.fptrunc(builder.bitcast(word, ir.DoubleType()), ir.FloatType())
         elif field != types.int64:

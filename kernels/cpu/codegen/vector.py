@@ -74,6 +74,11 @@ def store(_: Context, pointer: Type, vector: Type) -> Definition:
     return _direct(types.void(pointer, VECTOR), emit.store)
 
 
+@primitive
+def prefetch(_: Context, pointer: Type) -> Definition:
+    return _direct(types.void(pointer), emit.prefetch)
+
+
 def _copy_lanes(builder: Builder, source: Value, target: Value, count: Value) -> None:
     """Copy the first `count` lanes, for a count under LANES."""
     with cgutils.for_range(builder, count) as loop:
@@ -123,6 +128,16 @@ def fma(_: Context, left: Type, right: Type, addend: Type) -> Definition:
 def maximum(_: Context, left: Type, right: Type) -> Definition:
     """Where either is NaN, `right`."""
     return _lanewise(VECTOR, [left, right], emit.larger)
+
+
+@primitive
+def minimum(_: Context, left: Type, right: Type) -> Definition:
+    """Where either is NaN, `right`."""
+
+    def body(builder: Builder, left: Value, right: Value) -> Value:
+        return builder.select(builder.fcmp_ordered("<", left, right), left, right)
+
+    return _lanewise(VECTOR, [left, right], body)
 
 
 @primitive

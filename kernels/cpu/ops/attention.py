@@ -10,7 +10,7 @@ form a cohort, which folds in the spans of a prefix that they share together, an
 from typing import NamedTuple
 
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, as_longs
+from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, as_longs, is_set
 from headrace.kernels.cpu.ops import span as folding
 from headrace.kernels.cpu.ops.span import (
     PAGES,
@@ -36,6 +36,7 @@ class Attend(NamedTuple):
     block_tables: Ints
     qkv: Floats
     cache: Floats
+    sinks: Floats
     out: Floats
     table_width: int
     group: int  # query heads for each KV head
@@ -162,6 +163,8 @@ def run_attend(op: Attend, task: int, memory: Floats) -> None:
     for row in range(rows):
         head = (first_token + row // group) * (group + 2) * op.num_kv_heads + kv_head * group + row % group
         folding.begin_row(op.qkv + head * head_dim, head_dim, op.scale, op.soft_cap, row, scratch)
+        if is_set(op.sinks):
+            folding.begin_with_sink(states + row * state_size, op.sinks[kv_head * group + row % group])
     if members == 1:
         position = op.context_lens[sequence] - tokens_left
         _fold(op, scratch, cache, sequence, _Range(0, rows), position, 1, _Range(0, position + num_queries))

@@ -4,6 +4,7 @@ A panel is a run of groups. A group is a header of one word for each of the PANE
 The word is the scale as a float32, with the zero in low bits that a float16 leaves empty. A quad is LANES words, and
 byte k of word i is for the quad's column k: output i in its low half, and output LANES + i in its high half. So a load
 from k bytes into the quad and two masks give a column's codes, the high ones times 16, with no shift or shuffle.
+An MXFP4 panel has the same quads, and a header of one byte for each output, which is its exponent.
 
 (code - zero) * scale is exact in float32, and every sum is the tile's chain of FMAs. So a layer gives the same bits
 whether its weights are widened in registers, for a few rows, or a piece at a time into L1, for many.
@@ -12,7 +13,6 @@ whether its weights are widened in registers, for a few rows, or a piece at a ti
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from numba.core import types
 from numba.core.types.containers import UniTuple
 
 from headrace.kernels.cpu.codegen import emit
@@ -29,22 +29,26 @@ from headrace.kernels.cpu.codegen.jit import (
     primitive,
 )
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats
-from headrace.kernels.cpu.codegen.vector import VECTOR, Vector, broadcast, fma, store
+from headrace.kernels.cpu.codegen.vector import VECTOR, Vector, broadcast, fma, prefetch, store
+from headrace.kernels.cpu.ops import mxfp4
 from headrace.kernels.cpu.target import LANES, PANEL
 
 Header: TypeAlias = Any  # native code only: the factor and the addend of the low codes, then of the high ones
 
-HEADER_BYTES = 4 * PANEL
 QUAD = 4
-OVERREAD_BYTES = QUAD - 1  # past the last quad
 FEW_ROWS = 4  # their sums and a header fill 16 registers
 _ZERO_BITS = 31
 _PREFETCH_BYTES = 1024
 
 
 @inline
-def group_bytes(group_size: int) -> int:
-    return HEADER_BYTES + group_size * LANES
+def header_bytes(is_mxfp4: int) -> int:
+    return PANEL if is_mxfp4 else 4 * PANEL
+
+
+@inline
+def group_bytes(group_size: int, is_mxfp4: int) -> int:
+    return header_bytes(is_mxfp4) + group_size * LANES
 
 
 @inline
@@ -59,7 +63,7 @@ def _vectors(count: int, source: Type, body: Callable[[Builder, Value], list[Val
 
 
 @primitive
-def _load_header(_: Context, group: Type) -> Definition:
+def _load_scales_and_zeros(_: Context, group: Type) -> Definition:
     def body(builder: Builder, group: Value) -> list[Value]:
         header = []
         for side in range(2):
@@ -82,13 +86,18 @@ def _load_codes(_: Context, step: Type) -> Definition:
     return _vectors(2, step, body)
 
 
-@primitive
-def _prefetch(_: Context, pointer: Type) -> Definition:
-    return types.void(pointer), lambda context, builder, _, args: emit.prefetch(builder, args[0])
+@inline
+def _load_header(group: Bytes, is_mxfp4: int) -> Header:
+    if is_mxfp4:
+        nothing = broadcast(0.0)
+        return mxfp4.load_factors(group), nothing, mxfp4.load_factors(group + LANES), nothing
+    return _load_scales_and_zeros(group)
 
 
 @inline
-def _widen(step: Bytes, header: Header) -> tuple[Vector, Vector]:
+def _widen(step: Bytes, header: Header, is_mxfp4: int) -> tuple[Vector, Vector]:
+    if is_mxfp4:
+        return mxfp4.load_low_codes(step) * header[0], mxfp4.load_high_codes(step) * header[2]
     low, high = _load_codes(step)
     return fma(low, header[0], header[1]), fma(high, header[2], header[3])
 
@@ -104,35 +113,37 @@ def _store_step(out: Floats, step: tuple[Vector, Vector]) -> None:
     store(out + LANES, step[1])
 
 
-@native
-def sum_one_row(x: Floats, columns: int, group_size: int, first: Bytes, second: Bytes, sums: Floats) -> None:
-    """Two panels at once, for enough independent sums to hide an FMA's latency. `sums` is [2, PANEL]."""
+@inline
+def _sum_one_row(
+    x: Floats, columns: int, group_size: int, is_mxfp4: int, first: Bytes, second: Bytes, sums: Floats
+) -> None:
     first_sums = second_sums = broadcast(0.0), broadcast(0.0)
     for _ in range(columns // group_size):
-        first_header, second_header = _load_header(first), _load_header(second)
-        first, second = first + HEADER_BYTES, second + HEADER_BYTES
+        first_header, second_header = _load_header(first, is_mxfp4), _load_header(second, is_mxfp4)
+        first, second = first + header_bytes(is_mxfp4), second + header_bytes(is_mxfp4)
         for _ in range(group_size // QUAD):
-            _prefetch(first + _PREFETCH_BYTES)
-            _prefetch(second + _PREFETCH_BYTES)
+            prefetch(first + _PREFETCH_BYTES)
+            prefetch(second + _PREFETCH_BYTES)
             for k in range(QUAD):
-                first_sums = _add_products(x[k], _widen(first + k, first_header), first_sums)
-                second_sums = _add_products(x[k], _widen(second + k, second_header), second_sums)
+                first_sums = _add_products(x[k], _widen(first + k, first_header, is_mxfp4), first_sums)
+                second_sums = _add_products(x[k], _widen(second + k, second_header, is_mxfp4), second_sums)
             x, first, second = x + QUAD, first + QUAD * LANES, second + QUAD * LANES
     _store_step(sums, first_sums)
     _store_step(sums + PANEL, second_sums)
 
 
-@native
-def sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, panel: Bytes, sums: Floats) -> None:
-    """`sums` is [FEW_ROWS, PANEL]. Fewer rows would only wait on their FMAs, so the last one is repeated."""
+@inline
+def _sum_few_rows(
+    x: Floats, rows: int, columns: int, group_size: int, is_mxfp4: int, panel: Bytes, sums: Floats
+) -> None:
     x1, x2, x3 = x + columns, x + min(2, rows - 1) * columns, x + (rows - 1) * columns
     sums0 = sums1 = sums2 = sums3 = broadcast(0.0), broadcast(0.0)
     for group in range(columns // group_size):
-        header, panel = _load_header(panel), panel + HEADER_BYTES
+        header, panel = _load_header(panel, is_mxfp4), panel + header_bytes(is_mxfp4)
         for first in range(group * group_size, (group + 1) * group_size, QUAD):
-            _prefetch(panel + _PREFETCH_BYTES)
+            prefetch(panel + _PREFETCH_BYTES)
             for index in range(QUAD):
-                k, weights = first + index, _widen(panel + index, header)
+                k, weights = first + index, _widen(panel + index, header, is_mxfp4)
                 sums0, sums1 = _add_products(x[k], weights, sums0), _add_products(x1[k], weights, sums1)
                 sums2, sums3 = _add_products(x2[k], weights, sums2), _add_products(x3[k], weights, sums3)
             panel = panel + QUAD * LANES
@@ -142,14 +153,51 @@ def sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, panel: Byt
     _store_step(sums + 3 * PANEL, sums3)
 
 
-@native
-def widen_piece(panel: Bytes, group_size: int, start: int, depth: int, ahead: Bytes, out: Floats) -> None:
-    """Write the panel's columns from `start` on as float32 steps, and prefetch as long a piece at `ahead`."""
-    ahead_step = ceil_div(group_bytes(group_size), group_size)
+@inline
+def _widen_piece(
+    panel: Bytes, group_size: int, is_mxfp4: int, start: int, depth: int, ahead: Bytes, out: Floats
+) -> None:
+    ahead_step = ceil_div(group_bytes(group_size, is_mxfp4), group_size)
     for index in range(start // group_size, ceil_div(start + depth, group_size)):
-        group, first = panel + index * group_bytes(group_size), index * group_size
-        header = _load_header(group)
+        group, first = panel + index * group_bytes(group_size, is_mxfp4), index * group_size
+        header = _load_header(group, is_mxfp4)
         for k in range(max(start - first, 0), min(start + depth - first, group_size)):
-            _prefetch(ahead)
-            _store_step(out, _widen(group + HEADER_BYTES + column_offset(k), header))
+            prefetch(ahead)
+            _store_step(out, _widen(group + header_bytes(is_mxfp4) + column_offset(k), header, is_mxfp4))
             ahead, out = ahead + ahead_step, out + PANEL
+
+
+# Each loop is inlined once for each kind of code, so that it does not test the kind at every step.
+
+
+@native
+def sum_one_row(
+    x: Floats, columns: int, group_size: int, is_mxfp4: int, first: Bytes, second: Bytes, sums: Floats
+) -> None:
+    """Two panels at once, for enough independent sums to hide an FMA's latency. `sums` is [2, PANEL]."""
+    if is_mxfp4:
+        _sum_one_row(x, columns, group_size, 1, first, second, sums)
+    else:
+        _sum_one_row(x, columns, group_size, 0, first, second, sums)
+
+
+@native
+def sum_few_rows(
+    x: Floats, rows: int, columns: int, group_size: int, is_mxfp4: int, panel: Bytes, sums: Floats
+) -> None:
+    """`sums` is [FEW_ROWS, PANEL]. Fewer rows would only wait on their FMAs, so the last one is repeated."""
+    if is_mxfp4:
+        _sum_few_rows(x, rows, columns, group_size, 1, panel, sums)
+    else:
+        _sum_few_rows(x, rows, columns, group_size, 0, panel, sums)
+
+
+@native
+def widen_piece(
+    panel: Bytes, group_size: int, is_mxfp4: int, start: int, depth: int, ahead: Bytes, out: Floats
+) -> None:
+    """Write the panel's columns from `start` on as float32 steps, and prefetch as long a piece at `ahead`."""
+    if is_mxfp4:
+        _widen_piece(panel, group_size, 1, start, depth, ahead, out)
+    else:
+        _widen_piece(panel, group_size, 0, start, depth, ahead, out)

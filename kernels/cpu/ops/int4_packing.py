@@ -1,6 +1,7 @@
 """Copying a group-quantised layer into panels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,23 +9,24 @@ from torch import Tensor
 
 from headrace.kernels.cpu.codegen.formats import format_index
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, as_ints, as_shorts
-from headrace.kernels.cpu.ops.int4 import HEADER_BYTES, OVERREAD_BYTES, QUAD, column_offset, group_bytes
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, as_ints, as_shorts
+from headrace.kernels.cpu.ops.int4 import QUAD, column_offset, group_bytes, header_bytes
 from headrace.kernels.cpu.ops.packing import PackedMatrix, pack_biases
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.target import LANES, PANEL
-from headrace.kernels.interface import Int4Weight
+from headrace.kernels.interface import MXFP4_GROUP, Int4Weight, Mxfp4Weight
 
 
 class PackInt4(NamedTuple):
     """Fills `width` columns of every zeroed panel, from `first_column` on, with consecutive outputs."""
 
     codes: Bytes
-    headers: Ints  # [outputs, groups]
+    headers: Bytes  # [outputs, groups]: words, or for MXFP4 bytes
     target: Bytes
     outputs: int
     groups: int
     group_size: int
+    is_mxfp4: int
     first_column: int
     width: int
 
@@ -32,18 +34,39 @@ class PackInt4(NamedTuple):
 def plan_int4_packing(parts: Sequence[Int4Weight], arena: Arena) -> tuple[PackedMatrix, list[PackInt4]]:
     """An empty matrix and the ops that fill it. The parts, one layer or a gate and its up, share each panel."""
     _check(parts)
-    (outputs, groups), group_size, order = parts[0].scales.shape, parts[0].group_size, parts[0].order
+    matrix, ops = _plan(parts, [_headers(part) for part in parts], parts[0].group_size, arena)
+    order = parts[0].order
+    return replace(matrix, order=None if order is None else order.to(torch.int32, copy=True).contiguous()), ops
+
+
+def plan_mxfp4_packing(parts: Sequence[Mxfp4Weight], arena: Arena) -> tuple[PackedMatrix, list[PackInt4]]:
+    """Like `plan_int4_packing`."""
+    outputs, groups = parts[0].exponents.shape
+    for part in parts:
+        shapes = part.codes.shape, part.exponents.shape
+        if 0 in (outputs, groups) or shapes != ((outputs, groups * MXFP4_GROUP // 2), (outputs, groups)):
+            raise ValueError(f"expected an exponent for every {MXFP4_GROUP} codes, in matrices of one shape")
+        if part.exponents.dtype != torch.uint8:
+            raise ValueError(f"exponents must be uint8, not {part.exponents.dtype}")
+    return _plan(parts, [part.exponents.contiguous() for part in parts], MXFP4_GROUP, arena)
+
+
+def _plan(
+    parts: Sequence[Int4Weight | Mxfp4Weight], headers: Sequence[Tensor], group_size: int, arena: Arena
+) -> tuple[PackedMatrix, list[PackInt4]]:
+    (outputs, groups), is_mxfp4 = headers[0].shape, isinstance(parts[0], Mxfp4Weight)
     width = PANEL // len(parts)
     panels = ceil_div(outputs, width)
-    weights = arena.take(panels * groups * group_bytes(group_size) + OVERREAD_BYTES)[:-OVERREAD_BYTES]
+    weights = arena.take(panels * groups * group_bytes(group_size, is_mxfp4))
     ops = [
         PackInt4(
             Bytes(part.codes.contiguous()),
-            Ints(_headers(part)),
+            Bytes(headers[side].view(-1).view(torch.uint8)),
             Bytes(weights),
             outputs,
             groups,
             group_size,
+            is_mxfp4,
             side * width,
             width,
         )
@@ -58,7 +81,7 @@ def plan_int4_packing(parts: Sequence[Int4Weight], arena: Arena) -> tuple[Packed
         groups * group_size,
         gated=len(parts) == 2,
         group_size=group_size,
-        order=None if order is None else order.to(torch.int32, copy=True).contiguous(),
+        is_mxfp4=is_mxfp4,
     )
     return matrix, ops
 
@@ -98,12 +121,15 @@ def count_pack_int4(op: PackInt4) -> int:
 @native
 def run_pack_int4(op: PackInt4, panel: int, scratch: Floats) -> None:
     for index in range(op.groups):
-        group = op.target + (panel * op.groups + index) * group_bytes(op.group_size)
+        group = op.target + (panel * op.groups + index) * group_bytes(op.group_size, op.is_mxfp4)
         for row in range(min(op.width, op.outputs - panel * op.width)):
             column, stored = op.first_column + row, (panel * op.width + row) * op.groups + index
-            as_ints(group)[column] = op.headers[stored]
+            if op.is_mxfp4:
+                group[column] = op.headers[stored]
+            else:
+                as_ints(group)[column] = as_ints(op.headers)[stored]
             pairs, shift = op.codes + stored * (op.group_size // 2), column // LANES * 4
-            lane = group + HEADER_BYTES + column % LANES * QUAD
+            lane = group + header_bytes(op.is_mxfp4) + column % LANES * QUAD
             for pair in range(op.group_size // 2):
                 both = as_shorts(lane + column_offset(2 * pair))
                 both[0] |= (pairs[pair] & 15 | pairs[pair] >> 4 << 8) << shift

@@ -1,18 +1,18 @@
 """Linear layers on packed weights, with the bias and the gate applied as the sums leave the tile."""
 
-import math
 from typing import NamedTuple
 
 from headrace.kernels.cpu.codegen.formats import FORMATS
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Longs, as_bytes, is_set
 from headrace.kernels.cpu.codegen.tile import define_tile
-from headrace.kernels.cpu.codegen.vector import Vector, fma, load, sigmoid, store_up_to
+from headrace.kernels.cpu.codegen.vector import load, store_up_to
 from headrace.kernels.cpu.ops import int4
+from headrace.kernels.cpu.ops.gating import apply_gate
 from headrace.kernels.cpu.ops.int8 import from_int32_bits
 from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 
-UNGATED, SILU, GELU_TANH = range(3)
+UNGATED = -1  # in place of a curve
 
 # A few rows are bound by memory, and one stream does not fill a core's share of it: they read several
 # panels at once, which also gives them enough independent sums to hide an FMA's latency.
@@ -49,6 +49,7 @@ class Linear(NamedTuple):
     format: int
     step_bytes: int
     group_size: int  # of int4 panels, which are widened to `format`; 0 for dense ones
+    is_mxfp4: int  # the int4 panels' codes are floats
     panel_bytes: int
     panels: int
     inputs: int
@@ -93,13 +94,6 @@ def count_linear(op: Linear) -> int:
     return ceil_div(rows, _BLOCK_ROWS) * ceil_div(op.panels, _panels_per_task(op))
 
 
-@inline
-def _activate(gate: int, x: Vector) -> Vector:
-    if gate == SILU:
-        return x * sigmoid(x)
-    return x * sigmoid(x * fma(x * x, 0.044715, 1.0) * math.sqrt(8 / math.pi))
-
-
 @native
 def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats, sums_stride: int) -> None:
     column = panel * (PANEL if op.gate == UNGATED else LANES)
@@ -117,7 +111,7 @@ def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats
             store_up_to(out, room, left)
             store_up_to(out + LANES, room - LANES, right)
         else:
-            store_up_to(out, room, _activate(op.gate, left) * right)
+            store_up_to(out, room, apply_gate(op.gate, left, right))
 
 
 @native
@@ -137,9 +131,9 @@ def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
             (sums, streams * PANEL, False),
         )
     elif rows == 1:
-        int4.sum_one_row(op.x, op.inputs, op.group_size, a, b, sums)
+        int4.sum_one_row(op.x, op.inputs, op.group_size, op.is_mxfp4, a, b, sums)
     else:
-        int4.sum_few_rows(op.x, rows, op.inputs, op.group_size, a, sums)
+        int4.sum_few_rows(op.x, rows, op.inputs, op.group_size, op.is_mxfp4, a, sums)
     for stream in range(streams):
         if task + stream * apart < op.panels:
             _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, streams * PANEL)
@@ -200,8 +194,9 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
             else:
                 next_piece = weights + panels * panel_bytes
             if op.group_size:
-                int4.widen_piece(weights + panel * panel_bytes, op.group_size, k, depth, next_piece, sums + _MOST_SUMS)
-                piece = next_piece = as_bytes(sums + _MOST_SUMS)
+                codes, widened = weights + panel * panel_bytes, sums + _MOST_SUMS
+                int4.widen_piece(codes, op.group_size, op.is_mxfp4, k, depth, next_piece, widened)
+                piece = next_piece = as_bytes(widened)
             _multiply_piece(op, x, rows, depth, piece, next_piece, sums + panel * rows * PANEL, k > 0)
     for panel in range(panels):
         _write_panel(op, first_panel + panel, first_row, rows, sums + panel * rows * PANEL, PANEL)

@@ -31,10 +31,17 @@ class PackedMatrix:
     group_size: int = 0  # of int4 panels; 0 for dense ones
     order: Tensor | None = None  # as in `Int4Weight`, whose columns are `inputs` here
     scales: Tensor | None = None  # [panels, PANEL] for int8 panels, whose `inputs` are pairs
+    is_mxfp4: bool = False  # the int4 panels' codes are floats
+    # If not 0, so many layers lie end to end in `weights`, and the other tensors have a first dimension for them.
+    num_experts: int = 0
 
     @property
     def step_bytes(self) -> int:
         return FORMATS[self.format].step_bytes
+
+    @property
+    def panel_bytes(self) -> int:
+        return len(self.weights) // (self.panels * max(self.num_experts, 1))
 
 
 class Pack(NamedTuple):

@@ -58,7 +58,8 @@ class Gather(NamedTuple):
 
 class PickColumns(NamedTuple):
     rows: Longs
-    order: Ints  # [columns]: of x, or -1 for a zero
+    orders: Ints  # [experts or 1, columns]: of x, or -1 for a zero
+    experts: Ints  # if set, whose order each row takes
     x: Floats
     out: Floats
     width: int
@@ -156,17 +157,22 @@ def run_curve(op: Curve, task: int, scratch: Floats) -> None:
             store_up_to(x + i, op.width - i, values)
 
 
+@inline
+def copy_floats(source: Floats, count: int, out: Floats) -> None:
+    for i in range(0, count, LANES):
+        store_up_to(out + i, count - i, load_up_to(source + i, count - i, 0.0))
+
+
 @native
 def run_gather(op: Gather, task: int, scratch: Floats) -> None:
     for row in task_rows(op.rows, task):
-        source, out = op.x + op.indices[row] * op.width, op.out + row * op.width
-        for i in range(0, op.width, LANES):
-            store_up_to(out + i, op.width - i, load_up_to(source + i, op.width - i, 0.0))
+        copy_floats(op.x + op.indices[row] * op.width, op.width, op.out + row * op.width)
 
 
 @native
 def run_pick_columns(op: PickColumns, task: int, scratch: Floats) -> None:
     for row in task_rows(op.rows, task):
         source, out = op.x + row * op.width, op.out + row * op.columns
+        order = op.orders + (op.experts[row] * op.columns if is_set(op.experts) else 0)
         for column in range(op.columns):
-            out[column] = source[op.order[column]] if op.order[column] >= 0 else 0.0
+            out[column] = source[order[column]] if order[column] >= 0 else 0.0

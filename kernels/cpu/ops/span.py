@@ -189,6 +189,13 @@ def begin_row(query: Floats, head_dim: int, scale: float, soft_cap: float, row: 
 
 
 @inline
+def begin_with_sink(state: Floats, sink: float) -> None:
+    """A sink is a score with no value, so a row that has seen only that has it as its peak, and a total of 1."""
+    store(state + _PEAK, maximum(load(state + _PEAK), sink * LOG2_E))
+    state[_TOTAL] = 1.0
+
+
+@inline
 def finish_row(state: Floats, head_dim: int, out: Floats) -> None:
     scale = 1.0 / broadcast(lane_sum(load(state + _TOTAL)))
     for i in range(0, head_dim, LANES):

@@ -1,21 +1,43 @@
-"""A program is a table of ops, one row of int64 each: the op's kind, then its fields."""
+"""A program is a table of ops, one row of int64 each: the address of the op's unit, its kind there, then its fields.
 
+A unit is a set of ops that are compiled together, when a program first holds one of them. So a model's first start
+does not wait for the kernels of other kinds of model.
+"""
+
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from types import FunctionType
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.codegen.pointers import Floats, Longs, Op, define_dispatch, encode_op
+from headrace.kernels.cpu.codegen.jit import compile_callee, inline
+from headrace.kernels.cpu.codegen.pointers import (
+    Floats,
+    Longs,
+    Op,
+    as_floats,
+    as_longs,
+    call_address,
+    count_words,
+    define_dispatch,
+    encode_op,
+)
 from headrace.kernels.cpu.ops import (
     attention,
+    convolution,
+    delta_rule,
+    experts,
+    gating,
     int4_packing,
     int8,
     kv_cache,
     matmul,
     packing,
+    routing,
     rowwise,
     sampling,
     scoring,
@@ -26,12 +48,16 @@ from headrace.kernels.interface import Count
 
 OpType = TypeVar("OpType", bound=Op)
 
+COMMON = "common"  # the unit that every model needs
+_COUNT = -1  # in place of a task, asks a unit how many there are
+
 
 @dataclass(frozen=True)
 class OpKind(Generic[OpType]):
     op: type[OpType]
     count: Callable[[OpType], int]  # into how many independent tasks it divides, given the rows that are live now
     run: Callable[[OpType, int, Floats], None]  # does one of them, with its thread's scratch
+    unit: str = COMMON
 
 
 OP_KINDS = (
@@ -51,13 +77,54 @@ OP_KINDS = (
     OpKind(rowwise.NormOp, count_row_tasks, rowwise.run_norm),
     OpKind(rowwise.Curve, count_row_tasks, rowwise.run_curve),
     OpKind(rowwise.Gather, count_row_tasks, rowwise.run_gather),
+    # Little more than a call to the linear layers' code, which another unit would have to compile again.
+    OpKind(experts.ExpertLinear, experts.count_expert_linear, experts.run_expert_linear),
+    OpKind(routing.Route, count_row_tasks, routing.run_route, "experts"),
+    OpKind(experts.SortRoutes, experts.count_sort_routes, experts.run_sort_routes, "experts"),
+    OpKind(experts.MixExperts, count_row_tasks, experts.run_mix_experts, "experts"),
+    OpKind(gating.NormParts, count_row_tasks, gating.run_norm_parts, "gating"),
+    OpKind(gating.MultiplyAdd, count_row_tasks, gating.run_multiply_add, "gating"),
+    OpKind(convolution.Convolve, convolution.count_convolve, convolution.run_convolve, "recurrence"),
+    OpKind(delta_rule.DeltaRuleOp, delta_rule.count_delta_rule, delta_rule.run_delta_rule, "recurrence"),
 )
-count_tasks = define_dispatch({kind.op: kind.count for kind in OP_KINDS})
-run_task = define_dispatch({kind.op: kind.run for kind in OP_KINDS})
-
-_OP_CLASSES = tuple(dict.fromkeys(kind.op for kind in OP_KINDS))
-_ROW_WORDS = 1 + max(len(op_class.__annotations__) for op_class in _OP_CLASSES)
+_ROW_WORDS = 2 + max(count_words(kind.op) for kind in OP_KINDS)
 ROW_BYTES = 8 * _ROW_WORDS
+
+
+@inline
+def count_tasks(row: int) -> int:
+    tasks: int = call_address(as_longs(row)[0], row, _COUNT, 0)
+    return tasks
+
+
+@inline
+def run_task(row: int, task: int, scratch: int) -> None:
+    call_address(as_longs(row)[0], row, task, scratch)
+
+
+def _kinds_of(unit: str) -> list[OpKind[Any]]:
+    return [kind for kind in OP_KINDS if kind.unit == unit]
+
+
+@functools.cache
+def compiled_unit(unit: str) -> Any:
+    """Its `address` is that of the function that counts and runs the tasks of the unit's ops."""
+    count = define_dispatch({kind.op: kind.count for kind in _kinds_of(unit)})
+    run = define_dispatch({kind.op: kind.run for kind in _kinds_of(unit)})
+    # Numba would key its cache by a closure's contents, which differ in every process, so they are given as globals.
+    code = _enter_unit.__code__.replace(co_name=unit, co_qualname=unit)
+    return compile_callee(FunctionType(code, globals() | {"_count_in_unit": count, "_run_in_unit": run}))
+
+
+_count_in_unit: Callable[[Longs], int]
+_run_in_unit: Callable[[Longs, int, Floats], None]
+
+
+def _enter_unit(row: int, task: int, scratch: int) -> int:
+    if task == _COUNT:
+        return _count_in_unit(as_longs(row) + 1)  # noqa: F821
+    _run_in_unit(as_longs(row) + 1, task, as_floats(scratch))  # noqa: F821
+    return 0
 
 
 class Program:
@@ -71,9 +138,10 @@ class Program:
         self._capacities: dict[Count, int] = {}
 
     def add(self, op: Op, scratch_bytes: int = 0) -> None:
-        if type(op) not in _OP_CLASSES:
+        kind = next((kind for kind in OP_KINDS if kind.op is type(op)), None)
+        if kind is None:
             raise TypeError(f"{type(op).__name__} has no row in OP_KINDS")
-        words = [_OP_CLASSES.index(type(op)), *encode_op(op)]
+        words = [compiled_unit(kind.unit).address, _kinds_of(kind.unit).index(kind), *encode_op(op)]
         self.table = np.append(self.table, [words + [0] * (_ROW_WORDS - len(words))], axis=0)
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         self._ops.append(op)

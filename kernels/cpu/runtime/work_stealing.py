@@ -6,7 +6,7 @@ op. There is no barrier and no leader, so a thread that has lost its core delays
 """
 
 from headrace.kernels.cpu.codegen.jit import inline, native
-from headrace.kernels.cpu.codegen.pointers import Longs, as_floats, as_longs
+from headrace.kernels.cpu.codegen.pointers import Longs, as_longs
 from headrace.kernels.cpu.codegen.system import (
     atomic_load,
     atomic_store,
@@ -65,7 +65,7 @@ def _claim(board: Longs, thread: int) -> int:
 def _open_op(board: Longs, row: int) -> int:
     """Open the first op from `row` on that has work. If that is a single task, keep it and return it."""
     while row < board[TABLE_END]:
-        tasks = count_tasks(as_longs(row))
+        tasks = count_tasks(row)
         if tasks > 0:
             board[_OPEN_OP] = row
             atomic_store(board + _UNFINISHED, tasks)
@@ -123,10 +123,10 @@ def work(board_address: int, thread: int) -> None:
             task = _await_task(board, thread)
             if task == _NO_TASK:
                 return
-        row, scratch = board[_OPEN_OP], as_floats(board[SCRATCH] + thread * board[SCRATCH_STRIDE])
+        row, scratch = board[_OPEN_OP], board[SCRATCH] + thread * board[SCRATCH_STRIDE]
         finished = 0
         while task != _NO_TASK:
-            run_task(as_longs(row), task, scratch)
+            run_task(row, task, scratch)
             finished += 1
             atomic_store(tasks_done, tasks_done[0] + 1)
             task = _claim(board, thread)

@@ -99,7 +99,9 @@ config.CPU_FEATURES = usual
 assert target.LANES == 16
 sys.exit(pytest.main(sys.argv[1:]))
 """
-KERNEL_FILES = [str(Path(__file__).with_name(f"test_{name}.py")) for name in ("kernels", "int4", "int8")]
+KERNEL_FILES = [
+    str(Path(__file__).with_name(f"test_{name}.py")) for name in ("kernels", "int4", "int8", "experts", "recurrence")
+]
 KERNEL_TESTS = ["-q", "-p", "no:cacheprovider", *KERNEL_FILES]
 
 

@@ -1,15 +1,13 @@
 """The CPU kernels against the reference, and against themselves in other company."""
 
 import math
-from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.interface import Count, Norm, Weight
-from headrace.kernels.reference import ReferenceKernels
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits
 
@@ -24,28 +22,11 @@ LAYERS = {
     "interleaved with norms": cases.attention_layer(4, 2, 22, rotary_dims=12, interleaved=True, norms=True),
     "short window": cases.attention_layer(2, 2, 32, window=5),
     "long window and cap": cases.attention_layer(4, 2, 32, window=270, soft_cap=3.0),
+    "sinks": cases.attention_layer(6, 2, 16, window=270, sinks=torch.tensor([-math.inf, -3, 0, 2, 6, 100])),
+    "widest head, no rotary": replace(
+        cases.attention_layer(2, 1, 512), cos=torch.empty(1024, 0), sin=torch.empty(1024, 0)
+    ),
 }
-
-
-@pytest.fixture(scope="module")
-def cpu():
-    with closing(CpuKernels(threads=3)) as kernels:
-        yield kernels
-
-
-@pytest.fixture(scope="module")
-def one_thread():
-    with closing(CpuKernels(threads=1)) as kernels:
-        yield kernels
-
-
-@pytest.fixture
-def reference():
-    """On one thread: torch's pool spins, which on a busy machine costs these small cases many seconds."""
-    usual = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield ReferenceKernels()
-    torch.set_num_threads(usual)
 
 
 @pytest.mark.parametrize("dtype", WEIGHT_TYPES)
@@ -56,12 +37,12 @@ def test_linear_layers_match_the_reference(cpu, reference, dtype, outputs, input
         gate = random_weight(outputs, inputs, dtype, bias=rows % 2 == 1)
         up = random_weight(outputs, inputs, dtype, bias=rows % 3 == 1, seed=2)
         assert_close(cases.run_linear(cpu, x, gate), cases.run_linear(reference, x, gate), **CLOSE)
-        for activation in ("silu", "gelu_tanh"):
+        for activation in ("silu", "gelu_tanh", "clamped_silu"):
             ours, theirs = (cases.run_gated(kernels, x, gate, up, activation) for kernels in (cpu, reference))
             assert_close(ours, theirs, **CLOSE)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "clamped_silu"])
 def test_activations_hold_far_from_zero(cpu, reference, activation):
     x = torch.tensor([[-1e6, -200, -88, -20, 0, 20, 88, 200, 1e6]]).T
     one = Weight(torch.ones(1, 1))
@@ -113,6 +94,31 @@ def test_norm_matches_the_reference(cpu, reference, width, target, adds):
     assert_close(run(cpu), run(reference))
 
 
+@pytest.mark.parametrize("width", [3, 64, 77])
+def test_parts_of_some_columns_are_normed_like_the_reference(cpu, reference, width):
+    def run(kernels):
+        buffer = cases.buffer_of(kernels, noise(19, 3 * width + 7))
+        kernels.norm_parts(Count(19), buffer[:, 2:-5], Norm(noise(width), None, 0.1))
+        return cases.live_rows(buffer)
+
+    assert_close(run(cpu), run(reference))
+
+
+@pytest.mark.parametrize("curve", ["linear", "sigmoid", "silu", "gelu_tanh"])
+@pytest.mark.parametrize("gate_width", [0, 1, 21])
+@pytest.mark.parametrize("adds", [True, False])
+def test_multiply_add_matches_the_reference_in_place_of_any_input(cpu, reference, curve, gate_width, adds):
+    def run(kernels, target):
+        buffer = cases.buffer_of(kernels, 2 * noise(19, 4 * 21))
+        x, gate, addend, _ = parts = buffer.chunk(4, dim=1)
+        gate = gate[:, :gate_width] if gate_width else None
+        kernels.multiply_add(Count(19), x, parts[target], 0.7, gate, curve, addend if adds else None)
+        return cases.live_rows(buffer)
+
+    for target in range(4):
+        assert_close(run(cpu, target), run(reference, target), **CLOSE)
+
+
 def test_gather_picks_rows(cpu):
     x, indices, out = noise(30, 21), [29, 0, 3, 3, *range(10)], cases.blank(cpu, 14, 21)
     cpu.gather(Count(14), cases.ints(cpu, indices), x, out)
@@ -158,11 +164,14 @@ def test_neighbours_that_share_a_prefix_attend_as_they_would_alone(cpu, layer):
     assert same_bits(attend(slice(None)), torch.cat([attend(slice(i, i + 1)) for i in range(len(spans))]))
 
 
-def test_a_padding_row_is_stored_nowhere(cpu):
+def test_a_row_without_a_slot_is_rotated_and_stored_nowhere(cpu, reference):
     layer = LAYERS["ungrouped"]
     batch, cache = cases.make_batch(cpu, [[0]], [range(3)]), cpu.allocate_cache(2, 2, 16)
     batch.slots[:] = -1
-    cpu.rotary_store(batch, layer, cases.random_qkv(layer, [3])[0], cache)
+    (ours,), (theirs,) = cases.random_qkv(layer, [3]), cases.random_qkv(layer, [3])
+    cpu.rotary_store(batch, layer, ours, cache)
+    reference.rotary_store(batch, layer, theirs, reference.allocate_cache(2, 2, 16))
+    assert_close(ours, theirs)
     assert not cache.blocks.any()
 
 
