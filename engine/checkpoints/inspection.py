@@ -30,12 +30,18 @@ def inspect_folder(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) ->
 
 
 def _listed_eos_ids(path: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> list[int]:
-    stored = overrides.get("eos_token_id", read_json(path).get("eos_token_id"))
+    stored = _eos_entries(overrides) or _eos_entries(read_json(path))
     try:
-        listed: int | list[int] | None = msgspec.convert(stored, int | list[int] | None)
+        entries = msgspec.convert(stored, list[int | list[int] | None])
     except msgspec.ValidationError as error:
         raise ModelError(f"{path}: eos_token_id is not an id or a list of ids ({error}); correct it") from error
-    return [listed] if isinstance(listed, int) else listed or []
+    return [token_id for entry in entries for token_id in ([entry] if isinstance(entry, int) else entry or [])]
+
+
+def _eos_entries(config: Mapping[str, Any]) -> list[object]:
+    """A multimodal config has them at the top, in its language model's part, or both."""
+    levels = (config, config.get("text_config"))
+    return [level["eos_token_id"] for level in levels if isinstance(level, Mapping) and "eos_token_id" in level]
 
 
 def _generation_defaults(path: Path) -> Sampling:

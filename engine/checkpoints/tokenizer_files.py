@@ -16,14 +16,21 @@ from headrace.engine.checkpoints.chatglm import ChatGlmFormat
 from headrace.engine.checkpoints.folder import SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, is_chatglm, read_json
 from headrace.engine.checkpoints.spec import TokenizerSpec
 
+PROCESSOR_TEMPLATE = "chat_template.json"
 # What ends an assistant's turn, by the start of a family's name. Published configs often leave these out.
 TURN_ENDS = MappingProxyType(
     {
         "gemma": ("<end_of_turn>",),
+        "gemma4": ("<turn|>", "<|tool_response>"),
         "glm": ("<|user|>", "<|observation|>"),
+        "gpt_oss": ("<|return|>", "<|call|>"),  # <|end|> only parts the messages of one answer
+        "granite": ("<|end_of_text|>",),
+        "lfm2": ("<|im_end|>",),
         "llama": ("<|eot_id|>", "<|eom_id|>"),
+        "olmo3": ("<|im_end|>",),
         "phi3": ("<|end|>", "<|im_end|>"),
         "qwen": ("<|im_end|>",),
+        "smollm3": ("<|im_end|>",),
     }
 )
 
@@ -36,7 +43,7 @@ def read_tokenizer(folder: Path, family: str) -> tuple[TokenizerSpec, list[int]]
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    template = tokenizer.chat_template
+    template = tokenizer.chat_template or _processor_template(folder / PROCESSOR_TEMPLATE)
     spec = TokenizerSpec(
         definition=backend.to_str(),
         chat_template=template.get("default") if isinstance(template, dict) else template,
@@ -46,6 +53,14 @@ def read_tokenizer(folder: Path, family: str) -> tuple[TokenizerSpec, list[int]]
     turn_ends = [token for stem, tokens in TURN_ENDS.items() if family.startswith(stem) for token in tokens]
     end_ids = [tokenizer.eos_token_id, *map(backend.token_to_id, turn_ends)]
     return spec, [token_id for token_id in end_ids if token_id is not None]
+
+
+def _processor_template(path: Path) -> str | None:
+    """Some multimodal checkpoints keep their template only here, where no tokenizer looks."""
+    template = read_json(path).get("chat_template")
+    if not isinstance(template, str | None):
+        raise ModelError(f"{path}: chat_template is not text; correct it, or put the template in chat_template.jinja")
+    return template
 
 
 def _read_chatglm(path: Path) -> tuple[TokenizerSpec, list[int]]:
@@ -63,7 +78,8 @@ def _read_chatglm(path: Path) -> tuple[TokenizerSpec, list[int]]:
 
 def _load(folder: Path) -> Any:
     remedy = "put a working tokenizer.json there (code that comes with a model is never run)"
-    options = {}
+    # Where mistral-common is installed, transformers would prefer it for Mistral's models.
+    options = {"mistral_format": False}
     if (folder / SENTENCEPIECE).is_file() and not (folder / TOKENIZER).is_file():
         # These models were trained with a BOS, which transformers adds only if it is told to.
         options["add_bos_token"] = read_json(folder / TOKENIZER_CONFIG).get("add_bos_token", True)

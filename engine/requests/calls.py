@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from headrace.bridge.messages import Request, Sampling
 from headrace.engine.text.grammar_matcher import GrammarMatcher
 from headrace.engine.text.prompts import Prompt, PromptEncoder
-from headrace.engine.text.reasoning import Thinking
+from headrace.engine.text.reasoning_formats import Thinking
 
 
 @dataclass(slots=True)

@@ -19,7 +19,8 @@ from headrace.engine.text.detokenizer import Detokenizer
 from headrace.engine.text.grammar import OutputConstraint, calls_grammar, format_grammar
 from headrace.engine.text.grammar_matcher import GrammarCompiler, GrammarMatcher
 from headrace.engine.text.prompts import Prompt, PromptEncoder
-from headrace.engine.text.reasoning import ReasoningSplitter, Thinking
+from headrace.engine.text.reasoning import splitter_for
+from headrace.engine.text.reasoning_formats import Thinking
 from headrace.engine.text.thought_limit import ThoughtLimit, thought_budget
 from headrace.engine.text.vocabulary import Vocabulary
 
@@ -32,7 +33,7 @@ class InputProcessor:
         self._vocab_size = model.decoder.vocab_size
         self._eos_ids = set(model.eos_token_ids)
         self._defaults = model.defaults
-        self.encoder = encoder = PromptEncoder(model.tokenizer, self._vocab_size, context)
+        self.encoder = encoder = PromptEncoder(model.tokenizer, self._vocab_size, context, family=model.decoder.family)
         self._vocabulary = Vocabulary(encoder.tokenizer)
         # llguidance holds the GIL while it indexes a vocabulary, so that is done now, while no stream is open.
         pool = ThreadPoolExecutor(1, "headrace-vocabulary")
@@ -49,7 +50,7 @@ class InputProcessor:
             *sampling.stop_token_ids,
             *(() if sampling.ignore_eos and not constraint.is_guided else self._eos_ids),
         }
-        thought_limit = self._thought_limit(sampling, prompt.thinking)
+        thought_limit = self._thought_limit(sampling, prompt.thinking, constraint)
         is_guided = constraint.is_guided or thought_limit is not None
         state = RequestState(
             request_id=request.id,
@@ -59,7 +60,7 @@ class InputProcessor:
             end_ids=end_ids,
             silent_ids=end_ids | self._eos_ids,
             matcher=self._matcher(sampling, prompt.thinking, shared) if constraint.is_guided else None,
-            splitter=None if prompt.thinking == "none" else ReasoningSplitter(prompt.thinking),
+            splitter=splitter_for(self.encoder.reasoning_format, prompt.thinking, is_guided=constraint.is_guided),
             thought_limit=thought_limit,
             parser=self._parser(request, constraint) if constraint.functions else None,
         )
@@ -106,15 +107,18 @@ class InputProcessor:
             markers=encoder.markers if constraint.is_guided or prompt.thinking != "none" else {},
         )
 
-    def _thought_limit(self, sampling: Sampling, thinking: Thinking) -> ThoughtLimit | None:
+    def _thought_limit(
+        self, sampling: Sampling, thinking: Thinking, constraint: OutputConstraint
+    ) -> ThoughtLimit | None:
         budget = thought_budget(sampling)
         if thinking == "none" or budget is None or budget >= (sampling.max_tokens or self._context):
             return None
         if sampling.min_tokens > budget:  # a step takes one mask
             reason = f"{sampling.min_tokens} is more than the {budget} tokens that reasoning is limited to"
             raise InvalidRequest(f"min_tokens: {reason}", param="min_tokens")
-        self._check_ids("reasoning_effort", self.encoder.closing_ids)
-        return ThoughtLimit(budget, self.encoder.closing_ids, self._vocab_size)
+        closing_ids = self.encoder.closing_ids(may_call=bool(constraint.functions))
+        self._check_ids("reasoning_effort", closing_ids)
+        return ThoughtLimit(budget, closing_ids, self._vocab_size)
 
     def _matcher(self, sampling: Sampling, thinking: Thinking, shared: SharedWork) -> GrammarMatcher:
         if thinking not in shared.matchers:
@@ -122,18 +126,18 @@ class InputProcessor:
         return shared.matchers[thinking].copy()
 
     def _compile(self, constraint: OutputConstraint, thinking: Thinking, salt: str | None) -> GrammarMatcher:
-        compiler, style, matchers = self._grammar_compiler.result(), self.encoder.call_format, {}
+        compiler, matchers = self._grammar_compiler.result(), {}
+        style, reasoning = self.encoder.call_format, self.encoder.reasoning_format
         if constraint.functions:
             try:
-                matchers["tools"] = compiler.compile("tools", calls_grammar(constraint, style, thinking), salt)
+                grammar = calls_grammar(constraint, style, reasoning, thinking)
+                matchers["tools"] = compiler.compile("tools", grammar, salt)
             except InvalidRequest:
-                matchers["tools"] = compiler.compile(
-                    "tools", calls_grammar(constraint.loosened(), style, thinking), salt
-                )
+                grammar = calls_grammar(constraint.loosened(), style, reasoning, thinking)
+                matchers["tools"] = compiler.compile("tools", grammar, salt)
         if constraint.format:
-            matchers["response_format"] = compiler.compile(
-                "response_format", format_grammar(constraint.format, thinking), salt
-            )
+            grammar = format_grammar(constraint.format, reasoning, thinking)
+            matchers["response_format"] = compiler.compile("response_format", grammar, salt)
         matcher = compiler.matcher(matchers, is_json=not isinstance(constraint.format, RegexFormat | ChoiceFormat))
         if constraint.must_call:
             matcher.narrow_to("tools")

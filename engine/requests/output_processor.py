@@ -87,12 +87,12 @@ class RequestState:
     def _limit_thought(self) -> None:
         if not (self.thought_limit and self.splitter):
             return
-        if self.splitter.is_thinking:
-            is_mid_character = self.detokenizer.is_mid_character
-            self._closing_mask = self.thought_limit.mask(self._num_tokens, is_mid_character=is_mid_character)
-        elif self.splitter.is_over:
+        if self.splitter.is_over:
             self.thought_limit, self._closing_mask = None, b""
             self.sequence.is_guided = self.matcher is not None
+        elif self.splitter.is_thinking or self.thought_limit.is_reached:  # a closing may go on into a header
+            is_mid_character = self.detokenizer.is_mid_character
+            self._closing_mask = self.thought_limit.mask(self._num_tokens, is_mid_character=is_mid_character)
 
     def _advance(self, token_id: int, score: Score | None) -> Output:
         self._num_tokens += 1
@@ -126,7 +126,8 @@ class RequestState:
         length = sequence.params.num_prompt_tokens + self._num_tokens
         text = ""
         if token_id not in self.silent_ids:
-            text = detokenizer.push(token_id, may_stop=length >= sequence.min_len)
+            is_framing = self.splitter is not None and self.splitter.is_framing(detokenizer.is_marker(token_id))
+            text = detokenizer.push(token_id, may_stop=length >= sequence.min_len and not is_framing)
         if detokenizer.stopped:
             return text, "stop"
         has_ended = token_id in self.end_ids

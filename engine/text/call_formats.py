@@ -25,6 +25,7 @@ class CallFormat:
     markers: tuple[str, ...] = ()  # they may be special tokens
     may_follow_text: bool = True
     has_short_ids: bool = False
+    may_repeat: bool = True
 
     def trigger_for(self, names: Iterable[str]) -> str:
         """A call without a marker is told from other JSON by its name."""
@@ -71,14 +72,38 @@ MISTRAL_ARGS = CallFormat(
     markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     has_short_ids=True,
 )
+# Granite 3.1 spells the marker without its bars.
+GRANITE = CallFormat(
+    trigger=r"<\|tool_call\|>|<tool_call> ?\[",
+    opening=rf"(?:<\|tool_call\|>|<tool_call>) ?\[{GAP}\{{{_NAME_KEY}",
+    middle=_ARGUMENTS_KEY,
+    closing=rf"{GAP}\}}",
+    joint=rf",{GAP}\{{{_NAME_KEY}",
+    ending=rf"{GAP}\]",
+    markers=("<|tool_call|>", "<tool_call>"),
+)
+# A call is a message of its own, which ends the answer. Its recipient stands before or after its channel.
+HARMONY = CallFormat(
+    trigger=r"<\|message\|>",
+    opening=r"(?:<\|channel\|>(?:commentary|analysis))? to=functions\.",
+    middle=r"(?:<\|channel\|>commentary)?(?: ?<\|constrain\|> ?json| json| code)? ?<\|message\|>",
+    closing="",
+    joint=r"<\|call\|>",
+    markers=("<|channel|>", "<|constrain|>", "<|message|>"),
+    may_repeat=False,
+)
 
 
 def format_in(template: str) -> CallFormat | None:
     """The format that a chat template writes, if it is one of these."""
+    if "<|channel|>" in template and "<|message|>" in template:
+        return HARMONY
     if "[TOOL_CALLS]" in template:
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     if "<tool_call>" in template:
         return None if "<function=" in template or "<arg_key>" in template else HERMES  # the same tag around XML
+    if "<|tool_call|>" in template and "<|start_of_role|>" in template:
+        return GRANITE
     return LLAMA if "<|start_header_id|>" in template else None
 
 

@@ -66,6 +66,9 @@ class Detokenizer:
     def is_mid_character(self) -> bool:
         return bool(self._utf8.getstate()[0])
 
+    def is_marker(self, token_id: int) -> bool:
+        return token_id in self._markers
+
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """Return the text that is newly safe to send. Without `may_stop`, a match that ends here is passed over."""
         text = self._utf8.decode(self._next_bytes(token_id))

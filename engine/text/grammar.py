@@ -19,8 +19,8 @@ from headrace.bridge.formats import (
     TextFormat,
 )
 from headrace.bridge.messages import Sampling
-from headrace.engine.text.call_formats import GAP, CallFormat, any_name
-from headrace.engine.text.reasoning import CLOSING, MAX_NEWLINES, OPENING, Thinking
+from headrace.engine.text.call_formats import GAP, HARMONY, CallFormat, any_name
+from headrace.engine.text.reasoning_formats import ReasoningFormat, Thinking
 
 # The time to compile grows with the square of these.
 MAX_PATTERN_CHARS = 4096
@@ -29,6 +29,8 @@ MAX_FORCING_CHARS = 32 << 10
 _COMBINING_KEYWORDS = ("allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties")
 # llguidance can overlook a keyword, but not a value: a regex that looks around, or a bound such as -2**63.
 _FRAGILE_KEYWORDS = ("pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# A message in which Harmony tells the user what it is about to call.
+_HARMONY_PREAMBLE = '"<|channel|>commentary<|message|>" THOUGHT'
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +75,7 @@ class OutputConstraint:
         return not (self.format or self.must_call)
 
 
-def format_grammar(response_format: ResponseFormat, thinking: Thinking) -> str:
+def format_grammar(response_format: ResponseFormat, reasoning: ReasoningFormat, thinking: Thinking) -> str:
     if isinstance(response_format, RegexFormat):
         _check_size("response_format", {"pattern": response_format.regex})
         rules = ["answer: TEXT", f"TEXT: {_pattern(response_format.regex)}{_no_thought(thinking)}"]
@@ -85,24 +87,30 @@ def format_grammar(response_format: ResponseFormat, thinking: Thinking) -> str:
         rules = [f"answer: {_json(response_format.json_schema.schema, is_strict=True)}"]
     else:
         rules = [f"answer: {_json({'type': 'object'}, is_strict=True)}"]
-    return _grammar(rules, thinking, has_regex=isinstance(response_format, RegexFormat))
+    return _grammar(rules, reasoning, thinking, has_regex=isinstance(response_format, RegexFormat))
 
 
-def calls_grammar(constraint: OutputConstraint, style: CallFormat, thinking: Thinking) -> str:
+def calls_grammar(
+    constraint: OutputConstraint, style: CallFormat, reasoning: ReasoningFormat, thinking: Thinking
+) -> str:
     """The lexer is greedy and never backs up, so the text before a call and the call's head are one lexeme."""
     indexes = range(len(constraint.functions))
     calls = f"({' | '.join(f'FIRST_{index} arguments_{index}' for index in indexes)})"
-    if constraint.may_call_several:
+    if constraint.may_call_several and style.may_repeat:
         calls += f" ({' | '.join(f'NEXT_{index} arguments_{index}' for index in indexes)})*"
     if end := style.closing + style.ending:
         calls += f" {_pattern(end)}"
     rules, lead = [f"answer: {calls}"], _pattern(GAP)
-    if constraint.allows_free_text:
+    are_messages = style is HARMONY and thinking != "none"
+    if are_messages and constraint.allows_free_text:
+        lead = f"({_HARMONY_PREAMBLE})?"
+        rules = [f"answer: TEXT | {calls}", f"TEXT: {lead} TEXT_OPENING UNMARKED"]
+    elif constraint.allows_free_text:
         trigger = _pattern(style.trigger_for(function.name for function in constraint.functions))
         before = "ANY" if style.may_follow_text else _pattern(GAP)
         rules = [f"answer: TEXT | {calls}", f"TEXT: ANY & ~({before} {trigger} ANY){_no_thought(thinking)}"]
         lead = "TEXT" if style.may_follow_text else lead
-    elif thinking == "none":
+    elif thinking == "none" or are_messages:
         lead = ""
     for index, function in enumerate(constraint.functions):
         _check_size("tools", function.parameters)
@@ -112,15 +120,28 @@ def calls_grammar(constraint: OutputConstraint, style: CallFormat, thinking: Thi
             f"NEXT_{index}: {_pattern(style.closing + style.joint + head)}",
             f"arguments_{index}: {_json(_arguments_schema(function), is_strict=bool(function.strict))}",
         ]
-    return _grammar(rules, thinking)
+    return _grammar(rules, reasoning, thinking, has_headers=are_messages)
 
 
-def _grammar(rules: list[str], thinking: Thinking, *, has_regex: bool = False) -> str:
-    start = {"none": "answer", "open": "THOUGHT answer", "possible": "WHOLE_THOUGHT? answer"}[thinking]
+def _grammar(
+    rules: list[str],
+    reasoning: ReasoningFormat,
+    thinking: Thinking,
+    *,
+    has_regex: bool = False,
+    has_headers: bool = False,
+) -> str:
+    """With `has_headers`, the rules themselves say what opens the text."""
+    answer = "TEXT_OPENING answer" if reasoning.text_opening and not has_headers else "answer"
+    start = {"none": "answer", "open": f"THOUGHT {answer}", "possible": f"WHOLE_THOUGHT? {answer}"}[thinking]
+    marks = " | ".join(map(_literal, (reasoning.closing, *reasoning.reserved)))
+    gap = "" if reasoning.text_opening else GAP  # a header comes at once
     shared = [
         "ANY: /(?s:.*)/",
-        f"THOUGHT_OPENING: {_pattern(GAP + OPENING)}",
-        f'THOUGHT: (ANY & ~(ANY "{CLOSING}" ANY)) "{CLOSING}" /\\n{{0,{MAX_NEWLINES}}}/',
+        f"THOUGHT_OPENING: {_pattern(gap)} {_literal(reasoning.opening)}",
+        f"TEXT_OPENING: {_pattern(reasoning.text_opening)}",
+        f"UNMARKED: ANY & ~(ANY ({marks}) ANY)",
+        f"THOUGHT: UNMARKED {_literal(reasoning.closing)} {_pattern(reasoning.sequel)}",
         "WHOLE_THOUGHT: THOUGHT_OPENING THOUGHT",
     ]
     grammar = "\n".join([f"start: {start}", *shared, *rules, ""])

@@ -15,7 +15,7 @@ from headrace.engine.checkpoints.chatglm import ChatGlmFormat, turns_of
 from headrace.engine.checkpoints.spec import TokenizerSpec
 from headrace.engine.text.chat import ChatTemplate
 from headrace.engine.text.conversation import normalize_messages
-from headrace.engine.text.reasoning import CLOSING, OPENING, Thinking
+from headrace.engine.text.reasoning_formats import THINK_TAGS, Thinking, reasoning_format_in
 from headrace.engine.text.template_adapter import ChatTemplateAdapter
 from headrace.engine.text.tool_prompts import Message
 
@@ -38,7 +38,9 @@ class Prompt(NamedTuple):
 class PromptEncoder:
     """Any number of threads may call `encode` at once."""
 
-    def __init__(self, spec: TokenizerSpec, vocab_size: int, context: int = sys.maxsize) -> None:
+    def __init__(
+        self, spec: TokenizerSpec, vocab_size: int, context: int = sys.maxsize, *, family: str = "llama"
+    ) -> None:
         # The only switch that tokenizers offers. Its pool would gain nothing on one text, and warn after a fork.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.tokenizer = Tokenizer.from_str(spec.definition)
@@ -50,17 +52,26 @@ class PromptEncoder:
         self._max_lookup_tokens = max(context, MAX_LOOKUP_TOKENS)
         self._max_text_bytes = max(MAX_TEXT_BYTES, TEXT_BYTES_PER_TOKEN * context)
         source = spec.chat_template or ""
-        self._adapter = ChatTemplateAdapter(self._template, source, is_chatglm=self._chatglm is not None)
-        self._can_think = OPENING in source or CLOSING in source or self.tokenizer.token_to_id(CLOSING) is not None
+        own_format = reasoning_format_in(source, lambda text: self.tokenizer.token_to_id(text) is not None)
+        self._can_think = own_format is not None
+        self.reasoning_format = style = own_format or THINK_TAGS
+        self._adapter = ChatTemplateAdapter(
+            self._template, source, style, family=family, is_chatglm=self._chatglm is not None
+        )
         self.call_format = self._adapter.call_format
-        ids = {marker: self.tokenizer.token_to_id(marker) for marker in (*self.call_format.markers, OPENING, CLOSING)}
-        self.closing_ids = self._tokenize(f"\n{CLOSING}", add_special_tokens=False) if self._can_think else []
+        ids = {marker: self.tokenizer.token_to_id(marker) for marker in (*self.call_format.markers, *style.markers)}
         self.markers = {token_id: marker.encode() for marker, token_id in ids.items() if token_id is not None}
 
     @property
     def replies_open_with_metadata(self) -> bool:
         """ChatGLM3 begins a reply with a line that is blank unless it names a tool."""
         return self._chatglm is not None
+
+    def closing_ids(self, *, may_call: bool) -> list[int]:
+        """The tokens that end a thought at its limit."""
+        style = self.reasoning_format
+        text = style.forced_closing + ("" if may_call else style.forced_text_opening)
+        return self._tokenize(text, add_special_tokens=False)
 
     def encode(self, request: Request) -> list[int]:
         return self.read(request).token_ids
@@ -111,30 +122,23 @@ class PromptEncoder:
             return Prompt(self._chatglm.encode_chat(turns, add_generation_prompt=opens_turn))
         if is_continued:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + CUT}]
-        variables = sampling.chat_template_kwargs
+        messages = self._adapter.with_reasoning_placed(messages)
+        style, variables = self.reasoning_format, sampling.chat_template_kwargs | self._adapter.tool_variables(tools)
         if effort := sampling.reasoning_effort:
-            variables = {"enable_thinking": effort != "none", "reasoning_effort": effort} | variables
+            variables = style.variables(effort) | variables
         text = self._template.render(messages, tools, variables, add_generation_prompt=opens_turn, now=asked_at)
         if is_continued:
             text, cut, rest = text.rpartition(CUT.rstrip())
             if not cut:
                 raise _not_continuable("the chat template leaves out the end of the final message")
             text = text if rest.startswith(" ") else text.rstrip()
-        thinking = self._thinking(text, last["content"] if is_continued else "")
+        thinking = style.thinking_after(text, last["content"] if is_continued else "") if self._can_think else "none"
         if thinking == "open" and effort == "none":  # closed here, it costs no tokens and meets no stop string
-            text, thinking = f"{text}\n{CLOSING}\n\n", "none"
+            text, thinking = text + style.prompt_closing, "none"
         self._refuse_huge(text, "messages", limit)
         # By default the template alone writes the special tokens.
         token_ids = self._with_bos(self._tokenize(text, add_special_tokens=bool(sampling.add_special_tokens)))
         return Prompt(token_ids, text, thinking)
-
-    def _thinking(self, text: str, answer_so_far: str) -> Thinking:
-        if not self._can_think:
-            return "none"
-        if answer_so_far.strip():
-            return "open" if answer_so_far.lstrip().startswith(OPENING) and CLOSING not in answer_so_far else "none"
-        text = text.rstrip()
-        return "open" if text.endswith(OPENING) else "none" if text.endswith(CLOSING) else "possible"
 
     def _with_bos(self, token_ids: list[int]) -> list[int]:
         if (bos_id := self._required_bos_id) is None:

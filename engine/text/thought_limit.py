@@ -20,6 +20,10 @@ class ThoughtLimit:
         self._num_mask_bytes = -(-vocab_size // 32) * 4
         self._start: int | None = None  # where in the answer the closing tag begins
 
+    @property
+    def is_reached(self) -> bool:
+        return self._start is not None
+
     def mask(self, num_tokens: int, *, is_mid_character: bool) -> bytes:
         """For the token after so many of an open thought: the next of the closing tag, or empty if it is free."""
         if self._start is None:

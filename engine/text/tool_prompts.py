@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from headrace.engine.text.call_formats import LLAMA, CallFormat, short_id
+from headrace.engine.text.call_formats import GRANITE, HARMONY, LLAMA, CallFormat, short_id
 
 Message = dict[str, Any]
 
@@ -30,16 +30,32 @@ def with_instructions(messages: list[Message], tools: list[dict[str, Any]], *, h
     return [first | {"content": f"{instructions}\n\n{first['content']}"}, *rest]
 
 
-def with_calls_as_text(messages: list[Message]) -> list[Message]:
-    """In the Hermes format. Results and a question after them share a turn, as some templates demand alternation."""
+def with_calls_as_text(style: CallFormat, messages: list[Message]) -> list[Message]:
+    """For a template that ignores earlier calls."""
+    return list(map(_in_granite_text, messages)) if style is GRANITE else _in_hermes_text(messages)
+
+
+def _in_granite_text(message: Message) -> Message:
+    if message["role"] == "tool":
+        return message | {"role": "tool_response"}
+    if calls := [_name_and_arguments(call) for call in message.get("tool_calls", ())]:
+        return message | {"content": f"{message['content']}<|tool_call|>{json.dumps(calls, ensure_ascii=False)}"}
+    return message
+
+
+def _name_and_arguments(call: Message) -> dict[str, Any]:
+    return {key: call["function"][key] for key in ("name", "arguments")}
+
+
+def _in_hermes_text(messages: list[Message]) -> list[Message]:
+    """Results and a question after them share a turn, as some templates demand alternation."""
     turns: list[tuple[Message, list[str]]] = []
     follows_result = False
     for message in messages:
         role, content = message["role"], message["content"]
         parts = [f"<tool_response>\n{content}\n</tool_response>" if role == "tool" else content]
-        for function in (call["function"] for call in message.get("tool_calls", ())):
-            call = json.dumps({"name": function["name"], "arguments": function["arguments"]}, ensure_ascii=False)
-            parts.append(f"<tool_call>\n{call}\n</tool_call>")
+        for call in message.get("tool_calls", ()):
+            parts.append(f"<tool_call>\n{json.dumps(_name_and_arguments(call), ensure_ascii=False)}\n</tool_call>")
         if follows_result and role in ("tool", "user"):
             turns[-1][1].extend(parts)
         elif role == "tool":
@@ -51,10 +67,48 @@ def with_calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def fitted_to(style: CallFormat, messages: list[Message]) -> list[Message]:
-    """Llama's templates take one call a turn, and Mistral's only ids of their own kind."""
+    """Llama's and Harmony's templates take one call a turn, and Mistral's only ids of their own kind."""
+    if style is HARMONY:
+        return _each_call_before_its_result(messages)
     if style is LLAMA:
         return [part for message in messages for part in _one_call_each(message)]
     return list(map(_with_short_ids, messages)) if style.has_short_ids else messages
+
+
+def tools_fitted_to(style: CallFormat, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Harmony's template fails on a function without a description."""
+    if style is not HARMONY:
+        return tools
+    functions = (tool["function"] for tool in tools)
+    return [
+        {"type": "function", "function": each | {"description": each.get("description") or ""}} for each in functions
+    ]
+
+
+def _each_call_before_its_result(messages: list[Message]) -> list[Message]:
+    """The template credits a result to the latest call."""
+    fitted: list[Message] = []
+    waiting: list[Message] = []  # the calls of the latest turn that are not written yet
+    turn: Message = {}  # its text goes with the first that is
+
+    def write(call: Message) -> None:
+        nonlocal turn
+        waiting.remove(call)
+        fitted.append(turn | {"tool_calls": [call]})
+        turn = {"role": "assistant", "content": ""}
+
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            write(next((call for call in waiting if call.get("id") == message.get("tool_call_id")), waiting[0]))
+        while message["role"] != "tool" and waiting:
+            write(waiting[0])
+        if message.get("tool_calls"):
+            turn, waiting = message, list(message["tool_calls"])
+        else:
+            fitted.append(message)
+    while waiting:
+        write(waiting[0])
+    return fitted
 
 
 def _one_call_each(message: Message) -> list[Message]:

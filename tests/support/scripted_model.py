@@ -20,6 +20,7 @@ TEMPLATES = {
     "llama": NATIVE + "{# <|start_header_id|> #}",
     "mistral": NATIVE + "{# [TOOL_CALLS] #}",
     "mistral args": NATIVE + "{# [TOOL_CALLS] [ARGS] #}",
+    "granite": "{{ tools | tojson }}" + PLAIN + "{# <|start_of_role|> <|tool_call|> #}",
     "thinker": PLAIN + "{{ opening }}{# <think> #}",
     "switchable": PLAIN + "<think>{{ reasoning_effort }}{{ '</think>' if enable_thinking is false }}",
     "no system": "{{ raise_exception('no system') if messages[0].role == 'system' }}" + PLAIN,
@@ -42,18 +43,19 @@ WRITTEN = {
     f'"parameters": {B}}}',
     "mistral": f'[TOOL_CALLS] [{{"name": "say", "arguments": {A}, "id": "abcDEF123"}}, '
     f'{{"name": "rest", "arguments": {B}}}]',
+    "granite": f'<tool_call>[{{"name": "say", "arguments": {A}}}, {{"name": "rest", "arguments": {B}}}]',
     "mistral args": f"[TOOL_CALLS]say[ARGS]{A}[TOOL_CALLS]rest[ARGS]{B}",
 }
 
 
 class Model:
-    def __init__(self, base, template, **defaults):
+    def __init__(self, base, template, family="llama", **defaults):
         self.tokenizer = tokenizer = Tokenizer.from_str(base.to_str())
         tokenizer.add_special_tokens(MARKERS)
         tokenizer.add_tokens(STRADDLERS)
         self.vocab_size = tokenizer.get_vocab_size() + 37
         sizes = ("num_layers", "hidden_size", "intermediate_size", "num_heads", "num_kv_heads", "head_dim")
-        rest = {"family": "llama", "max_positions": 8192, "norm_eps": 0, "rope": {}, "tied_embeddings": True}
+        rest = {"family": family, "max_positions": 8192, "norm_eps": 0, "rope": {}, "tied_embeddings": True}
         spec = ModelSpec(
             folder="",
             decoder=DecoderSpec(**dict.fromkeys(sizes, 1), **rest, vocab_size=self.vocab_size),

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 from headrace.bridge.errors import ModelError
 from headrace.bridge.messages import Request, Sampling
 from headrace.engine.checkpoints.inspection import inspect_folder
+from headrace.engine.checkpoints.tokenizer_files import read_tokenizer
 from headrace.engine.text.prompts import PromptEncoder
 from support.checkpoints import CHAT_TEMPLATE
 from support.faults import rig
@@ -109,3 +110,24 @@ def test_code_that_comes_with_a_model_is_not_run(folder):
     edit(folder / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
     with pytest.raises(ModelError, match=r"custom code.*never run"):
         inspect_folder(folder)
+
+
+def test_end_of_sequence_ids_come_from_both_levels_of_a_multimodal_config(folder):
+    (folder / "generation_config.json").unlink()
+    edit(folder / "config.json", eos_token_id=None, text_config={"eos_token_id": [7, 8]})
+    assert inspect_folder(folder).eos_token_ids == (2, 7, 8)
+    edit(folder / "config.json", eos_token_id=9)
+    assert inspect_folder(folder).eos_token_ids == (2, 7, 8, 9)
+    assert inspect_folder(folder, {"text_config": {"eos_token_id": 5}}).eos_token_ids == (2, 5)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "mistral3"])
+def test_a_multimodal_checkpoint_has_its_tokenizer_and_its_processors_template(folder, family):
+    (folder / "config.json").write_text(json.dumps({"model_type": family, "text_config": {}, "vision_config": {}}))
+    edit(folder / "tokenizer_config.json", chat_template=None, processor_class="SomeProcessor")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
+    spec, end_ids = read_tokenizer(folder, family)
+    assert (spec.chat_template, set(end_ids)) == (CHAT_TEMPLATE, {2})
+    edit(folder / "chat_template.json", chat_template=7)
+    with pytest.raises(ModelError, match=r"chat_template\.json"):
+        read_tokenizer(folder, family)

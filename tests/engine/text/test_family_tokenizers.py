@@ -168,12 +168,15 @@ def folder(tiny_model, tmp_path):
 def test_each_family_stops_at_its_own_turn_ends(folder):
     stored = Tokenizer.from_file(str(folder / "tokenizer.json"))
     stored.add_special_tokens(["<|eot_id|>", "<|eom_id|>", "<|end|>", "<|user|>", "<|observation|>", "<end_of_turn>"])
+    stored.add_special_tokens(["<turn|>", "<|tool_response>", "<|return|>", "<|call|>"])
     stored.save(str(folder / "tokenizer.json"))
     for family, tokens in {
         "llama": {"<|eot_id|>", "<|eom_id|>"},
         "phi3": {"<|end|>"},
         "glm4": {"<|user|>", "<|observation|>"},
         "gemma3_text": {"<end_of_turn>"},
+        "gemma4_text": {"<end_of_turn>", "<turn|>", "<|tool_response>"},
+        "gpt_oss": {"<|return|>", "<|call|>"},
         "mistral": set(),
     }.items():
         assert set(map(stored.id_to_token, read_tokenizer(folder, family)[1])) == {"<|im_end|>", *tokens}

@@ -70,7 +70,7 @@ def test_a_thought_is_closed_once_it_has_had_its_tokens(models, opening, options
         is_forced = generation.splitter.is_thinking and allowed.bit_count() == 1
         outputs.append(generation.push(allowed.bit_length() - 1 if is_forced else next(wishes)))
     assert generation.sequence.is_guided == bool(generation.sequence.grammar_mask) == ("response_format" in options)
-    num_free = len(outputs) - len(model.input_processor.encoder.closing_ids)
+    num_free = len(outputs) - len(model.input_processor.encoder.closing_ids(may_call=False))
     if budget := limit.get("thinking_token_budget"):
         assert budget <= num_free < budget + len("🦦".encode())
     answer = Answer(outputs + [generation.push(token_id) for token_id in model.split('{"a": true}', rng)])
