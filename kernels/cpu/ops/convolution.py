@@ -2,14 +2,16 @@
 
 from typing import NamedTuple
 
+from headrace.kernels.cpu.codegen import strip
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Floats, is_set
-from headrace.kernels.cpu.codegen.vector import broadcast, fma, load_up_to, sigmoid, store, store_up_to
+from headrace.kernels.cpu.codegen.strip import STRIP
+from headrace.kernels.cpu.codegen.vector import Vector, broadcast, load_up_to, sigmoid, store
 from headrace.kernels.cpu.ops.rowwise import copy_floats
 from headrace.kernels.cpu.ops.states import NO_SLOT, Scan, slot_after, slot_before
 from headrace.kernels.cpu.target import LANES
 
-_TASK_CHANNELS = 512
+_TASK_CHANNELS = 1024
 
 
 class Convolve(NamedTuple):
@@ -40,6 +42,26 @@ def _input(op: Convolve, x: Floats, earlier: Floats, index: int) -> Floats:
     return x + token * op.channels if token >= 0 else earlier + index * _TASK_CHANNELS
 
 
+@inline
+def _silu(x: Vector) -> Vector:
+    return x * sigmoid(x)
+
+
+@inline
+def _convolve_strip(
+    op: Convolve, x: Floats, earlier: Floats, index: int, channel: int, width: int, out: Floats
+) -> None:
+    total = strip.load(op.bias + channel, width) if is_set(op.bias) else strip.zeros()
+    for tap in range(op.taps):
+        inputs = _input(op, x, earlier, index + tap)
+        total = strip.add_product(
+            strip.load(inputs, width), strip.load(op.weights + tap * op.channels + channel, width), total
+        )
+    if op.has_silu:
+        total = _silu(total[0]), _silu(total[1]), _silu(total[2]), _silu(total[3])
+    strip.store(out, width, total)
+
+
 @native
 def run_convolve(op: Convolve, task: int, earlier: Floats) -> None:
     scan = op.scan
@@ -49,7 +71,7 @@ def run_convolve(op: Convolve, task: int, earlier: Floats) -> None:
         return
     channel = part * _TASK_CHANNELS
     width = min(_TASK_CHANNELS, op.channels - channel)
-    x, weights, states = op.x + first * op.channels + channel, op.weights + channel, scan.states + channel
+    x, states = op.x + first * op.channels + channel, scan.states + channel
 
     # The state is copied, since its slot may be written while later tokens still need it.
     slot = slot_before(scan, sequence)
@@ -62,13 +84,11 @@ def run_convolve(op: Convolve, task: int, earlier: Floats) -> None:
 
     for index in range(end - first):
         out = op.out + (first + index) * op.channels + channel
-        for i in range(0, width, LANES):
-            left = width - i
-            total = load_up_to(op.bias + channel + i, left, 0.0) if is_set(op.bias) else broadcast(0.0)
-            for tap in range(op.taps):
-                values = load_up_to(_input(op, x, earlier, index + tap) + i, left, 0.0)
-                total = fma(values, load_up_to(weights + tap * op.channels + i, left, 0.0), total)
-            store_up_to(out + i, left, total * sigmoid(total) if op.has_silu else total)
+        for i in range(0, width, STRIP):
+            if width - i >= STRIP:  # compiled without the tests for a ragged end
+                _convolve_strip(op, x + i, earlier + i, index, channel + i, STRIP, out + i)
+            else:
+                _convolve_strip(op, x + i, earlier + i, index, channel + i, width - i, out + i)
         slot = slot_after(scan, sequence, first + index)
         if slot != NO_SLOT:
             state = states + slot * scan.state_size
