@@ -80,7 +80,7 @@ class Row(msgspec.Struct, array_like=True):
     # A negative id, ~i, is sample i of the step before, which had not come back when this one was planned.
     token_ids: list[int]
     start: int
-    block_tables: list[bytes]  # one for each cache group, as native int32
+    block_tables: list[bytes]  # one for each cache group, then a hybrid's slots of state, as native int32
     params: SamplingParams
     num_samples: int = 0  # choose a next token after each of the last so many tokens
     history: bytes = b""  # with penalties: the `start` tokens before this row, as native int32
@@ -128,6 +128,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     draft_cost: float | None = None  # the time of the draft model's step, as a share of the served model's
     cache_windows: tuple[int | None, ...] = (None,)  # of each cache group
     arithmetic: str = ""  # all but the model that decides the bits of an answer
+    num_states: int = 0  # slots for a hybrid's recurrent state
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):

@@ -2,15 +2,17 @@
 
 Blocks with the same window form cache groups, and a sequence has a block table for each group. The groups take turns on
 the same tensors, so any KV block can serve any group, and what a window frees goes to whichever needs it.
+Recurrent blocks have a pool of their own, in which a slot holds one sequence's state for all of them. A sequence names
+its slots in one more table, after those of the groups.
 """
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from headrace.engine.checkpoints.blocks.base import BlockSpec
+from headrace.engine.checkpoints.blocks.base import BlockSpec, KvSpec, StateSpec
 
 MOST_GROUPS = 8  # each costs a table in every row of every step
 
@@ -27,12 +29,16 @@ class KvTensor(NamedTuple):
 class CacheLayout:
     windows: tuple[int | None, ...]  # of each group; None keeps every token
     places: dict[int, tuple[int, KvTensor]]  # by a block's index: its group and its tensor
+    states: dict[int, StateSpec] = field(default_factory=dict)  # by a block's index
 
     @classmethod
     def of(cls, blocks: Sequence[BlockSpec], max_model_len: int, *, keeps_all: bool = False) -> Self:
-        caches = {index: cache for index, block in enumerate(blocks) if (cache := block.cache())}
+        declared = [block.cache() for block in blocks]
+        caches = {index: cache for index, cache in enumerate(declared) if isinstance(cache, KvSpec)}
+        owners = {index: declared.index(cache) if cache.name else index for index, cache in caches.items()}
         by_window = defaultdict(list)
-        for index, cache in caches.items():
+        for index in dict.fromkeys(owners.values()):
+            cache = caches[index]
             frees = not keeps_all and cache.window is not None and cache.window < max_model_len
             by_window[cache.window if frees else None].append(index)
         size = _group_size([(len(indices), window or max_model_len) for window, indices in by_window.items()])
@@ -46,7 +52,14 @@ class CacheLayout:
                     places[index] = len(windows), KvTensor(*shape, taken[shape])
                     taken[shape] += 1
                 windows.append(window)
-        return cls(tuple(windows), places)
+        places |= {index: places[owner] for index, owner in owners.items()}
+        states = {index: cache for index, cache in enumerate(declared) if isinstance(cache, StateSpec)}
+        return cls(tuple(windows), places, states)
+
+    @property
+    def num_tables(self) -> int:
+        """Of each sequence."""
+        return len(self.windows) + bool(self.states)
 
     @property
     def tensors(self) -> list[KvTensor]:

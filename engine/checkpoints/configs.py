@@ -1,4 +1,4 @@
-"""Turn each family's config into a DecoderSpec, with transformers' defaults. Workers never import this.
+"""Turn each family's config into a DecoderSpec. Workers never import this.
 
 Errors read on from the name of the config file.
 """
@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from transformers import AutoConfig
+from headrace.engine.checkpoints import expert_configs, hybrid_configs
+from headrace.engine.checkpoints.common_config import activation_of, config_of, rotary_spec
+from headrace.engine.checkpoints.config_checks import Unsupported, positive, require_off, require_on
+from headrace.engine.checkpoints.gemma4_config import gemma4_spec
+from headrace.engine.checkpoints.overrides import with_rope_by_layer_type
+from headrace.engine.checkpoints.spec import DecoderSpec
 
-from headrace.engine.checkpoints.architectures import ARCHITECTURES
-from headrace.engine.checkpoints.rope import usable_context
-from headrace.engine.checkpoints.spec import Activation, DecoderSpec
-
-_ACTIVATIONS: Mapping[str, Activation] = MappingProxyType(
-    {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
-)
 # Each of these would change the result. Null counts as absent.
 _MUST_BE_OFF = (
     "add_cross_attention",
@@ -47,71 +45,91 @@ _CHATGLM_KEYS = MappingProxyType(
 )
 
 
-class Unsupported(Exception):
-    """A valid config that the decoder would run wrongly."""
-
-
 def spec_from_config(family: str, values: Mapping[str, Any]) -> DecoderSpec:
     """Raises Unsupported, or whatever transformers raises for a config that is not valid."""
-    _require_off(values, *_MUST_BE_OFF)
-    _require_on(values, "is_causal")
+    require_on(values, "is_causal")
     for name in values.get("architectures") or ():
         if any(task in name for task in ("Classification", "QuestionAnswering", "Reward")):
             raise Unsupported(f"describes a {name}, which does not generate text")
+    if family.startswith("gemma4"):
+        return gemma4_spec(family, values)
+    require_off(values, *_MUST_BE_OFF)
     match family:
         case "gpt2":
-            return _gpt2_spec(_config("gpt2", values))
+            return _gpt2_spec(config_of("gpt2", values))
         case "chatglm":
-            return _rotary_spec(family, _config("glm", _chatglm_as_glm(values)))
+            return rotary_spec(family, config_of("glm", _chatglm_as_glm(values)))
         case "gemma3" | "gemma3_text":
-            _require_off(values, "attn_logit_softcapping")  # implementations of Gemma 3 disagree on it
-            return _rotary_spec(family, _config("gemma3_text", values))
+            require_off(values, "attn_logit_softcapping")  # implementations of Gemma 3 disagree on it
+            return rotary_spec(family, config_of("gemma3_text", values))
+        case "olmo3":
+            return rotary_spec(family, config_of(family, with_rope_by_layer_type(values)))
+        case "mistral3":
+            if (inner := values["model_type"]) not in ("mistral", "ministral3"):
+                raise Unsupported(f"has a language model of the type {inner!r}. Supported: mistral, ministral3")
+            config = config_of(inner, {"tie_word_embeddings": True, **values})
+        case _ if family.startswith("qwen3_5"):
+            config = config_of(family.removesuffix("_text") + "_text", values)
         case _:
-            return _rotary_spec(family, _config(family, values))
+            config = config_of(family, values)
+    return rotary_spec(family, config, **_own_fields(config))
 
 
-def _config(model_type: str, values: Mapping[str, Any]) -> Any:
-    """Only transformers' own classes are reachable this way, never code in the model's folder."""
-    return AutoConfig.for_model(**{**values, "model_type": model_type})
+def _own_fields(config: Any) -> dict[str, Any]:
+    """Also gives the config the common keys that the family spells otherwise."""
+    match config.model_type:
+        case "llama":
+            return {"mlp_bias": config.mlp_bias}
+        case "smollm3":
+            if not config.use_sliding_window:
+                config.sliding_window = None
+            rotates = config.no_rope_layers  # despite its name
+            unrotated = tuple(index for index in range(config.num_hidden_layers) if not rotates[index])
+            return {"mlp_bias": config.mlp_bias, "unrotated_layers": unrotated}
+        case "ministral3":
+            growth = config.rope_parameters.get("llama_4_scaling_beta")
+            if growth and "original_max_position_embeddings" not in config.rope_parameters:
+                raise ValueError("its rope has llama_4_scaling_beta without original_max_position_embeddings")
+            return {"query_growth": float(growth) if growth else None}
+        case "granite":
+            return _granite_scales(config) | {"mlp_bias": config.mlp_bias}
+        case "granitemoe":
+            return _granite_scales(config) | {"experts": expert_configs.mixtral(config)}
+        case "mixtral":
+            return {"experts": expert_configs.mixtral(config)}
+        case "qwen2_moe":
+            config.attention_bias = config.qkv_bias
+            return {"experts": expert_configs.qwen(config, config.shared_expert_intermediate_size)}
+        case "qwen3_moe":
+            return {"experts": expert_configs.qwen(config)}
+        case "glm4_moe":
+            return {"experts": expert_configs.glm(config), "has_head_norms": config.use_qk_norm}
+        case "gpt_oss":
+            return {"experts": expert_configs.gpt_oss(config), "activation": "clamped_silu"}
+        case "qwen3_5_text":
+            return {"recurrence": hybrid_configs.delta_net(config)}
+        case "qwen3_5_moe_text":
+            config.intermediate_size = config.shared_expert_intermediate_size
+            return {"recurrence": hybrid_configs.delta_net(config), "experts": expert_configs.qwen3_5(config)}
+        case "lfm2":
+            config.rms_norm_eps, config.hidden_act = config.norm_eps, "silu"
+            config.intermediate_size = hybrid_configs.lfm2_channels(config)
+            return {"recurrence": hybrid_configs.short_convolution(config)}
+        case _:
+            return {}
 
 
-def _rotary_spec(family: str, config: Any) -> DecoderSpec:
-    biases, is_gemma = ARCHITECTURES[family].biases, family.startswith("gemma")
-    rope, window_rope = config.rope_parameters, None
-    if family.startswith("gemma3"):
-        rope, window_rope = rope["full_attention"], _completed(rope["sliding_attention"], config)
-    rope = _completed(rope, config)
-    activation = (is_gemma and getattr(config, "hidden_activation", None)) or config.hidden_act
-    score_divisor = getattr(config, "query_pre_attn_scalar", None)
-    window_layers = _window_layers(config) if ARCHITECTURES[family].has_windows else ()
-    max_positions = usable_context(rope, config.max_position_embeddings)
-    return DecoderSpec(
-        family=family,
-        num_layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        vocab_size=config.vocab_size,
-        max_positions=max_positions,
-        norm_eps=config.rms_norm_eps,
-        rope=rope,
-        tied_embeddings=config.tie_word_embeddings,
-        attention_bias=biases == "always_qkv" or (biases != "none" and config.attention_bias),
-        mlp_bias=family == "llama" and config.mlp_bias,
-        activation=_activation(activation, "silu", "gelu_tanh"),
-        score_scale=None if score_divisor is None else _positive(config, "query_pre_attn_scalar") ** -0.5,
-        score_cap=_cap(config, "attn_logit_softcapping"),
-        logit_cap=_cap(config, "final_logit_softcapping"),
-        window=config.sliding_window if window_layers and config.sliding_window < max_positions else None,
-        window_layers=window_layers,
-        window_rope=window_rope,
-    )
+def _granite_scales(config: Any) -> dict[str, Any]:
+    return {
+        "embedding_scale": positive(config, "embedding_multiplier"),
+        "score_scale": positive(config, "attention_multiplier"),
+        "branch_scale": positive(config, "residual_multiplier"),
+        "logit_scale": 1 / positive(config, "logits_scaling"),
+    }
 
 
 def _gpt2_spec(config: Any) -> DecoderSpec:
-    _require_off(vars(config), "quantization_config", "rope_scaling")
+    require_off(vars(config), "quantization_config", "rope_scaling")
     return DecoderSpec(
         family="gpt2",
         num_layers=config.n_layer,
@@ -127,20 +145,20 @@ def _gpt2_spec(config: Any) -> DecoderSpec:
         tied_embeddings=config.tie_word_embeddings,
         attention_bias=True,
         mlp_bias=True,
-        activation=_activation(config.activation_function, "gelu_tanh"),
+        activation=activation_of(config.activation_function, "gelu_tanh"),
         score_scale=None if config.scale_attn_weights else 1.0,
     )
 
 
 def _chatglm_as_glm(values: Mapping[str, Any]) -> dict[str, Any]:
     """The same decoder as transformers' `glm`, under other keys."""
-    _require_off(values, *_CHATGLM_MUST_BE_OFF)
-    _require_on(values, "rmsnorm", "post_layer_norm")
-    _require_on({"multi_query_attention": False, **values}, "multi_query_attention")  # else qkv is fused head by head
+    require_off(values, *_CHATGLM_MUST_BE_OFF)
+    require_on(values, "rmsnorm", "post_layer_norm")
+    require_on({"multi_query_attention": False, **values}, "multi_query_attention")  # else qkv is fused head by head
     if missing := [key for key in _CHATGLM_KEYS.values() if key not in values]:
         raise ValueError(f"it lacks {', '.join(missing)}")
     if "chatglm2" in str(values.get("_name_or_path")).lower():
-        _require_off(values, "rope_ratio")  # which scales positions there, and not theta
+        require_off(values, "rope_ratio")  # which scales positions there, and not theta
     return {glm_key: values[key] for glm_key, key in _CHATGLM_KEYS.items()} | {
         "rope_theta": values.get("rope_theta", 10_000.0 * values.get("rope_ratio", 1)),
         "rope_scaling": values.get("rope_scaling"),
@@ -149,48 +167,3 @@ def _chatglm_as_glm(values: Mapping[str, Any]) -> dict[str, Any]:
         "pad_token_id": None,
         "eos_token_id": [],
     }
-
-
-def _completed(rope: Mapping[str, Any], config: Any) -> dict[str, Any]:
-    """Without a factor, a scaling stretches the original context to the config's."""
-    if rope.get("rope_type") in ("yarn", "longrope") and rope.get("factor") is None:
-        return {**rope, "factor": config.max_position_embeddings / rope["original_max_position_embeddings"]}
-    return dict(rope)
-
-
-def _window_layers(config: Any) -> tuple[int, ...]:
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise Unsupported(f"has the layer type {min(unknown)!r}. Supported: full_attention, sliding_attention")
-    if config.sliding_window is None:
-        return ()
-    return tuple(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
-
-
-def _activation(name: str, *possible: Activation) -> Activation:
-    supported = [known for known, activation in _ACTIVATIONS.items() if activation in possible]
-    if name not in supported:
-        raise Unsupported(f"has the activation {name!r}. Supported: {', '.join(supported)}")
-    return _ACTIVATIONS[name]
-
-
-def _cap(config: Any, key: str) -> float | None:
-    return None if getattr(config, key, None) is None else _positive(config, key)
-
-
-def _positive(config: Any, key: str) -> float:
-    if not (value := float(getattr(config, key))) > 0:
-        raise ValueError(f"{key} is {value}, but it must be positive")
-    return value
-
-
-def _require_off(values: Mapping[str, Any], *keys: str) -> None:
-    for key in keys:
-        if values.get(key):
-            raise Unsupported(f"sets {key}, which is not supported for this model")
-
-
-def _require_on(values: Mapping[str, Any], *keys: str) -> None:
-    for key in keys:
-        if values.get(key) is False:
-            raise Unsupported(f"turns {key} off, which is not supported")

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.architectures import ARCHITECTURES
-from headrace.engine.checkpoints.configs import Unsupported, spec_from_config
+from headrace.engine.checkpoints.config_checks import Unsupported
+from headrace.engine.checkpoints.configs import spec_from_config
+from headrace.engine.checkpoints.expert_configs import has_mxfp4_experts
 from headrace.engine.checkpoints.folder import CONFIG, NO_OVERRIDES
 from headrace.engine.checkpoints.overrides import overridden
 from headrace.engine.checkpoints.quantization import parse_quantization
@@ -18,6 +21,7 @@ from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.checkpoints.stored_dtype import stored_dtype
 
 FAMILIES = tuple(ARCHITECTURES)
+_LISTED = "The supported families are listed in docs/models.md."
 
 
 def decoder_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> DecoderSpec:
@@ -25,15 +29,16 @@ def decoder_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> D
     path = folder / CONFIG
     stored, source = _read_config(path), f"{path} with config_overrides" if overrides else str(path)
     if (family := overrides.get("model_type", stored.get("model_type"))) not in FAMILIES:
-        raise ModelError(f"The model type {family!r} in {source} is not supported. Supported: {', '.join(FAMILIES)}.")
+        raise ModelError(f"The model type {family!r} in {source} is not supported. {_LISTED}")
     values = overridden(_language_part(stored), _language_part(overrides))
-    quantization = parse_quantization(values)
+    quantization = None if has_mxfp4_experts(family, values) else parse_quantization(values)
     try:
         spec = spec_from_config(family, values)
-        _check_sizes(spec)
-        if not ARCHITECTURES[family].names.positions:
-            for rope in filter(None, (spec.rope, spec.window_rope)):
-                _check_rope(spec, rope)
+        _check_positive(spec)
+        for layers in (spec, _windowed(spec)):
+            _check_heads(layers)
+            if not ARCHITECTURES[family].names.positions:
+                _check_rope(layers)
     except Unsupported as error:
         raise ModelError(f"{source} {error}.") from error
     except Exception as error:  # transformers' validators share no base class
@@ -55,20 +60,38 @@ def _language_part(config: Mapping[str, Any]) -> dict[str, Any]:
     """A multimodal config keeps its language model's keys one level down."""
     outer = dict(config)
     inner = outer.pop("text_config", None)
-    return outer | inner if isinstance(inner, dict) else outer
+    if not isinstance(inner, dict):
+        return outer
+    return outer | inner | ({"tie_word_embeddings": True} if outer.get("tie_word_embeddings") else {})
 
 
-def _check_sizes(spec: DecoderSpec) -> None:
-    for name in spec.__struct_fields__:
-        if type(size := getattr(spec, name)) is int and size < 1:
-            raise Unsupported(f"gives {name} {size}, but it must be positive")
+def _windowed(spec: DecoderSpec) -> DecoderSpec:
+    """As the layers with a window see it."""
+    return replace(
+        spec,
+        rope=spec.window_rope or spec.rope,
+        head_dim=spec.window_head_dim or spec.head_dim,
+        num_kv_heads=spec.window_kv_heads or spec.num_kv_heads,
+    )
+
+
+def _check_positive(sizes: Struct, prefix: str = "") -> None:
+    for name, size in asdict(sizes).items():
+        if isinstance(size, Struct):
+            _check_positive(size, f"{prefix}{name}.")
+        elif type(size) is int and size < 1:
+            raise Unsupported(f"gives {prefix}{name} {size}, but it must be positive")
+
+
+def _check_heads(spec: DecoderSpec) -> None:
     if spec.num_heads % spec.num_kv_heads:
         raise Unsupported(f"gives {spec.num_heads} heads, which {spec.num_kv_heads} KV heads cannot share evenly")
     if spec.rotary_dims % 2 or not 0 < spec.rotary_dims <= spec.head_dim:
         raise Unsupported(f"rotates {spec.rotary_dims} of head_dim {spec.head_dim}, but an even number of them must")
 
 
-def _check_rope(spec: DecoderSpec, rope: dict[str, Any]) -> None:
+def _check_rope(spec: DecoderSpec) -> None:
+    rope = spec.rope
     if (rope_type := rope.get("rope_type")) not in ROPE_TYPES:
         raise Unsupported(f"has the rope type {rope_type!r}. Supported: {', '.join(ROPE_TYPES)}")
     if unknown := rope.keys() - ROPE_KEYS:
@@ -76,7 +99,7 @@ def _check_rope(spec: DecoderSpec, rope: dict[str, Any]) -> None:
             f"has the rope option {min(unknown)!r}, which is not supported. "
             "To run without it, give rope_scaling anew in config_overrides"
         )
-    if rope.get("partial_rotary_factor", 1) != 1 and not ARCHITECTURES[spec.family].partial_rotary:
+    if spec.rotary_dims != spec.head_dim and not ARCHITECTURES[spec.family].partial_rotary:
         raise Unsupported(f"sets partial_rotary_factor, but a {spec.family} model rotates whole heads")
     for key in ("rope_theta", "factor"):
         if key in rope and not (isinstance(rope[key], int | float) and rope[key] > 0):

@@ -11,6 +11,19 @@ def overridden(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[
     return _in_published_spelling(stored) | _in_published_spelling(overrides)
 
 
+def with_rope_by_layer_type(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Gathers again what `overridden` has spread, for a family that knows no `rope_local_base_freq`."""
+    rest = dict(config)
+    if not rest.keys() & {"rope_parameters", "rope_scaling"}:
+        return rest
+    full = {"rope_type": "default"} | (rest.pop("rope_scaling", None) or {})
+    full |= {key: rest.pop(key) for key in _BESIDE_SCALING if key in rest}
+    local = {"rope_type": "default"} | rest.get("rope_parameters", {}).get("sliding_attention", {})
+    if "rope_local_base_freq" in rest:
+        local["rope_theta"] = rest.pop("rope_local_base_freq")
+    return rest | {"rope_parameters": {"full_attention": full, "sliding_attention": local}}
+
+
 def _in_published_spelling(config: Mapping[str, Any]) -> dict[str, Any]:
     """`rope_parameters` holds in one key what published configs spread over several."""
     spread = dict(config)

@@ -9,7 +9,7 @@ from headrace.bridge.errors import ModelError
 GROUP_UNIT = 32  # the kernels' groups are multiples of this
 
 # Keys with which a quantiser gives some layers other settings, or moves weights outside the int4 layout.
-_OVERRIDES = ("dynamic", "extra_config", "adapter", "rotation")
+_OVERRIDES = ("extra_config", "adapter", "rotation")
 _WAY_OUT = "Use a 4-bit AWQ (GEMM) or GPTQ release of the model, or its bfloat16, float16 or float32 one."
 
 
@@ -44,6 +44,8 @@ def parse_quantization(config: dict[str, Any]) -> Quantization | None:
     for key in _OVERRIDES:
         if stored.get(key):
             raise _unsupported(f"overrides settings module by module, with {key!r}")
+    if not _only_skips_modules(stored.get("dynamic") or {}):
+        raise _unsupported("overrides settings module by module, with 'dynamic'")
     if stored.get("lm_head"):
         raise _unsupported("quantises lm_head")
     if method == "awq":
@@ -59,6 +61,11 @@ def check_quantizable(stored: Quantization | None, wanted: str | None) -> None:
             f"quantization is {wanted}, but the checkpoint is already quantised ({stored.method.upper()}, 4 bits). "
             "Leave quantization unset, or use the model's bfloat16, float16 or float32 release."
         )
+
+
+def _only_skips_modules(rules: object) -> bool:
+    """GPTQ's rules that begin with "-:" leave modules unquantised, which the tensors themselves show."""
+    return isinstance(rules, dict) and all(name.startswith("-:") or not rule for name, rule in rules.items())
 
 
 def _check_awq(stored: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 Rope = Mapping[str, Any]
 
 # Dynamic scaling is left out: it changes the angles as a sequence grows, and cached keys would go stale.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 ROPE_KEYS = frozenset(
     {"rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"}
     | {"low_freq_factor", "high_freq_factor", "short_factor", "long_factor"}
@@ -34,7 +34,7 @@ def rotary_tables(rope: Rope, rotary_dims: int, num_positions: int) -> tuple[Ten
 
 def _speeds(rope: Rope, rotary_dims: int, num_positions: int) -> Tensor:
     """Radians per position, for each pair."""
-    if rope["rope_type"] == "none":
+    if rope["rope_type"] == "none" or not rotary_dims:
         return torch.zeros(rotary_dims // 2)
     slowness: Tensor = rope["rope_theta"] ** (torch.arange(0, rotary_dims, 2, dtype=torch.float32) / rotary_dims)
     speeds = slowness.reciprocal()
@@ -43,6 +43,9 @@ def _speeds(rope: Rope, rotary_dims: int, num_positions: int) -> Tensor:
             return speeds
         case "linear":
             return speeds / float(rope["factor"])
+        case "proportional":
+            speeds[int(rope.get("partial_rotary_factor", 1) * rotary_dims // 2) :] = 0
+            return speeds / float(rope.get("factor", 1))
         case "llama3":
             # Pairs that turn often within the original context keep their speed, and slow ones are stretched.
             turns = rope["original_max_position_embeddings"] / (2 * math.pi / speeds)

@@ -12,8 +12,49 @@ from headrace.engine.checkpoints.quantization import Quantization
 
 # Takes a short line for people, such as "loading weights: 40%".
 Report = Callable[[str], None]
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "clamped_silu"]
 StoredDtype = Literal["bfloat16", "float16", "float32"]
+
+
+class Experts(msgspec.Struct, frozen=True, kw_only=True):
+    layers: tuple[int, ...]  # the others have an MLP
+    count: int
+    per_token: int
+    width: int  # channels of one
+    shared_width: int | None = None  # of an MLP that every token takes besides
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalises: bool = True  # the chosen scores are divided by their sum
+    gain: float = 1.0  # and then multiplied by this
+    num_groups: int = 1
+    top_groups: int = 1  # only the experts of so many groups compete
+    is_mxfp4: bool = False
+
+
+class DeltaHeads(msgspec.Struct, frozen=True):
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def key_size(self) -> int:
+        return self.num_key_heads * self.key_dim
+
+    @property
+    def value_size(self) -> int:
+        return self.num_value_heads * self.value_dim
+
+    @property
+    def num_channels(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.key_size + self.value_size
+
+
+class Recurrence(msgspec.Struct, frozen=True, kw_only=True):
+    layers: tuple[int, ...]  # the others attend
+    taps: int  # of the convolution
+    has_biases: bool = False
+    delta_heads: DeltaHeads | None = None  # of the delta rule, if one follows the convolution
 
 
 class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,12 +81,33 @@ class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     window: int | None = None
     window_layers: tuple[int, ...] = ()
     window_rope: dict[str, Any] | None = None  # for those layers, if it is not `rope`
+    window_head_dim: int | None = None  # likewise
+    window_kv_heads: int | None = None
+    unrotated_layers: tuple[int, ...] = ()
+    has_head_norms: bool = True  # if the family names any
+    query_growth: float | None = None  # see `AttentionSpec`
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # of what each block adds to the residual stream
+    logit_scale: float = 1.0
+    experts: Experts | None = None
+    recurrence: Recurrence | None = None
+    layer_input_size: int | None = None  # of Gemma 4's per-layer embeddings
+    keys_are_values: bool = False  # in layers without a window, one projection gives both
+    borrowing_layers: tuple[int, ...] = ()  # these attend to the keys and values of an earlier layer
+    doubles_borrowing_mlps: bool = False
     stored_dtype: StoredDtype = "bfloat16"
     quantization: Quantization | None = None
 
     @property
     def rotary_dims(self) -> int:
-        return int(self.head_dim * self.rope.get("partial_rotary_factor", 1))
+        return rotary_dims_of(self.rope, self.head_dim)
+
+
+def rotary_dims_of(rope: dict[str, Any], head_dim: int) -> int:
+    """A proportional rope pairs the dimensions of the whole head, though only a part of the pairs turn."""
+    if rope.get("rope_type") == "proportional":
+        return head_dim
+    return int(head_dim * rope.get("partial_rotary_factor", 1))
 
 
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """The number type of a checkpoint, from its files: a config may leave it out or be out of date."""
 
+import math
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,12 +9,16 @@ from safetensors import SafetensorError, safe_open
 
 from headrace.engine.checkpoints.spec import StoredDtype
 
+LEAST_SHARE = 0.01  # routers and the like are often kept in float32 among bfloat16 weights
+
 
 def stored_dtype(folder: Path) -> StoredDtype:
-    """The most precise type of any matrix. Norms and biases do not count, since they are kept in float32."""
-    found = set()
+    """The most precise type of the matrices. Norms and biases do not count, since they are kept in float32."""
+    sizes: Counter[str] = Counter()
     for path in folder.glob("model*.safetensors"):
         with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:  # the load names a bad shard
-            tensors = map(file.get_slice, file.keys())
-            found |= {tensor.get_dtype() for tensor in tensors if len(tensor.get_shape()) > 1}
-    return "float32" if "F32" in found else "float16" if "F16" in found else "bfloat16"
+            for tensor in map(file.get_slice, file.keys()):
+                if len(shape := tensor.get_shape()) > 1:
+                    sizes[tensor.get_dtype()] += math.prod(shape)
+    least = LEAST_SHARE * (sizes["F32"] + sizes["F16"] + sizes["BF16"])
+    return "float32" if sizes["F32"] > least else "float16" if sizes["F16"] > least else "bfloat16"

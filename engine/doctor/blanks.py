@@ -1,5 +1,6 @@
 """One rank's weights, made of zeros by the worker's own loader."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -47,5 +48,9 @@ class BlankCheckpoint(Checkpoint):
         """There is no progress to report."""
 
     def read(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
-        shape = tuple(size if part is None else len(part) for size, part in zip(shape, (rows, columns), strict=False))
-        return self._zero.expand(shape)
+        num_rows = shape[0] if rows is None else len(rows)
+        num_columns = math.prod(shape[1:]) if columns is None else len(columns)
+        return self._zero.expand((num_rows, num_columns)[: len(shape)])
+
+    def read_bytes(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        return self.read(name, *shape, rows=rows).to(torch.uint8)

@@ -19,10 +19,10 @@ from headrace.engine.checkpoints.spec import DecoderSpec, context_length
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
 from headrace.engine.host_memory import free_memory_bytes
 from headrace.engine.protocol import Load
-from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
+from headrace.engine.scheduler.hybrid_cache import open_cache
 from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
-from headrace.engine.worker.memory import bytes_per_block, size_text
+from headrace.engine.worker.memory import PoolSizes, size_text
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.interface import BLOCK_SIZE, Kernels
 from headrace.kernels.selftest import SelfTest, checked
@@ -90,9 +90,10 @@ class Examination:
         spec, size = load.decoder, load.settings.tensor_parallel
         context = context_length(spec, load.max_model_len)
         fit = fit_on_gpu(load, kernels, memory, found.can_capture) if memory else fit_on_cpu(load, kernels)
-        pool_bytes = fit.num_blocks * bytes_per_block(load, kernels.dtype.itemsize)
+        pool = PoolSizes.of(load, kernels.dtype.itemsize)
+        pool_bytes, num_states = pool.num_bytes(fit.num_blocks), pool.num_states(fit.num_blocks)
         windows = load.cache_layouts()[0].windows
-        cache = KvCacheManager(fit.num_blocks, BLOCK_SIZE, windows, chunk_tokens=fit.max_batch_tokens)
+        cache = open_cache(num_states, fit.num_blocks, BLOCK_SIZE, windows, chunk_tokens=fit.max_batch_tokens)
         _show("memory", f"it fits: {size_text(fit.weight_bytes)} of weights, a KV pool of {size_text(pool_bytes)}")
         if (num_workers := load.settings.num_workers) > 1:
             caveat = ", before NCCL's buffers" if memory and size > 1 else ""
@@ -100,6 +101,10 @@ class Examination:
         longest = min(context, cache.most_tokens(context))
         total = f"{'at least ' if any(windows) else ''}{cache.num_tokens:,} in all requests together"
         _show("context", f"{longest:,} tokens in one request, of the model's {spec.max_positions:,}; {total}")
+        if num_states:
+            running = min(load.settings.max_running, cache.most_sequences)
+            _show("state", f"the pool holds {num_states:,} recurrent states of {size_text(pool.state_bytes)}")
+            _show("", f"{running:,} requests run at once, without speculation")
         self._report(*fit.warnings)
 
     @contextlib.contextmanager

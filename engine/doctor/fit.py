@@ -13,7 +13,7 @@ from headrace.engine.worker.cpu_executor import DEFAULT_BATCH_TOKENS
 from headrace.engine.worker.cuda.executor import CudaExecutor
 from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.loading import model_of
-from headrace.engine.worker.memory import bytes_per_block, count_blocks, size_text
+from headrace.engine.worker.memory import PoolSizes, count_blocks, size_text
 from headrace.engine.worker.preflight import check_host_room, declared_weight_bytes
 from headrace.engine.worker.ranks import Group
 from headrace.kernels.interface import Kernels
@@ -61,9 +61,9 @@ def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
     dtype = kernels.dtype if isinstance(kernels, ReferenceKernels) else getattr(torch, spec.stored_dtype)
     weight_bytes = declared_weight_bytes(load, dtype.itemsize)
     check_host_room(load, weight_bytes)
-    block_bytes = bytes_per_block(load, kernels.dtype.itemsize)
+    pool = PoolSizes.of(load, kernels.dtype.itemsize)
     left_bytes = max(0, free_memory_bytes() - num_workers * weight_bytes)
-    num_blocks = count_blocks(block_bytes, settings.kv_cache_bytes, left_bytes, num_workers)
+    num_blocks = pool.beside_states(count_blocks(pool.block_bytes, settings.kv_cache_bytes, left_bytes, num_workers))
     too_large = f"The weights leave {size_text(left_bytes)}, which the KV pool can outgrow. Lower kv_cache_bytes."
-    warnings = (too_large,) if num_workers * num_blocks * block_bytes > left_bytes else ()
+    warnings = (too_large,) if num_workers * pool.num_bytes(num_blocks) > left_bytes else ()
     return Fit(weight_bytes, num_blocks, settings.max_batch_tokens or DEFAULT_BATCH_TOKENS, warnings)

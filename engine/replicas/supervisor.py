@@ -22,7 +22,7 @@ from headrace.engine.replicas.served_weights import FoundModel, ServedWeights
 from headrace.engine.replicas.stepper import Stepper, with_traceback
 from headrace.engine.replicas.worker_group import WorkerGroup, WorkerLost
 from headrace.engine.requests.request_tracker import RequestTracker
-from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
+from headrace.engine.scheduler.hybrid_cache import open_cache
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.speculation.policy import Speculator
 from headrace.engine.scheduler.step_budget import StepBudget, work_of
@@ -150,7 +150,7 @@ class Supervisor:
 
     async def _probe(self, worker_group: WorkerGroup, ready: Ready) -> None:
         """A step that belongs to no request, so that a worker which can run nothing gets none blamed."""
-        rows = [Row.probe(len(ready.cache_windows), SamplingParams(seed=0))]
+        rows = [Row.probe(len(ready.cache_windows) + bool(ready.num_states), SamplingParams(seed=0))]
         began = time.monotonic()
         worker_group.send(Step(rows))
         if isinstance(reply := await worker_group.receive(), Fault):
@@ -159,7 +159,8 @@ class Supervisor:
 
     def _open_service(self, readies: list[Ready], found: FoundModel) -> Service:
         settings, first = self._settings, readies[0]
-        cache = KvCacheManager(
+        cache = open_cache(
+            min(ready.num_states for ready in readies),
             min(ready.num_blocks for ready in readies),
             first.block_size,
             first.cache_windows,
@@ -168,6 +169,9 @@ class Supervisor:
         )
         max_running = min(settings.max_running, first.max_batch_tokens)
         speculator = Speculator.of(first, settings.speculative_tokens) if settings.speculative_tokens else None
+        if speculator and first.num_states:
+            speculator = None
+            self._show(f"{self._label}Speculation is off, since a recurrent state cannot take back a wrong guess.")
         scheduler = Scheduler(cache, max_running, speculator)
         stepper = Stepper(scheduler, self._tracker, self._step_budget, self._clear_strikes)
         fingerprint = fingerprint_of(found.model.digest, settings.quantization, first.arithmetic)

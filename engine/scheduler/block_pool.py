@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which prefix each block caches."""
+"""Who holds which KV block or slot of state, and which prefix each caches."""
 
 from collections import OrderedDict
 
@@ -46,7 +46,10 @@ class BlockPool:
         return block in self._holders
 
     def share(self, prefix: bytes) -> int:
-        block = self._block_of[prefix]
+        return self.hold(self._block_of[prefix])
+
+    def hold(self, block: int) -> int:
+        """One more holder for a block that is held or cached."""
         self._idle.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
         return block
@@ -71,6 +74,14 @@ class BlockPool:
         if prefix not in self._block_of:
             self._block_of[prefix] = block
             self._prefix_of[block] = prefix
+
+    def withdraw(self, prefix: bytes) -> None:
+        """Undo `publish`, if that prefix is still on offer."""
+        if (block := self._block_of.pop(prefix, None)) is not None:
+            del self._prefix_of[block]
+            if block in self._idle:
+                del self._idle[block]
+                self._blank.append(block)
 
     def forget_prefixes(self) -> None:
         self._blank.extend(self._idle)

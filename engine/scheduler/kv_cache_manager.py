@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from headrace.engine.scheduler.block_pool import BlockPool
 from headrace.engine.scheduler.cache_groups import CacheGroup
@@ -26,6 +26,7 @@ class KvCacheManager:
         self.block_size = block_size
         self.prefix_cache = prefix_cache
         self.num_tokens = num_blocks // len(windows) * block_size  # that every layer can keep
+        self.most_sequences = 2**31  # that may run at once
         chunk = min(math.ceil(chunk_tokens / block_size), num_blocks // (CHUNKS_IN_POOL * len(windows)))
         self._groups = [CacheGroup(index, self.pool, block_size, window, chunk) for index, window in enumerate(windows)]
 
@@ -40,13 +41,7 @@ class KvCacheManager:
 
     def find_hit(self, sequence: Sequence) -> int:
         """The block at which the prefix cache lets it go on."""
-        first = sequence.num_computed // self.block_size
-        hit, tried = sequence.num_cacheable // self.block_size if self.prefix_cache else first, None
-        while first < hit != tried:  # a shorter hit has its window elsewhere, so every group is asked again
-            tried = hit
-            for group in self._groups:
-                hit = group.cached_until(sequence, hit)
-        return max(first, hit)
+        return self._longest_hit(sequence, self._cached_until)
 
     def has_room(self, sequence: Sequence, hit: int, spare_blocks: int = 0) -> bool:
         """To `adopt` that hit and `allocate`, and leave so many blocks free for each group."""
@@ -85,6 +80,13 @@ class KvCacheManager:
                 group.publish(sequence, range(sequence.num_published, num_full))
             sequence.num_published = num_full
 
+    def begin_step(self) -> None:
+        """Before each plan."""
+
+    def begin_row(self, sequence: Sequence, start: int) -> list[bytes]:
+        """The tables for its row, which goes from `start` to what now counts as computed."""
+        return self.tables(sequence)
+
     def tables(self, sequence: Sequence) -> list[bytes]:
         return [table.blocks.tobytes() for table in sequence.tables]
 
@@ -96,6 +98,19 @@ class KvCacheManager:
     def reset(self) -> None:
         """After every sequence is freed: what the blocks hold is lost."""
         self.pool.forget_prefixes()
+
+    def _longest_hit(self, sequence: Sequence, cached_until: Callable[[Sequence, int], int]) -> int:
+        first = sequence.num_computed // self.block_size
+        hit, tried = sequence.num_cacheable // self.block_size if self.prefix_cache else first, None
+        while first < hit != tried:  # a shorter hit has its window elsewhere, so every group is asked again
+            tried, hit = hit, cached_until(sequence, hit)
+        return max(first, hit)
+
+    def _cached_until(self, sequence: Sequence, end: int) -> int:
+        """`end` if the sequence could go on from there, and otherwise a lower bound to try."""
+        for group in self._groups:
+            end = group.cached_until(sequence, end)
+        return end
 
     def _grow(self, sequence: Sequence, counts: list[int]) -> bool:
         if sum(counts) > self.pool.num_free:

@@ -46,7 +46,7 @@ class Scheduler:
 
     def __init__(self, cache: KvCacheManager, max_running: int, speculator: Speculator | None = None) -> None:
         self.cache = cache
-        self.max_running = max_running
+        self.max_running = min(max_running, cache.most_sequences)
         self.running: list[Sequence] = []  # best first
         self.waiting = FairQueue()
         self.implicated: set[Sequence] = set()  # in a step that crashed, and not yet past that point
@@ -74,6 +74,7 @@ class Scheduler:
         """`max_work` bounds a step only if streams are waiting for it."""
         if self._has_drafts_in_flight:
             return None
+        self.cache.begin_step()
         plan = Plan(budget, max_samples or budget)
         if suspects := [sequence for sequence in self.implicated if sequence.is_suspect]:
             self._plan_alone(plan, min(suspects, key=attrgetter("place")))
@@ -280,7 +281,8 @@ class Scheduler:
         sequence.num_computed = end
         pending = sequence.pending_sample
         token_ids = sequence.token_ids[start:end].tolist() if pending is None else [~pending]
-        row = Row(token_ids, start, self.cache.tables(sequence), sequence.params, len(targets), targets=targets)
+        tables = self.cache.begin_row(sequence, start)
+        row = Row(token_ids, start, tables, sequence.params, len(targets), targets=targets)
         if end == sequence.length:
             row.num_samples += 1
             row.mask = sequence.early_mask if end < sequence.min_len else sequence.grammar_mask

@@ -8,7 +8,7 @@ from headrace.engine.host_memory import free_memory_bytes
 from headrace.engine.protocol import Load, Row, SamplingParams, Step
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import InputWriter, Limits
-from headrace.engine.worker.memory import bytes_per_block, count_blocks
+from headrace.engine.worker.memory import PoolSizes, count_blocks
 from headrace.engine.worker.model.decoder import Decoder, Model
 from headrace.engine.worker.ranks import Group
 from headrace.engine.worker.scores import SampleReader, is_scored
@@ -24,17 +24,18 @@ class CpuExecutor:
         settings = load.settings
         group.wait_for_all()
         free_bytes = free_memory_bytes()  # with every rank's weights in place
-        block_bytes = bytes_per_block(load, kernels.dtype.itemsize)
+        pool = PoolSizes.of(load, kernels.dtype.itemsize)
         self.num_blocks = load.num_blocks or group.least(
-            count_blocks(block_bytes, settings.kv_cache_bytes, free_bytes, load.host_workers)
+            pool.beside_states(count_blocks(pool.block_bytes, settings.kv_cache_bytes, free_bytes, load.host_workers))
         )
         self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        pool_bytes = self.num_blocks * block_bytes
+        pool_bytes = pool.num_bytes(self.num_blocks)
         self.warnings = _pool_warnings(pool_bytes * load.host_workers, free_bytes)
         limits = Limits.of(load, self.max_batch_tokens, self.num_blocks)
         try:
             self._writer = InputWriter(limits)
-            self.decoder = Decoder(kernels, model, self._writer.inputs, self.num_blocks, group.ranks)
+            inputs, num_states = self._writer.inputs, pool.num_states(self.num_blocks)
+            self.decoder = Decoder(kernels, model, inputs, self.num_blocks, group.ranks, num_states=num_states)
         except (MemoryError, OSError, RuntimeError) as error:  # from numpy, mmap and torch
             raise ModelError(
                 f"Cannot reserve a KV pool of {pool_bytes} bytes and buffers for {limits.tokens} tokens: {error}. "

@@ -32,13 +32,13 @@ class Limits:
     rows: int  # sequences
     context: int
     vocab_size: int
-    cache_groups: int = 1
+    cache_groups: int = 1  # tables of a sequence, that of its states included
 
     @classmethod
     def of(cls, load: Load, max_batch_tokens: int, num_blocks: int) -> Self:
         max_running, context = load.settings.max_running, load.max_model_len
         tokens = min(max_batch_tokens, max_running * context, num_blocks * BLOCK_SIZE)  # each fills a slot of its own
-        cache_groups = len(load.cache_layouts()[0].windows)
+        cache_groups = load.cache_layouts()[0].num_tables
         return cls(tokens, min(max_running, tokens), context, load.decoder.vocab_size, cache_groups)
 
     @property

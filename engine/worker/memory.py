@@ -1,4 +1,8 @@
-"""How many KV blocks to take from the host's memory."""
+"""How many KV blocks and recurrent states to take from memory."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from typing import Self
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.host_memory import DEFAULT_POOL_BYTES
@@ -6,6 +10,40 @@ from headrace.engine.protocol import Load
 from headrace.kernels.interface import BLOCK_SIZE
 
 MAX_BLOCKS = 2**31 // BLOCK_SIZE  # slots are int32
+LEAST_STATES = 2  # a sequence's own, and a snapshot
+STATES_A_SEQUENCE = 3  # its own, and snapshots near the ends of its prompt and of its answer
+
+
+@dataclass(frozen=True)
+class PoolSizes:
+    """One rank's pool is known by its number of KV blocks. A hybrid's states take about as much memory again."""
+
+    block_bytes: int
+    state_bytes: int  # 0 for a model that has none
+    most_states: int
+
+    @classmethod
+    def of(cls, load: Load, item_bytes: int) -> Self:
+        state_bytes = 4 * sum(sum(state.sizes) for state in load.cache_layouts()[0].states.values())
+        return cls(bytes_per_block(load, item_bytes), state_bytes, STATES_A_SEQUENCE * load.settings.max_running)
+
+    def num_states(self, num_blocks: int) -> int:
+        if not self.state_bytes:
+            return 0
+        return min(max(num_blocks * self.block_bytes // self.state_bytes, LEAST_STATES), self.most_states)
+
+    def num_bytes(self, num_blocks: int) -> int:
+        return num_blocks * self.block_bytes + self.num_states(num_blocks) * self.state_bytes
+
+    def beside_states(self, num_blocks: int) -> int:
+        """How many blocks fit with their states in the memory of `num_blocks` alone."""
+        room_bytes = num_blocks * self.block_bytes
+        if fitting := bisect_right(range(1, num_blocks + 1), room_bytes, key=self.num_bytes):
+            return fitting
+        raise ModelError(
+            f"The KV pool has {size_text(room_bytes)}, but this model needs {size_text(self.num_bytes(1))} for one "
+            "sequence's recurrent state and a snapshot of it. Raise kv_cache_bytes, or free some memory."
+        )
 
 
 def bytes_per_block(load: Load, item_bytes: int) -> int:

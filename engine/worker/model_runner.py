@@ -14,6 +14,7 @@ from headrace.engine.worker.draft_loading import DraftLoader
 from headrace.engine.worker.executor import Executor, Pending
 from headrace.engine.worker.inputs import LEAST_SAMPLES
 from headrace.engine.worker.loading import load_former_weights, load_weights, model_of, open_checkpoint
+from headrace.engine.worker.memory import PoolSizes
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
 from headrace.engine.worker.ranks import Announce, join_group
@@ -23,7 +24,7 @@ from headrace.kernels.selftest import checked
 
 
 class ModelRunner:
-    """Keeps nothing from step to step but the KV pool, the histories and the last step's samples.
+    """Keeps nothing from step to step but the KV pool, recurrent states, the histories and the last step's samples.
 
     A step holds at most `ready.max_batch_tokens` tokens, `ready.max_samples` samples and `max_running` rows.
     """
@@ -84,6 +85,7 @@ class ModelRunner:
             deterministic=self.self_test.is_deterministic,
             draft_cost=draft_cost,
             cache_windows=model.cache_layout.windows,
+            num_states=PoolSizes.of(load, kernels.dtype.itemsize).num_states(executor.num_blocks),
             arithmetic=arithmetic_of(load, kernels),
         )
 

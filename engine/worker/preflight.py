@@ -1,28 +1,41 @@
 """Refusing a model that cannot fit, before any of its weights are read."""
 
+import math
 from pathlib import Path
 
 import torch
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.checkpoints.blocks.weights import LinearSpec, NormSpec, OutputSpec, TableSpec, WeightSpec
+from headrace.engine.checkpoints.blocks.weights import (
+    LinearSpec,
+    NormSpec,
+    OutputSpec,
+    StackSpec,
+    TableSpec,
+    VectorSpec,
+    WeightSpec,
+)
 from headrace.engine.checkpoints.folder import weight_names
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.host_memory import free_memory_bytes, memory_limit_bytes
 from headrace.engine.protocol import Load
 from headrace.engine.worker.memory import size_text
 from headrace.engine.worker.model.loader import weight_specs
+from headrace.kernels.interface import MXFP4_GROUP
 
 
 def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:
     """An even share of the files. Ranks that repeat a KV head or take an odd group hold a little more."""
+    is_wide = device.type == "cpu" and load.decoder.stored_dtype == "float32"
+    declared_bytes = declared_weight_bytes(load, 4 if is_wide else 2)
     if load.settings.quantization:
-        is_wide = device.type == "cpu" and load.decoder.stored_dtype == "float32"
-        return declared_weight_bytes(load, 4 if is_wide else 2)
+        return declared_bytes
     stored_bytes = sum((folder / name).stat().st_size for name in weight_names(folder))
     if device.type == "cuda" and load.decoder.stored_dtype == "float32":
         stored_bytes //= 2
-    return stored_bytes // load.settings.tensor_parallel
+    share = stored_bytes // load.settings.tensor_parallel
+    # The files may hold more than the language model, but only they tell which layers an int4 release left dense.
+    return share if load.decoder.quantization else min(share, declared_bytes)
 
 
 def declared_weight_bytes(load: Load, item_bytes: int) -> int:
@@ -41,6 +54,14 @@ def _weight_bytes(load: Load, spec: WeightSpec, item_bytes: int) -> int:
             return spec.table.padded_rows * _row_bytes(load, spec.table.shape[1], item_bytes)
         case OutputSpec():
             return 0 if spec.tied_to else _weight_bytes(load, spec.table, item_bytes)
+        case VectorSpec():
+            return (sum(map(len, spec.rows)) or spec.shape[0]) * math.prod(spec.shape[1:]) * item_bytes
+        case StackSpec():
+            inputs = spec.shape[1]
+            row_bytes = inputs // 2 + inputs // MXFP4_GROUP if spec.is_mxfp4 else _row_bytes(load, inputs, item_bytes)
+            return len(spec.experts) * spec.num_outputs * (row_bytes + spec.bias * item_bytes)
+        case LinearSpec() if spec.is_precise:
+            return spec.num_outputs * (len(spec.inputs) + spec.parts[0].bias) * item_bytes
         case LinearSpec():
             return spec.num_outputs * (_row_bytes(load, len(spec.inputs), item_bytes) + spec.parts[0].bias * item_bytes)
 

@@ -47,7 +47,7 @@ def write_tiny_model(folder, family, *, seed=0, dtype=torch.bfloat16, shards=1, 
     overrides = family_layouts.CONFIGS[family] | {"model_type": family} | overrides
     config = _llama_config(dtype, False, overrides)
     tied = family in family_layouts.TIED or config.get("tie_word_embeddings")
-    tensors = _random_tensors(config | ({"attention_bias": True} if family == "qwen2" else {}), seed, tied)
+    tensors = _random_tensors(config | ({"attention_bias": True} if family.startswith("qwen2") else {}), seed, tied)
     if tied:
         del tensors["lm_head.weight"]
     return _write_folder(folder, *family_layouts.convert(config, tensors, seed), dtype, shards, config["vocab_size"])
@@ -84,7 +84,8 @@ def _write_folder(folder, config, tensors, dtype, shards, vocab_size):
     folder.mkdir(parents=True, exist_ok=True)
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", {key: config.get(key) for key in ("bos_token_id", "eos_token_id")})
-    _write_weights(folder, {name: tensor.to(dtype) for name, tensor in tensors.items()}, shards)
+    tensors = {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+    _write_weights(folder, tensors, shards)
     _write_tokenizer(folder, vocab_size)
     return folder
 

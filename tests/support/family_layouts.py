@@ -4,6 +4,8 @@ import re
 
 import torch
 
+from support import block_layouts
+
 WINDOW = 11
 GEMMA = {"head_dim": 32, "hidden_act": "gelu", "tie_word_embeddings": None, "rms_norm_eps": 1e-6}
 GEMMA2 = GEMMA | {
@@ -19,6 +21,69 @@ GEMMA3 = GEMMA2 | {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
 }
 GLM = {"head_dim": 32, "attention_bias": True, "partial_rotary_factor": 0.5, "pad_token_id": 0}
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 32}
+MIXTRAL = {"num_local_experts": 10, "num_experts_per_tok": 3, "intermediate_size": 40}
+QWEN_EXPERTS = {"num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 56}
+GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 0.7}
+MINISTRAL = {
+    "head_dim": 32,
+    "rope_theta": None,
+    "rope_parameters": YARN | {"rope_theta": 5e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "head_dim": 32,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "linear_conv_kernel_dim": 4,
+    "rope_theta": None,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 5e4,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+QWEN3_5_MOE = QWEN3_5 | QWEN_EXPERTS | SHARED_EXPERT | {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
+GEMMA4 = {
+    "hidden_act": None,
+    "tie_word_embeddings": True,
+    "layer_types": [SLIDING, FULL],
+    "sliding_window": WINDOW,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "num_kv_shared_layers": 0,
+    "use_bidirectional_attention": "vision",
+    "final_logit_softcapping": 4.0,
+    "rope_theta": None,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 300.0},
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 5e4},
+    },
+}
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+}
+GEMMA4_MOE = GEMMA4 | {
+    "enable_moe_block": True,
+    "num_experts": 10,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 40,
+    "hidden_size_per_layer_input": 0,
+}
 # Over the tiny Llama's config. None removes a key.
 CONFIGS = {
     "llama": {},
@@ -35,6 +100,73 @@ CONFIGS = {
     "glm4": GLM | {"architectures": ["Glm4ForCausalLM"]},
     "chatglm": GLM | {"architectures": ["ChatGLMModel"]},  # with the weights of the `glm` of the same seed
     "gpt2": {"architectures": ["GPT2LMHeadModel"], "num_key_value_heads": 4, "attention_bias": True, "mlp_bias": True},
+    "mixtral": MIXTRAL | {"architectures": ["MixtralForCausalLM"]},
+    "qwen2_moe": QWEN_EXPERTS | SHARED_EXPERT | {"architectures": ["Qwen2MoeForCausalLM"], "mlp_only_layers": [0]},
+    "qwen3_moe": QWEN_EXPERTS | {"architectures": ["Qwen3MoeForCausalLM"], "head_dim": 32, "norm_topk_prob": True},
+    "glm4_moe": GLM
+    | {
+        "architectures": ["Glm4MoeForCausalLM"],
+        "n_routed_experts": 10,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 40,
+        "n_shared_experts": 1,
+        "n_group": 5,
+        "topk_group": 2,
+        "routed_scaling_factor": 1.5,
+        "first_k_dense_replace": 1,
+        "use_qk_norm": True,
+    },
+    "granite": GRANITE | {"architectures": ["GraniteForCausalLM"]},
+    "granitemoe": GRANITE | MIXTRAL | {"architectures": ["GraniteMoeForCausalLM"]},
+    "gpt_oss": MIXTRAL
+    | {
+        "architectures": ["GptOssForCausalLM"],
+        "intermediate_size": 96,
+        "head_dim": 16,
+        "attention_bias": True,
+        "sliding_window": WINDOW,
+        "rope_scaling": YARN | {"truncate": False},
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+    },
+    "smollm3": {"architectures": ["SmolLM3ForCausalLM"], "no_rope_layers": [1, 0], "pad_token_id": 0},
+    "olmo2": {"architectures": ["Olmo2ForCausalLM"]},
+    "olmo3": {
+        "architectures": ["Olmo3ForCausalLM"],
+        "layer_types": [SLIDING, FULL],
+        "sliding_window": WINDOW,
+        "rope_theta": 500000.0,
+        "rope_scaling": YARN,
+    },
+    "ministral3": MINISTRAL | {"architectures": ["Ministral3ForCausalLM"]},
+    "mistral3": MINISTRAL | {"architectures": ["Mistral3ForConditionalGeneration"], "tie_word_embeddings": True},
+    "qwen3_5": QWEN3_5 | {"architectures": ["Qwen3_5ForConditionalGeneration"], "tie_word_embeddings": True},
+    "qwen3_5_text": QWEN3_5 | {"architectures": ["Qwen3_5ForCausalLM"]},
+    "qwen3_5_moe": QWEN3_5_MOE | {"architectures": ["Qwen3_5MoeForConditionalGeneration"]},
+    "qwen3_5_moe_text": QWEN3_5_MOE | {"architectures": ["Qwen3_5MoeForCausalLM"]},
+    "lfm2": {
+        "architectures": ["Lfm2ForCausalLM"],
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", FULL, "conv"],
+        "conv_L_cache": 3,
+        "conv_bias": True,
+    },
+    "gemma4": GEMMA4_SMALL | {"architectures": ["Gemma4ForConditionalGeneration"]},
+    "gemma4_text": GEMMA4_MOE | {"architectures": ["Gemma4ForCausalLM"]},
+    "gemma4_unified": GEMMA4 | {"architectures": ["Gemma4UnifiedForConditionalGeneration"]},
+    "gemma4_unified_text": GEMMA4 | {"architectures": ["Gemma4UnifiedForCausalLM"]},
+}
+# By the start of a model_type.
+BLOCKS = {
+    "mixtral": block_layouts.mixtral_experts,
+    "qwen2_moe": block_layouts.qwen_experts,
+    "qwen3_moe": block_layouts.qwen_experts,
+    "glm4_moe": block_layouts.glm_experts,
+    "granitemoe": block_layouts.granite_experts,
+    "gpt_oss": block_layouts.gpt_oss,
+    "olmo": block_layouts.olmo,
+    "qwen3_5": block_layouts.qwen3_5,
+    "lfm2": block_layouts.lfm2,
+    "gemma4": block_layouts.gemma4,
 }
 TIED = ("gemma", "gemma2", "gemma3_text", "gemma3", "gpt2")
 
@@ -53,10 +185,14 @@ def convert(config, tensors, seed):
             if f"{layer}{parts[0]}.{kind}" in tensors:
                 tensors[f"{layer}{name}.{kind}"] = torch.cat([tensors.pop(f"{layer}{part}.{kind}") for part in parts])
 
-    if family in ("qwen2", "glm", "glm4", "chatglm"):
+    if family in ("qwen2", "qwen2_moe", "glm", "glm4", "glm4_moe", "chatglm"):
         tensors = {name: tensor for name, tensor in tensors.items() if not name.endswith("o_proj.bias")}
-    if family in ("qwen3", "gemma3_text", "gemma3"):
-        add_norms(config["head_dim"], "self_attn.q_norm", "self_attn.k_norm")
+    if family.startswith(("qwen3", "gemma3", "lfm2")) or config.get("use_qk_norm"):
+        add_norms(
+            config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"],
+            "self_attn.q_norm",
+            "self_attn.k_norm",
+        )
     if family in ("gemma2", "gemma3_text", "gemma3"):
         add_norms(config["hidden_size"], "pre_feedforward_layernorm", "post_feedforward_layernorm")
     if family == "glm4":
@@ -65,9 +201,16 @@ def convert(config, tensors, seed):
         fuse("mlp.gate_up_proj", "mlp.gate_proj", "mlp.up_proj")
     if family in ("phi3", "chatglm", "gpt2"):
         fuse("self_attn.qkv_proj", "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    if family.startswith("gemma"):
+    if family in ("gemma", "gemma2", "gemma3_text", "gemma3"):
         tensors = {name: tensor - 1 if name.endswith("norm.weight") else tensor for name, tensor in tensors.items()}
-    rewrite = {"gemma3": _with_vision, "chatglm": _chatglm, "gpt2": _gpt2}.get(family)
+    if config.get("hidden_size_per_layer_input"):
+        config = config | {"vocab_size_per_layer_input": config["vocab_size"]}
+    for start, add_blocks in BLOCKS.items():
+        if family.startswith(start):
+            add_blocks(block_layouts.Maker(config, tensors, generator))
+    rewrites = {"gemma3": _with_vision, "chatglm": _chatglm, "gpt2": _gpt2, "lfm2": _lfm2}
+    rewrites |= dict.fromkeys(("mistral3", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_unified"), _multimodal)
+    rewrite = rewrites.get(family)
     return rewrite(config, tensors, generator) if rewrite else (config, tensors)
 
 
@@ -88,6 +231,39 @@ def _with_vision(config, tensors, generator):
     projector = {"multi_modal_projector.mm_input_projection_weight": torch.zeros(8, config["hidden_size"])}
     config = outer | {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
     return config, _renamed(tensors, {"^": "language_model."}) | projector
+
+
+def _multimodal(config, tensors, generator):
+    family = config["model_type"]
+    outer = {key: config[key] for key in ("architectures", "model_type", "torch_dtype", "eos_token_id")}
+    text = {key: value for key, value in config.items() if key not in outer}
+    outer["tie_word_embeddings"] = config["tie_word_embeddings"]
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    if family == "mistral3":
+        text["model_type"], vision["model_type"] = "ministral3", "pixtral"
+        tensors = _renamed(tensors, {"^": "language_model."})
+    else:
+        text["model_type"], vision = f"{family}_text", None
+        tensors = _renamed(tensors, {"^model.": "model.language_model."})
+    others = {"model.visual.unread.weight": torch.zeros(8, 8), "mtp.fc.weight": torch.zeros(8, 8)}
+    return outer | {"text_config": text} | ({"vision_config": vision} if vision else {}), tensors | others
+
+
+def _lfm2(config, tensors, generator):
+    names = {
+        "^model.norm": "model.embedding_norm",
+        "input_layernorm": "operator_norm",
+        "post_attention_layernorm": "ffn_norm",
+        r"\.([qk])_norm": r".\1_layernorm",
+        "o_proj": "out_proj",
+        "mlp.gate_proj": "feed_forward.w1",
+        "mlp.up_proj": "feed_forward.w3",
+        "mlp.down_proj": "feed_forward.w2",
+    }
+    width = config["intermediate_size"]  # which the model finds as two thirds of the stated one, rounded up
+    own = {"norm_eps": config["rms_norm_eps"], "block_ff_dim": width * 3 // 2 - 4, "block_multiple_of": 8}
+    dropped = ("rms_norm_eps", "hidden_act", "intermediate_size")
+    return {key: value for key, value in config.items() if key not in dropped} | own, _renamed(tensors, names)
 
 
 def _chatglm(config, tensors, generator):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from msgspec.structs import replace
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.families import decoder_spec
@@ -39,12 +39,13 @@ def make_row(token_ids, start=0, blocks=range(16), params=GREEDY, num_samples=1,
 
 
 def run(runner, *rows):
-    """Each block of a row's one table stands for a block in every cache group."""
+    """Each block of a row's one table stands for a block in every cache group, and for a hybrid's slot of state."""
     count = len(runner.ready.cache_windows)
 
     def for_each_group(row):
         blocks = array("i", row.block_tables[0])
-        return replace(row, block_tables=[int32_bytes(count * b + group for b in blocks) for group in range(count)])
+        tables = [int32_bytes(count * b + group for b in blocks) for group in range(count)]
+        return replace(row, block_tables=tables + row.block_tables * bool(runner.ready.num_states))
 
     return runner.run(Step([for_each_group(row) for row in rows])).token_ids
 
@@ -60,6 +61,7 @@ def generate(runner, prompts, num_tokens, params=GREEDY):
     """Prefill each prompt in chunks, then decode all together. Returns the answers and their logits."""
     chunk = runner.ready.max_batch_tokens
     num_blocks = runner.ready.num_blocks // len(runner.ready.cache_windows)
+    num_blocks = min(num_blocks, runner.ready.num_states or num_blocks)
     free_blocks = iter(torch.randperm(num_blocks, generator=torch.Generator().manual_seed(0)).tolist())
     tables = [[next(free_blocks) for _ in range(0, len(prompt) + num_tokens, BLOCK_SIZE)] for prompt in prompts]
     sequences = [list(prompt) for prompt in prompts]
@@ -87,7 +89,9 @@ def generate(runner, prompts, num_tokens, params=GREEDY):
 
 
 def load_oracle(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    is_wrapped = AutoConfig.from_pretrained(folder).model_type == "mistral3"  # which has no class for text alone
+    loader = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
+    return loader.from_pretrained(folder, dtype=torch.float32)
 
 
 def oracle_logits(oracle, prompt, answer):

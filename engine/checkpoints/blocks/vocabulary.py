@@ -25,8 +25,8 @@ class VocabularySpec(BlockSpec):
         """Among several ranks, row `stride` is zeros, and stands for all the tokens that the others hold."""
         return self.stride if self.rank.size == 1 else (self.stride // 16 + 1) * 16
 
-    def table(self, names: tuple[str, ...]) -> TableSpec:
-        return TableSpec(names, (self.vocab_size, self.hidden_size), self.own_tokens, self.table_rows)
+    def table(self, names: tuple[str, ...], width: int | None = None) -> TableSpec:
+        return TableSpec(names, (self.vocab_size, width or self.hidden_size), self.own_tokens, self.table_rows)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from headrace.engine.worker.cuda.pipeline import STEPS_IN_FLIGHT, Pipeline
 from headrace.engine.worker.cuda.warm_up import warm_up_steps
 from headrace.engine.worker.executor import Pending
 from headrace.engine.worker.inputs import Limits
-from headrace.engine.worker.memory import MAX_BLOCKS, bytes_per_block, count_given_blocks
+from headrace.engine.worker.memory import MAX_BLOCKS, PoolSizes, count_given_blocks
 from headrace.engine.worker.model.decoder import Model
 from headrace.engine.worker.ranks import Group
 from headrace.kernels.interface import Kernels
@@ -45,18 +45,18 @@ class CudaExecutor:
         self._row_thresholds = group.union(getattr(kernels, "row_thresholds", ()))
         self.warnings: tuple[str, ...] = ()
         self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        block_bytes = bytes_per_block(load, kernels.dtype.itemsize)
+        self._pool = pool = PoolSizes.of(load, kernels.dtype.itemsize)
         torch.cuda.empty_cache()  # of the weights' passing copies
         if is_trial:
             self.num_blocks = 1
         elif load.num_blocks:
             self.num_blocks = load.num_blocks
         elif settings.kv_cache_bytes:
-            self.num_blocks = count_given_blocks(block_bytes, settings.kv_cache_bytes)
+            self.num_blocks = pool.beside_states(count_given_blocks(pool.block_bytes, settings.kv_cache_bytes))
         else:
-            self.num_blocks = group.least(self._profile(load, memory, block_bytes))
-        pool = f"a KV pool of {self.num_blocks * block_bytes} bytes and the buffers"
-        with memory.needed_for(pool, f"lower kv_cache_bytes, gpu_memory_utilization, {SMALLER_BUFFERS}"):
+            self.num_blocks = group.least(self._profile(load, memory))
+        needs = f"a KV pool of {pool.num_bytes(self.num_blocks)} bytes and the buffers"
+        with memory.needed_for(needs, f"lower kv_cache_bytes, gpu_memory_utilization, {SMALLER_BUFFERS}"):
             limits = Limits.of(load, self.max_batch_tokens, MAX_BLOCKS if is_trial else self.num_blocks)
             self._pipeline = self._warm_pipeline(limits, self.num_blocks, "warming up")
         self.decoder = self._pipeline.decoder
@@ -67,21 +67,22 @@ class CudaExecutor:
     def progress(self) -> int:
         return self._pipeline.progress()
 
-    def _profile(self, load: Load, memory: GpuMemory, block_bytes: int) -> int:
+    def _profile(self, load: Load, memory: GpuMemory) -> int:
         """Build and run all of it around a pool of one block, and see what is left.
 
         The allocator keeps what a step has freed, so the reading includes the peak, and NCCL's buffers too.
         """
         with memory.needed_for("a step's buffers", f"lower {SMALLER_BUFFERS}"):
             trial = self._warm_pipeline(Limits.of(load, self.max_batch_tokens, MAX_BLOCKS), 1, "profiling memory")
-        num_tensors = sum(len(layout.tensors) for layout in load.cache_layouts())
-        num_blocks = memory.count_blocks(load.settings.gpu_memory_utilization, block_bytes, num_tensors)
+        num_tensors = sum(len(layout.tensors) + len(layout.states) for layout in load.cache_layouts())
+        num_blocks = memory.count_blocks(load.settings.gpu_memory_utilization, self._pool.block_bytes, num_tensors)
         del trial
         torch.cuda.empty_cache()
-        return num_blocks
+        return self._pool.beside_states(num_blocks)
 
     def _warm_pipeline(self, limits: Limits, num_blocks: int, stage: str) -> Pipeline:
-        pipeline = Pipeline(self._kernels, self._model, limits, num_blocks, self._group.ranks)
+        num_states = self._pool.num_states(num_blocks)
+        pipeline = Pipeline(self._kernels, self._model, limits, num_blocks, self._group.ranks, num_states)
         steps = warm_up_steps(limits, self._row_thresholds)
         for number, step in enumerate(steps, 1):
             self._report(f"{stage}: step {number} of {len(steps)}")

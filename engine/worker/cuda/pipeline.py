@@ -38,13 +38,19 @@ class _Stage:
 
 class Pipeline:
     def __init__(
-        self, kernels: Kernels[Any, Any], model: Model, limits: Limits, num_blocks: int, ranks: Ranks | None = None
+        self,
+        kernels: Kernels[Any, Any],
+        model: Model,
+        limits: Limits,
+        num_blocks: int,
+        ranks: Ranks | None = None,
+        num_states: int = 0,
     ) -> None:
         self._device = kernels.device
         self._kernels = kernels
         self._marks = ProgressMarks(kernels.device, STEPS_IN_FLIGHT * len(model.blocks))
         self._inputs = DeviceInputs(limits, kernels.device)
-        self.decoder = Decoder(kernels, model, self._inputs.inputs, num_blocks, ranks, self._marks.mark)
+        self.decoder = Decoder(kernels, model, self._inputs.inputs, num_blocks, ranks, self._marks.mark, num_states)
         self.decoder.sampled.zero_()  # the first step, and one after a failure, may carry whatever is here
         self._stages = [_Stage(limits) for _ in range(STEPS_IN_FLIGHT)]
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}

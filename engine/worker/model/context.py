@@ -30,7 +30,7 @@ class Inputs:
     """Everything that changes from step to step. The tensors' lengths are the most that a step may hold."""
 
     token_ids: Tensor  # [tokens] int32
-    batches: tuple[Batch, ...]  # one for each cache group; only their slots and block tables differ
+    batches: tuple[Batch, ...]  # one for each of a sequence's tables; only their slots and block tables differ
     sample_indices: Tensor  # [samples] int32: the token after which each sample is chosen
     sampling: SamplingBatch
 
@@ -54,9 +54,10 @@ class PassContext:
         self.kernels = kernels
         self.inputs = inputs
         self.ranks = ranks
-        self._max_model_len = max_model_len
+        self.max_model_len = max_model_len
         self._buffers: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         self._rotary_tables: dict[str, list[Tensor]] = {}
+        self._constants: dict[str, Tensor] = {}
         # The decoder sets these three for each block that has a cache.
         self.batch = inputs.batches[0]
         self.cache: Any = None
@@ -64,9 +65,10 @@ class PassContext:
 
         self.rows = self.batch.tokens  # the live rows of the stream
         self.residual = self.buffer("residual", hidden_size)
-        self.normed = self.buffer("normed", hidden_size)
+        self._normed = self.buffer("normed", hidden_size)
         self.delta = self.buffer("delta", hidden_size)  # a block's output
-        self.has_delta = False  # the next norm adds it to the stream, which saves a pass
+        self._has_delta = False  # the next norm adds it to the stream, which saves a pass
+        self.carried: dict[str, Tensor] = {}  # what a block leaves for later ones, with the rows of the stream
 
     def buffer(self, name: str, *width: int, for_samples: bool = False, dtype: torch.dtype | None = None) -> Tensor:
         """Scratch, with a row for each token or each sample. Blocks that ask for the same share it."""
@@ -81,33 +83,54 @@ class PassContext:
 
     def rotary_tables(self, rope: dict[str, Any], dims: int) -> list[Tensor]:
         if (key := repr((rope, dims))) not in self._rotary_tables:
-            tables = rotary_tables(rope, dims, self._max_model_len)
+            tables = rotary_tables(rope, dims, self.max_model_len)
             self._rotary_tables[key] = [table.to(self.kernels.device) for table in tables]
         return self._rotary_tables[key]
 
-    def begin_block(self, norm: Norm) -> Call:
-        """Brings the stream up to date, and fills `normed` from it."""
-        delta, self.has_delta = self.delta if self.has_delta else None, False
-        return partial(self.kernels.add_norm, self.rows, delta, self.residual, norm, self.normed)
+    def constant(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        """Made once, for all the blocks that ask for it."""
+        if name not in self._constants:
+            self._constants[name] = make().to(self.kernels.device)
+        return self._constants[name]
 
-    def end_block(self, x: Tensor, weights: BlockWeights) -> Iterator[Call]:
+    def begin_block(self, norm: Norm | None) -> Generator[Call, None, Tensor]:
+        """Brings the stream up to date, and returns it normed, or without a norm as it is."""
+        delta, self._has_delta = self.delta if self._has_delta else None, False
+        if norm:
+            yield partial(self.kernels.add_norm, self.rows, delta, self.residual, norm, self._normed)
+            return self._normed
+        if delta is not None:
+            yield partial(self.kernels.multiply_add, self.rows, delta, self.residual, addend=self.residual)
+        return self.residual
+
+    def end_block(self, x: Tensor, weights: BlockWeights, scale: float = 1.0) -> Iterator[Call]:
         """The last projection of a `ResidualSpec`."""
         yield partial(self.kernels.linear, self.rows, x, weights["out"], self.delta)
         yield from self.sum_over_ranks(self.delta)
-        if norm := weights.get("out_norm"):
+        yield from self.join_stream(weights.get("out_norm"), scale)
+
+    def join_stream(self, norm: Norm | None = None, scale: float = 1.0) -> Iterator[Call]:
+        """Adds `delta` to the stream, at the latest when the next block begins."""
+        if norm:
             yield partial(self.kernels.add_norm, self.rows, None, self.delta, norm, self.delta)
-        self.has_delta = True
+        if scale != 1:
+            yield partial(self.kernels.multiply_add, self.rows, self.delta, self.residual, scale, addend=self.residual)
+        self._has_delta = scale == 1
 
     def keep_samples(self, x: Tensor) -> Generator[Call, None, Tensor]:
         """Once the last cache is written, only the tokens that are sampled from matter. Returns their rows of `x`."""
         if not self.is_last_cache:
             return x
-        self.rows, indices = self.inputs.sampling.rows, self.inputs.sample_indices
-        kept = self.buffer("kept rows", x.shape[1], for_samples=True)
-        residual = self.buffer("kept residual", self.residual.shape[1], for_samples=True)
-        yield partial(self.kernels.gather, self.rows, indices, x, kept)
-        yield partial(self.kernels.gather, self.rows, indices, self.residual, residual)
-        self.residual = residual
+        self.rows = self.inputs.sampling.rows
+        kept = yield from self._keep("rows", x)
+        self.residual = yield from self._keep("residual", self.residual)
+        for name, carried in self.carried.items():
+            self.carried[name] = yield from self._keep(name, carried)
+        return kept
+
+    def _keep(self, name: str, x: Tensor) -> Generator[Call, None, Tensor]:
+        kept = self.buffer(f"kept {name}", x.shape[1], for_samples=True)
+        yield partial(self.kernels.gather, self.rows, self.inputs.sample_indices, x, kept)
         return kept
 
     def sum_over_ranks(self, x: Tensor) -> Iterator[Call]:

@@ -14,7 +14,7 @@ from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.model.context import Call, Inputs, PassContext, Ranks, TorchCall
 from headrace.engine.worker.model.kinds import BLOCK_KINDS
 from headrace.engine.worker.model.loader import Weights
-from headrace.kernels.interface import Kernels, Paging, Scores
+from headrace.kernels.interface import Batch, Kernels, Paging, Scores
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Model:
 
 
 class Decoder:
-    """Owns the KV pool and the activations, and knows no kind of block."""
+    """Owns the KV pool, the recurrent states and the activations, and knows no kind of block."""
 
     def __init__(
         self,
@@ -39,12 +39,17 @@ class Decoder:
         num_kv_blocks: int,
         ranks: Ranks | None = None,
         after_block: Call | None = None,
+        num_states: int = 0,
     ) -> None:
         self._kernels = kernels
         self._model = model
         self._caches = {
             tensor: kernels.allocate_cache(num_kv_blocks, tensor.num_kv_heads, tensor.head_dim)
             for tensor in model.cache_layout.tensors
+        }
+        self._states = {
+            index: [kernels.allocate_states(num_states, size) for size in state.sizes]
+            for index, state in model.cache_layout.states.items()
         }
         context = PassContext(kernels, inputs, ranks, model.spec.hidden_size, model.max_model_len)
         self.logits = context.logits(model.spec.vocab_size)
@@ -82,16 +87,18 @@ class Decoder:
         if isinstance(self._kernels, Paging):
             places = self._model.cache_layout.places.values()
             for (group, *_), alike in groupby(places, lambda place: (place[0], place[1][:2])):  # of one shape
-                caches = [self._caches[tensor] for _, tensor in alike]
+                caches = [self._caches[tensor] for _, tensor in dict.fromkeys(alike)]
                 yield partial(self._kernels.touch_blocks, inputs.batches[group], caches)
 
     def _block_calls(self, context: PassContext, after_block: Call | None) -> Iterator[Call]:
-        model, places = self._model, self._model.cache_layout.places
+        model, batches = self._model, context.inputs.batches
+        caches: dict[int, tuple[Batch, Any]] = {index: (batches[-1], states) for index, states in self._states.items()}
+        for index, (group, tensor) in model.cache_layout.places.items():
+            caches[index] = batches[group], self._caches[tensor]
         for index, block in enumerate(model.blocks):
-            if index in places:
-                group, tensor = places[index]
-                context.batch, context.cache = context.inputs.batches[group], self._caches[tensor]
-                context.is_last_cache = index == max(places)
+            if index in caches:
+                context.batch, context.cache = caches[index]
+                context.is_last_cache = index == max(caches)
             weights = {role: model.weights[f"{index}.{role}"] for role in block.weights()}
             yield from BLOCK_KINDS[type(block)].calls(block, weights, context)
             if after_block:

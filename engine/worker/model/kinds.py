@@ -6,9 +6,23 @@ from typing import Any, Protocol
 
 from headrace.engine.checkpoints.blocks.attention import AttentionSpec
 from headrace.engine.checkpoints.blocks.base import BlockSpec
+from headrace.engine.checkpoints.blocks.experts import ExpertsSpec, SideExpertsSpec
+from headrace.engine.checkpoints.blocks.layer_inputs import LayerEndSpec, LayerInputsSpec
 from headrace.engine.checkpoints.blocks.mlp import MlpSpec
+from headrace.engine.checkpoints.blocks.recurrent import DeltaNetSpec, ShortConvolutionSpec
 from headrace.engine.checkpoints.blocks.vocabulary import EmbeddingSpec, HeadSpec
-from headrace.engine.worker.model.blocks import attention, embedding, head, mlp
+from headrace.engine.worker.model.blocks import (
+    attention,
+    delta_net,
+    embedding,
+    experts,
+    head,
+    layer_end,
+    layer_inputs,
+    mlp,
+    short_convolution,
+    side_experts,
+)
 from headrace.engine.worker.model.context import BlockWeights, Call, PassContext
 from headrace.kernels.selftest import Shapes
 
@@ -22,5 +36,16 @@ class BlockKind(Protocol):
 
 
 BLOCK_KINDS: Mapping[type[BlockSpec], BlockKind] = MappingProxyType(
-    {EmbeddingSpec: embedding, AttentionSpec: attention, MlpSpec: mlp, HeadSpec: head}
+    {
+        EmbeddingSpec: embedding,
+        LayerInputsSpec: layer_inputs,
+        AttentionSpec: attention,
+        DeltaNetSpec: delta_net,
+        ShortConvolutionSpec: short_convolution,
+        MlpSpec: mlp,
+        ExpertsSpec: experts,
+        SideExpertsSpec: side_experts,
+        LayerEndSpec: layer_end,
+        HeadSpec: head,
+    }
 )

@@ -1,8 +1,8 @@
 """Read the weights that a model's blocks declare, and pack them for a back end."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -14,20 +14,24 @@ from headrace.engine.checkpoints.blocks.weights import (
     NormSpec,
     OutputSpec,
     Projection,
+    StackSpec,
     TableSpec,
+    VectorSpec,
     WeightSpec,
 )
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.experts import read_experts
 from headrace.engine.worker.weights.linear import LinearReader, check_fusable, stacked
-from headrace.kernels.interface import AnyWeight, Kernels, Norm, Screening, Weight
+from headrace.kernels.interface import AnyWeight, ExpertWeight, Kernels, Norm, Screening, Weight
 
 # With a smaller share of a step's weights, the output layer is not worth the memory of a screen.
 LEAST_SCREENED_SHARE = 0.08
 
+Stored = TypeVar("Stored", bound=ExpertWeight)
 Quantize = Callable[[Weight], AnyWeight]
-# By a block's index and a role, such as "3.qkv": a back end's matrix, a Norm or an OutputLayer.
+# By a block's index and a role, such as "3.qkv": a back end's matrix, a Norm, a tensor or an OutputLayer.
 Weights = dict[str, Any]
 
 
@@ -49,7 +53,7 @@ def read_weights(
     size: int = 1,
     quantize: Quantize | None = None,
 ) -> Weights:
-    """`quantize` is applied to every dense linear layer and to the output layer, but not to the tables."""
+    """`quantize` is applied to every dense layer but the tables and the precise ones."""
     specs = weight_specs(blocks_of(spec, rank, size))
     checkpoint.expect_share(1 / size)
     loader = _Loader(kernels, spec, checkpoint, quantize, list(specs.values()))
@@ -74,6 +78,7 @@ class _Loader:
         self._quantizes_output = quantize is not None and not spec.quantization  # int4 releases leave it dense
         self._linears = LinearReader(checkpoint, spec.quantization)
         self._linear_size = sum(s.num_outputs * len(s.inputs) for s in all_specs if isinstance(s, LinearSpec))
+        self._tied = {each.tied_to for each in all_specs if isinstance(each, OutputSpec)}
         self.tables: dict[TableSpec, tuple[Tensor, Any]] = {}  # as stored and as packed, for a tied output layer
         roots = ARCHITECTURES[spec.family].names.roots
         norm = next(each.name for each in reversed(all_specs) if isinstance(each, NormSpec))
@@ -83,14 +88,23 @@ class _Loader:
         match spec:
             case NormSpec():
                 return self._norm(spec)
+            case VectorSpec():
+                return self._vector(spec)
+            case StackSpec():
+                experts = read_experts(self._checkpoint, self._linears, replace(spec, prefix=self._named(spec.prefix)))
+                return self._kernels.pack_experts(map(self._quantized, experts), len(spec.experts))
             case LinearSpec():
                 parts = [self._projection(part, spec.is_transposed) for part in spec.parts]
                 check_fusable(parts)
+                if spec.is_precise:
+                    return self._kernels.pack(stacked(parts))
                 return self._pack(*parts) if spec.activation or len(parts) == 1 else self._pack(stacked(parts))
             case TableSpec():
                 rows = self._table(spec)
-                self.tables[spec] = rows, self._kernels.pack(Weight(rows))
-                return self.tables[spec][1]
+                packed = self._kernels.pack(Weight(rows))
+                if spec in self._tied:
+                    self.tables[spec] = rows, packed
+                return packed
             case OutputSpec():
                 return self._output(spec)
 
@@ -117,9 +131,12 @@ class _Loader:
 
     def _pack(self, *parts: AnyWeight) -> Any:
         """One linear layer, or a gate and its up."""
-        if quantize := self._quantize:
-            parts = tuple(quantize(part) if isinstance(part, Weight) else part for part in parts)
-        return self._kernels.pack(*parts) if len(parts) == 1 else self._kernels.pack_gated(*parts)
+        ready = self._quantized(parts)
+        return self._kernels.pack(*ready) if len(ready) == 1 else self._kernels.pack_gated(*ready)
+
+    def _quantized(self, parts: Sequence[Stored]) -> list[Stored | AnyWeight]:
+        quantize = self._quantize
+        return [quantize(part) if quantize and isinstance(part, Weight) else part for part in parts]
 
     def _projection(self, part: Projection, is_transposed: bool) -> AnyWeight:
         name, (num_outputs, num_inputs) = self._named(part.name), part.shape
@@ -141,7 +158,12 @@ class _Loader:
             return stored.to(self._kernels.device, torch.float32)
 
         weight = read("weight") + 1 if spec.kind == "rms_plus_one" else read("weight")
-        return Norm(weight, read("bias") if spec.kind == "layer" else None, spec.eps)
+        return Norm(weight * spec.gain, read("bias") if spec.kind == "layer" else None, spec.eps)
+
+    def _vector(self, spec: VectorSpec) -> Tensor:
+        name = self._named(spec.name)
+        parts = [self._checkpoint.read(name, *spec.shape, rows=rows) for rows in spec.rows or (None,)]
+        return torch.cat(parts).to(self._kernels.device, torch.float32)
 
     def _stored_name(self, spec: TableSpec) -> str | None:
         return next((name for name in map(self._named, spec.names) if f"{name}.weight" in self._checkpoint), None)

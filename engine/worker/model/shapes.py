@@ -11,7 +11,7 @@ from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.model.kinds import BLOCK_KINDS
 from headrace.engine.worker.model.loader import weight_specs
 from headrace.engine.worker.weights.int4_columns import plan_columns
-from headrace.kernels.selftest import LinearShape, Shapes
+from headrace.kernels.selftest import ExpertsShape, LinearShape, Shapes
 
 
 def shapes_of(
@@ -31,17 +31,23 @@ def shapes_of(
     )
     for block in blocks:
         shapes = BLOCK_KINDS[type(block)].add_shapes(block, shapes)
-    return shapes
+    return replace(shapes, experts=tuple(_experts_as_stored(each, spec.quantization) for each in shapes.experts))
 
 
 def _dense_shape(linear: LinearSpec) -> LinearShape:
     outputs = linear.num_outputs // 2 if linear.activation else linear.num_outputs
-    return LinearShape(outputs, len(linear.inputs), linear.parts[0].bias, linear.activation)
+    return LinearShape(
+        outputs, len(linear.inputs), linear.parts[0].bias, linear.activation, is_precise=linear.is_precise
+    )
+
+
+def _experts_as_stored(shape: ExpertsShape, quantization: Quantization | None) -> ExpertsShape:
+    return replace(shape, up=_as_stored(shape.up, 0, quantization), down=_as_stored(shape.down, 0, quantization))
 
 
 def _as_stored(shape: LinearShape, first_input: int, quantization: Quantization | None) -> LinearShape:
     """With desc_act, a rank's share of each group is in the weights alone, so the columns are then an estimate."""
-    if quantization is None:
+    if quantization is None or shape.is_precise:
         return shape
     inputs = torch.arange(first_input, first_input + shape.inputs)
     columns = plan_columns(inputs // quantization.group_size if quantization.group_size > 0 else inputs * 0)

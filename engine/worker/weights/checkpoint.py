@@ -21,6 +21,7 @@ from headrace.engine.checkpoints.spec import Report
 
 _FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
 _INT32 = MappingProxyType({"I32": torch.int32})
+_BYTES = MappingProxyType({"U8": torch.uint8})
 _DOWNLOAD_AGAIN = "Download the model again."
 
 
@@ -64,12 +65,19 @@ class Checkpoint:
         self._total_bytes = max(1, round(self._total_bytes * share))
 
     def read(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
-        """The tensor in its stored type, in memory of its own. Of a part, only that part's bytes are read."""
+        """The tensor in its stored type, in memory of its own. Of a part, only that part's bytes are read.
+
+        All dimensions after the first come as one.
+        """
         return self._read(name, shape, rows, columns, _FLOATS)
 
     def read_int32(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
         """Like `read`, for the packed codes and the indices of a quantised layer."""
         return self._read(name, shape, rows, columns, _INT32)
+
+    def read_bytes(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        """Like `read`, for MXFP4's codes and exponents."""
+        return self._read(name, shape, rows, None, _BYTES)
 
     def _read(
         self,

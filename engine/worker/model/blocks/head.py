@@ -20,12 +20,12 @@ def calls(spec: HeadSpec, weights: BlockWeights, context: PassContext) -> Iterat
     kernels, rows, output = context.kernels, context.rows, weights["output"]
     logits = context.logits(spec.vocab_size)
     own = context.logits(spec.table_rows, "own logits") if context.ranks else logits
-    yield context.begin_block(weights["norm"])
+    x = yield from context.begin_block(weights["norm"])
     if output.screen is not None and isinstance(kernels, Screening):
         sampling = context.inputs.sampling
-        yield partial(kernels.screened_logits, sampling, context.normed, output.matrix, output.screen, own)
+        yield partial(kernels.screened_logits, sampling, x, output.matrix, output.screen, own)
     else:
-        yield partial(kernels.linear, rows, context.normed, output.matrix, own)
+        yield partial(kernels.linear, rows, x, output.matrix, own)
     if context.ranks:
         yield TorchCall(partial(_join, context.ranks, spec.stride, rows, own, logits))
     if spec.logit_cap:
