@@ -165,7 +165,8 @@ def _slot(table: list[int], position: int) -> int:
 
 
 def _layer(trial: Trial, shape: AttentionShape, norm_eps: float, num_positions: int) -> Attention:
-    angles = math.pi * trial.noise(num_positions, (shape.rotary_dims or shape.head_dim) // 2, dtype=torch.float32)
+    rotary_dims = shape.head_dim if shape.rotary_dims is None else shape.rotary_dims
+    angles = math.pi * trial.noise(num_positions, rotary_dims // 2, dtype=torch.float32)
     q_norm, k_norm = (1 + trial.noise(shape.head_dim, dtype=torch.float32) / 4 for _ in range(2))
     return Attention(
         num_heads=shape.num_heads,
