@@ -44,7 +44,7 @@ def _inputs(
     rows: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    earlier: tuple[tl.tensor, ...],
+    earlier: tl.tuple,
     CHANNELS: tl.constexpr,
     KEPT: tl.constexpr,
 ) -> tl.tensor:
@@ -80,7 +80,7 @@ def convolve_channels(
     )
     channels = (tl.program_id(0) * LANES + tl.arange(0, LANES))[None, :]
     real = channels < CHANNELS
-    earlier: tuple[tl.tensor, ...] = ()
+    earlier: tl.tuple = ()
     for index in tl.static_range(KEPT):
         earlier += (tl.load(states + (source * KEPT + index) * CHANNELS + channels, real & (source >= 0), other=0.0),)
     tl.debug_barrier()  # the thread that overwrites an element of the state is not the only one to read it
