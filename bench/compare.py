@@ -102,7 +102,7 @@ def take_turn(model: str, entry: Entry, seed: int) -> Iterator[results.Record]:
                     flags=flags,
                     start_s=round(server.start_s, 2),
                     web_rss_mb=round(server.largest_web_rss_bytes() / 1e6),
-                    limits=[_limits_for(probe, workload) for probe in probes],
+                    limits=[_limits_for(probe, workload) for probe in probes if probe],
                 )
 
 
@@ -149,7 +149,7 @@ def main() -> None:
     )
     who.add_argument("--report", nargs="+", type=Path, metavar="FILE", help="run nothing, and report these results")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--model", default=load.MODEL, help="a SmolLM2 checkpoint's hub name")
+    parser.add_argument("--model", default=load.MODEL, help="a hub name, or a folder's absolute path")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="of the first run (default: fresh)")
     parser.add_argument("--out", type=Path, default=Path("bench-results.jsonl"), help="each result is appended to it")
     parser.add_argument("--json", action="store_true", help="print a line of JSON in place of the tables")

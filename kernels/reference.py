@@ -1,7 +1,7 @@
 """The kernel interface in plain torch: the yardstick for the tuned back ends. It is not batch-invariant."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -38,7 +38,7 @@ from headrace.kernels.interface import (
 )
 
 MAX_SCORES = 1 << 26  # held at once, so that attention's memory does not grow with the context
-CURVES = MappingProxyType(
+CURVES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
     {
         "linear": torch.clone,
         "sigmoid": torch.sigmoid,

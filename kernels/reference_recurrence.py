@@ -39,7 +39,7 @@ def delta_rule(batch: Batch, layer: DeltaRule, qkv: Tensor, gates: Tensor, state
 
 def _unit_heads(x: Tensor, layer: DeltaRule) -> Tensor:
     """[tokens, value heads, 1, key_dim]."""
-    heads = x.float().unflatten(1, (-1, 1, layer.key_dim))
+    heads: Tensor = x.float().unflatten(1, (-1, 1, layer.key_dim))
     heads = heads * (heads.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt()
     return heads.repeat_interleave(layer.num_value_heads // layer.num_key_heads, dim=1)
 

@@ -10,16 +10,23 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.doctor import examination, fit
+from headrace.engine.doctor.blanks import load_blank_weights
 from headrace.engine.doctor.examination import Examination
 from headrace.engine.worker import preflight
 from headrace.engine.worker.devices import open_back_end
+from headrace.engine.worker.model.loader import read_weights
+from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.packed_file import Contents
+from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.reference import ReferenceKernels
-from support.checkpoints import write_tiny_llama
+from support.checkpoints import write_tiny_llama, write_tiny_model
 from support.cuda_stand_in import environment
+from support.family_layouts import every_family
 from support.hub import MockHub
 from support.steps import make_load, open_runner
 
@@ -78,6 +85,39 @@ def test_the_weights_are_counted_as_stored(tmp_path):
     stored = (folder / "model.safetensors").read_bytes()
     num_data_bytes = len(stored) - 8 - int.from_bytes(stored[:8], "little")
     assert fit.fit_on_cpu(make_load(folder), ReferenceKernels()).weight_bytes == num_data_bytes
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "granitemoe", "gpt_oss", "olmo2", "qwen3_5_moe_text", "lfm2"])
+def test_the_weights_of_experts_and_recurrent_layers_are_counted_as_stored(tmp_path, family):
+    stored = load_file(write_tiny_model(tmp_path, family) / "model.safetensors")
+    assert preflight.declared_weight_bytes(make_load(tmp_path), 2) == sum(each.nbytes for each in stored.values())
+
+
+def test_the_rest_of_a_multimodal_checkpoint_is_not_counted(tmp_path):
+    path = write_tiny_model(tmp_path, "qwen3_5") / "model.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {"model.visual.large.weight": torch.zeros(1000, 1000, dtype=torch.bfloat16)}, path)
+    language_bytes = sum(each.nbytes for name, each in tensors.items() if "language_model" in name)
+    assert preflight.rank_weight_bytes(make_load(tmp_path), tmp_path, torch.device("cpu")) == language_bytes
+
+
+@pytest.mark.parametrize("family", every_family())
+def test_blank_weights_take_the_memory_of_real_ones(tmp_path, family):
+    load, kernels = make_load(write_tiny_model(tmp_path, family, dtype=torch.float32)), CpuKernels(threads=1)
+    real = read_weights(kernels, load.decoder, Checkpoint(tmp_path, lambda line: None))
+    assert Contents(load_blank_weights(load, kernels)).num_bytes == Contents(real).num_bytes
+
+
+def test_a_hybrids_pool_is_the_one_that_a_worker_gets(examine, tmp_path):
+    folder, pool = write_tiny_model(tmp_path, "qwen3_5"), {"kv_cache_bytes": 400_000}
+    problems, output = examine(folder, **pool)
+    ready = open_runner(folder, num_blocks=None, kernels="reference", **pool).ready
+    block_bytes, state_bytes = 16 * 2 * 2 * 32 * 4, 2 * (3 * 256 + 8 * 12 * 20) * 4
+    assert 400_000 - state_bytes < ready.num_blocks * block_bytes + ready.num_states * state_bytes <= 400_000
+    assert problems == 0 and f" {ready.num_blocks * 16} tokens in one request" in output
+    assert f"holds {ready.num_states} recurrent states" in output and "without speculation" in output
+    problems, output = examine(folder, kv_cache_bytes=40_000)
+    assert problems == 1 and "for one sequence's recurrent state" in output
 
 
 def test_a_rank_holds_its_share_and_int4_is_counted_packed(tmp_path):

@@ -14,7 +14,7 @@ from headrace.kernels.select import open_cuda_kernels, open_kernels
 from headrace.sources import source_digest
 
 OLDEST_CAPABILITY = (8, 0)
-OVERFLOWING_FAMILIES = ("gemma2", "gemma3", "gemma4", "glm4", "gpt_oss")
+OVERFLOWING_FAMILIES = ("gemma2", "gemma3", "glm4")
 
 
 def choose_device(load: Load) -> torch.device:

@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 
 from support import block_layouts
@@ -168,7 +169,27 @@ BLOCKS = {
     "lfm2": block_layouts.lfm2,
     "gemma4": block_layouts.gemma4,
 }
+# Between them, these use every kind of block and every option of one.
+REPRESENTATIVES = (
+    "gemma2",
+    "gpt2",
+    "chatglm",
+    "glm4_moe",
+    "granitemoe",
+    "gpt_oss",
+    "olmo3",
+    "mistral3",
+    "qwen3_5_moe",
+    "lfm2",
+    "gemma4",
+    "gemma4_text",
+)
 TIED = ("gemma", "gemma2", "gemma3_text", "gemma3", "gpt2")
+
+
+def every_family(quick=REPRESENTATIVES):
+    """Parameters of a test, which runs for the others in the full suite."""
+    return [pytest.param(family, marks=() if family in quick else pytest.mark.full) for family in CONFIGS]
 
 
 def convert(config, tensors, seed):

@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import msgspec
 import pytest
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.checkpoints.families import FAMILIES, decoder_spec
 from headrace.engine.checkpoints.quantization import Quantization
 from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.model.shapes import shapes_of
@@ -47,11 +50,11 @@ def test_every_spelling_of_rope_is_read(tmp_path, spelling):
     assert (rope["rope_type"], rope["factor"], rope["rope_theta"]) == ("linear", 2, 700)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text", "phi3", "glm"])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in ("chatglm", "gpt2", "gemma")])
 def test_a_config_that_transformers_saved_again_means_the_same(tmp_path, family):
     before = decoder_spec(write_tiny_model(tmp_path, family))
     AutoConfig.from_pretrained(tmp_path).save_pretrained(tmp_path)
-    assert {"dtype", "rope_parameters"} <= msgspec.json.decode((tmp_path / "config.json").read_bytes()).keys()
+    assert all(f'"{key}"' in (tmp_path / "config.json").read_text() for key in ("dtype", "rope_parameters"))
     assert decoder_spec(tmp_path) == before
 
 
@@ -63,8 +66,8 @@ def test_an_early_config_gets_llamas_defaults(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"model_type": "mamba"}, r"'mamba'.*Supported: llama"),
-        ({"model_type": None}, r"type None.*Supported: llama"),
+        ({"model_type": "mamba"}, r"^[^\n]*'mamba'.* is not supported. .* listed in docs/models.md.$"),
+        ({"model_type": None}, "type None"),
         ({"quantization_config": {"quant_method": "fp8"}}, r"'fp8'.*bfloat16"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, r"'dynamic'.*Supported: default, linear, llama3"),
         ({"rope_scaling": {"rope_type": "banana"}}, "banana"),
@@ -116,6 +119,23 @@ def test_code_in_the_folder_never_runs(tmp_path):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "gelu"}, "'gelu'"),
         ("gpt2", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ("mixtral", {"num_experts_per_tok": 11}, "cannot take 11 of 10 experts"),
+        ("qwen3_moe", {"moe_intermediate_size": 0}, "experts.width 0"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+        ("glm4_moe", {"n_group": 3}, "10 experts cannot form 3 groups"),
+        ("glm4_moe", {"topk_group": 1}, "fewer experts than the 3"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("gpt_oss", {"intermediate_size": 40}, "multiples of 32"),
+        ("mistral3", {"text_config": {"model_type": "mistral4"}}, "'mistral4'"),
+        ("qwen3_5", {"linear_num_value_heads": 6}, "6 value heads"),
+        ("qwen3_5", {"layer_types": ["linear_attention"] * 3}, "no layer of full_attention"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 3}, "'sliding_attention'"),
+        ("lfm2", {"conv_L_cache": 1}, "at least 2"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 5}, "an assistant"),
+        ("gemma4", {"vocab_size_per_layer_input": 300}, "vocab_size_per_layer_input"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "sliding_window in per_layer_config"),
     ],
 )
 def test_an_option_that_would_change_the_result_is_refused_by_name(tmp_path, family, overrides, message):
@@ -143,6 +163,17 @@ def test_overrides_reach_the_language_model_inside_a_multimodal_one(tmp_path):
     spec = decoder_spec(write_tiny_model(tmp_path, "gemma3"), overrides)
     assert (spec.window, spec.window_layers, spec.window_rope["rope_theta"]) == (5, (0,), 40)
     assert spec.rope == {"rope_type": "linear", "factor": 8, "rope_theta": 50000}
+
+
+def test_the_manual_lists_every_family():
+    manual = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
+    assert [family for family in FAMILIES if f"`{family}`" not in manual] == []
+
+
+def test_a_few_float32_tensors_do_not_make_a_checkpoint_float32(tmp_path):
+    path = write_tiny_model(tmp_path, "glm4_moe") / "model.safetensors"
+    save_file({name: each.float() if ".gate." in name else each for name, each in load_file(path).items()}, path)
+    assert decoder_spec(tmp_path).stored_dtype == "bfloat16"
 
 
 def test_shapes_are_those_of_the_rank(tmp_path):

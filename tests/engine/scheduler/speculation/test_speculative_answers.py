@@ -6,7 +6,7 @@ import pytest
 
 from headrace.bridge.errors import InvalidSettings, ModelError
 from headrace.bridge.settings import Settings
-from support.checkpoints import write_tiny_llama
+from support.checkpoints import write_tiny_llama, write_tiny_model
 from support.faults import read_all, rig
 
 PROMPT = "the river and the mill, " * 6
@@ -87,6 +87,14 @@ def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
     with (
         rig(tiny_model, bridge="thread", draft_model=tmp_path) as engine,
         pytest.raises(ModelError, match=r"draft_model: .* has another tokenizer"),
+    ):
+        engine.llm.start()
+
+
+def test_a_draft_model_with_a_recurrent_state_is_refused(tiny_model, tmp_path):
+    with (
+        rig(tiny_model, bridge="thread", draft_model=write_tiny_model(tmp_path, "lfm2")) as engine,
+        pytest.raises(ModelError, match=r"draft_model: .* has a recurrent state"),
     ):
         engine.llm.start()
 

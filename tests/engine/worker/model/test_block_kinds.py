@@ -29,9 +29,9 @@ class AdapterSpec(ResidualSpec):
 
 
 def adapter_calls(spec, weights, context):
-    yield context.begin_block(weights["norm"])
-    yield partial(context.kernels.gelu, context.rows, context.normed)
-    yield from context.end_block(context.normed, weights)
+    normed = yield from context.begin_block(weights["norm"])
+    yield partial(context.kernels.gelu, context.rows, normed)
+    yield from context.end_block(normed, weights)
 
 
 class WithAdapters(Architecture):

@@ -16,7 +16,7 @@ from headrace.engine.worker.ranks import Group
 from headrace.kernels.cuda import TritonKernels
 from headrace.kernels.selftest import SelfTest
 from support.checkpoints import write_tiny_model
-from support.family_layouts import WINDOW
+from support.family_layouts import WINDOW, every_family
 from support.steps import (
     BACK_ENDS,
     generate,
@@ -42,6 +42,11 @@ VARIANTS = {family: (family, {}) for family in FAMILIES} | {
     "qwen3-biases": ("qwen3", {"attention_bias": True}),
     "mistral-layer-types": ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
     "phi3-short-rope": ("phi3", LONG_ROPE | {"original_max_position_embeddings": 256}),
+    "qwen2_moe-window": ("qwen2_moe", {"use_sliding_window": True, "sliding_window": WINDOW, "mlp_only_layers": []}),
+    "qwen3_moe-sparse-step": ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+    "glm4_moe-one-group": ("glm4_moe", {"n_group": 1, "topk_group": 1, "use_qk_norm": False}),
+    "gpt_oss-unquantised": ("gpt_oss", {"quantization_config": None}),
+    "lfm2-no-biases": ("lfm2", {"conv_bias": False}),
 }
 PROMPTS = [random_prompt(length, seed=length) for length in (1, WINDOW, 45)]
 
@@ -54,9 +59,12 @@ def check_against(oracle, prompts, answers, logits, tolerance=2e-4):
 
 
 def write_with_oracle(tmp_path, family, **options):
-    """transformers has no `chatglm`, so a `glm` with the same weights answers for it."""
-    folder = write_tiny_model(tmp_path / "model", family, **options)
-    twin = write_tiny_model(tmp_path / "twin", "glm", **options) if family == "chatglm" else folder
+    """transformers has no `chatglm`, and no MXFP4 in float32, so twins with the same weights answer for them."""
+    folder = twin = write_tiny_model(tmp_path / "model", family, **options)
+    if family == "chatglm":
+        twin = write_tiny_model(tmp_path / "twin", "glm", **options)
+    if family == "gpt_oss":
+        twin = write_tiny_model(tmp_path / "twin", family, **options | {"quantization_config": None})
     return folder, load_oracle(twin)
 
 
@@ -107,8 +115,18 @@ def test_the_other_layout_of_keys_gives_the_same_logits(tmp_path, family, old, n
     assert torch.equal(before, after)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
-def test_families_with_kernels_of_their_own_are_batch_invariant(tmp_path, family):
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe", "mixtral", "granitemoe", "gemma4", "mistral3"])
+def test_a_model_that_transformers_saved_again_gives_the_same_logits(tmp_path, family):
+    folder, oracle = write_with_oracle(tmp_path, family)
+    oracle.save_pretrained(tmp_path / "saved")
+    before, after = (
+        generate(open_runner(each, kernels="reference"), PROMPTS, 1)[1] for each in (folder, tmp_path / "saved")
+    )
+    assert torch.equal(before, after)
+
+
+@pytest.mark.parametrize("family", every_family())
+def test_the_bits_are_the_same_alone_and_in_other_chunks(tmp_path, family):
     folder = write_tiny_model(tmp_path, family)
     _, together = generate(open_runner(folder), PROMPTS, 3)
     _, alone = generate(open_runner(folder, max_batch_tokens=7, threads=1), PROMPTS[-1:], 3)
@@ -131,7 +149,7 @@ class ThreadRank:
 
 
 @pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.full), 4])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", every_family())
 def test_ranks_give_the_logits_of_one(tmp_path, monkeypatch, family, size):
     folder = write_tiny_model(tmp_path, family, vocab_size=323)
     answers, logits = generate(open_runner(folder, kernels="reference"), PROMPTS[-1:], 2)
@@ -148,12 +166,45 @@ def test_ranks_give_the_logits_of_one(tmp_path, monkeypatch, family, size):
             assert split_answers == answers
 
 
+TEXTS = [
+    "The river turned the wheel of the mill, and",
+    "def fibonacci(n):\n",
+    "1, 1, 2, 3, 5, 8,",
+    "The three largest cities of Japan are",
+    "Question: Why is the sky blue?\nAnswer:",
+    "Il était une fois, dans un petit village au bord de la mer,",
+    "SELECT name, COUNT(*) FROM orders",
+    "To bake bread you need flour, water, salt and yeast. First,",
+    '{"name": "Ada Lovelace", "born":',
+    "水は百度で",
+]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    "name",
+    ["ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM3-3B"],
+)
+def test_real_weights_give_the_greedy_tokens_of_transformers(name):
+    folder = fetch_snapshot(name, print, decoder_spec)
+    prompts = AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids
+    runner = open_runner(folder, num_blocks=40, max_model_len=64)
+    assert (runner.ready.kernels, runner.ready.warnings) == ("cpu", ())
+    answers, logits = generate(runner, prompts, 24)
+    del runner  # or both copies of the weights would be in memory
+    oracle = load_oracle(folder)
+    for prompt, answer, ours in zip(prompts, answers, logits, strict=True):
+        expected = oracle_logits(oracle, prompt, answer)
+        assert expected.argmax(-1).tolist() == answer
+        torch.testing.assert_close(ours, expected, atol=2e-3, rtol=0)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-1.7B-Instruct"])
 def test_real_weights_match_transformers(name):
     folder = fetch_snapshot(name, print, decoder_spec)
-    texts = ["The river turned the wheel of the mill, and", "def fibonacci(n):\n", "1, 1, 2, 3, 5, 8,"]
-    prompts = AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    prompts = AutoTokenizer.from_pretrained(folder)(TEXTS[:3]).input_ids
     runner = open_runner(folder, num_blocks=8, max_model_len=64)
     assert runner.ready.kernels == "cpu"
     answers, logits = generate(runner, prompts, 4)

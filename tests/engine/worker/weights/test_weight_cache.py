@@ -231,3 +231,12 @@ def test_only_long_unused_kernels_and_weights_are_removed(load, cache):
         os.utime(cache.parent / name, (time.time() - days * 86400,) * 2)
     load()
     assert [name for name in ages if not (cache.parent / name).exists()] == ["cpu-old/lock", "weights/old.weights"]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe"])
+def test_experts_and_recurrent_layers_come_back_from_the_cache(tmp_path, monkeypatch, family):
+    folder, prompts = write_tiny_model(tmp_path / "model", family), [random_prompt(20)]
+    _, first = generate(open_runner(folder, weight_cache_bytes=ROOM), prompts, 1)
+    wait_for_writers()
+    monkeypatch.delattr(loading, "read_weights")
+    assert torch.equal(generate(open_runner(folder, weight_cache_bytes=ROOM), prompts, 1)[1], first)
