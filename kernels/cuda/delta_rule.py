@@ -47,7 +47,7 @@ def delta_rule(batch: Batch, layer: DeltaRule, qkv: Tensor, gates: Tensor, state
 
 @triton.jit
 def _inverse_length(x: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(tl.sum(x * x, 0, keep_dims=True) + _UNIT_EPS)
+    return tl.rsqrt(tl.sum(x * x, 0) + _UNIT_EPS)
 
 
 @triton.jit
@@ -80,14 +80,15 @@ def scan_delta_rule(
     VALUES: tl.constexpr = VALUE_HEADS * VALUE_DIM
     head = tl.program_id(1)
     first, end, _, source = locate_sequence(tl.program_id(2), query_starts, positions, block_tables, table_stride)
-    dims, columns = tl.arange(0, KEY_LANES)[:, None], (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    dims, columns = tl.arange(0, KEY_LANES), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     is_dim, is_column = dims < KEY_DIM, columns < VALUE_DIM
     query_columns = head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + dims
     value_columns = head * VALUE_DIM + columns
-    state_tile = states + (head * KEY_DIM + dims) * VALUE_DIM + columns
+    state_tile = states + (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
+    real = is_dim[:, None] & is_column[None, :]
     rate, rate_bias = tl.load(rates + head), tl.load(rate_biases + head)
 
-    state = tl.load(state_tile + source * (VALUES * KEY_DIM), is_dim & is_column & (source >= 0), other=0.0)
+    state = tl.load(state_tile + source * (VALUES * KEY_DIM), real & (source >= 0), other=0.0)
     tl.debug_barrier()  # a small tile's element is read by several threads
     for token in steps(first.to(tl.int64), end, 1):
         row, gate = qkv + token * (2 * KEYS + VALUES), gates + token * (2 * VALUE_HEADS) + head
@@ -100,8 +101,8 @@ def scan_delta_rule(
 
         key *= _inverse_length(key)
         state *= decay
-        state += key * (strength * (value - tl.sum(key * state, 0, keep_dims=True)))
-        result = tl.sum(query * state, 0, keep_dims=True) * (_inverse_length(query) * SCALE)
+        state += key[:, None] * (strength * (value - tl.sum(key[:, None] * state, 0)))[None, :]
+        result = tl.sum(query[:, None] * state, 0) * (_inverse_length(query) * SCALE)
         tl.store(out + token * VALUES + value_columns, result.to(out.dtype.element_ty), is_column)
         if (slot >= 0) & ((slot % BLOCK == BLOCK - 1) | (token == end - 1)):
-            tl.store(state_tile + slot // BLOCK * (VALUES * KEY_DIM), state, is_dim & is_column)
+            tl.store(state_tile + slot // BLOCK * (VALUES * KEY_DIM), state, real)
