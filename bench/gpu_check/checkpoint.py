@@ -1,7 +1,7 @@
 """Checkpoints of random weights that take a second to write, whatever the model's size.
 
-Every matrix is a window, at an offset of its own, on one pool of noise as large as the largest of them. headrace's
-reader allows tensors to overlap in a file; the safetensors library does not.
+Every tensor is a window, at an offset of its own, on a pool of random values as large as the largest of its kind.
+headrace's reader allows tensors to overlap in a file; the safetensors library does not.
 """
 
 import json
@@ -13,6 +13,7 @@ import tokenizers
 import torch
 
 from gpu_check.sizes import Model
+from gpu_check.tensors import Values, tensors_of
 
 NOISE_PERIOD = 4_000_037  # a prime, so that no two rows of a matrix are alike
 WINDOW_STEP = 1024
@@ -20,7 +21,7 @@ GAIN = 1.3  # of a layer that reads the hidden state: enough for attention to pi
 
 
 def config_of(model: Model, dtype: str) -> dict[str, Any]:
-    return {
+    config = {
         "model_type": model.model_type,
         "num_hidden_layers": model.layers,
         "hidden_size": model.hidden,
@@ -37,6 +38,24 @@ def config_of(model: Model, dtype: str) -> dict[str, Any]:
         "eos_token_id": 2,
         "dtype": dtype,
     }
+    if mixture := model.mixture:
+        config |= {
+            "num_experts": mixture.count,
+            "num_experts_per_tok": mixture.per_token,
+            "moe_intermediate_size": model.intermediate,
+            "norm_topk_prob": True,
+        }
+    if net := model.delta_net:
+        config |= {
+            "layer_types": ["linear_attention"] * (model.layers - 1) + ["full_attention"],
+            "linear_num_key_heads": net.key_heads,
+            "linear_num_value_heads": net.value_heads,
+            "linear_key_head_dim": net.head_dim,
+            "linear_value_head_dim": net.head_dim,
+            "linear_conv_kernel_dim": net.taps,
+        }
+        return config | {"text_config": config | {"model_type": f"{model.model_type}_text"}}
+    return config
 
 
 def write_config(folder: Path, model: Model, dtype: str) -> Path:
@@ -55,42 +74,27 @@ def write_checkpoint(folder: Path, model: Model, dtype: str) -> Path:
 
 
 def _write_weights(path: Path, model: Model, dtype: torch.dtype) -> None:
-    shapes = _tensor_shapes(model)
-    slack = WINDOW_STEP * len(shapes)
-    generator = torch.Generator().manual_seed(0)
-    norms = 1 + torch.randn(model.hidden + slack, generator=generator) / 5
-    pool_size = max(map(math.prod, shapes.values())) + slack
-    noise = torch.randn(min(pool_size, NOISE_PERIOD), generator=generator) * GAIN / model.hidden**0.5
-    header = {}
-    for index, (name, shape) in enumerate(shapes.items()):
-        first = WINDOW_STEP * index + (len(norms) if len(shape) > 1 else 0)
-        offsets = [dtype.itemsize * first, dtype.itemsize * (first + math.prod(shape))]
-        header[name] = {"dtype": "BF16" if dtype == torch.bfloat16 else "F16", "shape": shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    norm_bytes, noise_bytes = (part.to(dtype).view(torch.uint8).numpy().tobytes() for part in (norms, noise))
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text + norm_bytes)
-        for _ in range(math.ceil(pool_size / len(noise))):
-            file.write(noise_bytes)
-
-
-def _tensor_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    hidden, queries, keys = model.hidden, model.heads * model.head_dim, model.kv_heads * model.head_dim
-    layer = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (model.intermediate, hidden),
-        "mlp.up_proj": (model.intermediate, hidden),
-        "mlp.down_proj": (hidden, model.intermediate),
+    tensors, generator = tensors_of(model), torch.Generator().manual_seed(0)
+    means_and_deviations: dict[Values, tuple[float, float]] = {
+        "gains": (1, 0.2),
+        "log_rates": (-3, 1),  # so that a recurrent state lasts for many tokens
+        "noise": (0, GAIN / model.hidden**0.5),
     }
-    if model.model_type == "qwen3":
-        layer |= {"self_attn.q_norm": (model.head_dim,), "self_attn.k_norm": (model.head_dim,)}
-    shapes = {f"model.layers.{index}.{name}": shape for index in range(model.layers) for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens": (model.vocabulary, hidden), "model.norm": (hidden,)}
-    if not model.is_tied:
-        shapes["lm_head"] = (model.vocabulary, hidden)
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
+    stored = "BF16" if dtype == torch.bfloat16 else "F16"
+    header, pieces, pool_start = {}, [], 0
+    for values, (mean, deviation) in means_and_deviations.items():
+        shapes = {name: tensor.shape for name, tensor in tensors.items() if tensor.values == values}
+        if not shapes:
+            continue
+        for index, (name, shape) in enumerate(shapes.items()):
+            first = pool_start + WINDOW_STEP * index
+            offsets = [dtype.itemsize * first, dtype.itemsize * (first + math.prod(shape))]
+            header[name] = {"dtype": stored, "shape": shape, "data_offsets": offsets}
+        pool_size = max(map(math.prod, shapes.values())) + WINDOW_STEP * len(shapes)
+        period = mean + deviation * torch.randn(min(pool_size, NOISE_PERIOD), generator=generator)
+        repeats = math.ceil(pool_size / len(period))
+        pieces += [period.to(dtype).view(torch.uint8).numpy().tobytes()] * repeats
+        pool_start += repeats * len(period)
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.writelines([len(text).to_bytes(8, "little"), text, *pieces])

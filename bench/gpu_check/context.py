@@ -24,7 +24,7 @@ class Context:
         return REHEARSAL if self.is_rehearsal else MEASUREMENT
 
     def model(self, name: str) -> Model:
-        return next(model for model in self.sizes.models if model.name == name)
+        return next(model for model in (*self.sizes.models, *self.sizes.parity_models) if model.name == name)
 
     def record(self, **findings: Any) -> None:
         """Saved at once, so that they outlive a crash or a time limit."""

@@ -1,6 +1,7 @@
 """The worker's self-test: at the models' shapes, and with the options that those models lack."""
 
 from dataclasses import asdict, replace
+from typing import Any
 
 import torch
 
@@ -12,8 +13,8 @@ from gpu_check.steps import attention_layer, even_batch
 from gpu_check.timing import DEVICE
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import BLOCK_SIZE
-from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes, checked
+from headrace.kernels.interface import BLOCK_SIZE, Activation
+from headrace.kernels.selftest import AttentionShape, ExpertsShape, LinearShape, RouterShape, Shapes, checked
 
 
 def kernel_parity(context: Context, suite: str, dtype: str) -> None:
@@ -40,11 +41,32 @@ def _shapes(suite: str, model: Model) -> Shapes:
             LinearShape(model.intermediate, model.hidden, activation="silu", group_size=group_size),
         )
         return replace(shapes, linears=linears)
+    if suite == "quantised_experts":
+        return _with_quantised_experts(shapes, model)
     attentions = (
         AttentionShape(4, 4, 256, window=1000, soft_cap=50, head_norms=True),
         AttentionShape(7, 1, 64, rotary_dims=32, interleaved=True),
+        AttentionShape(8, 1, 64, window=128, sinks=True),
+        AttentionShape(8, 1, 512, head_norms=True),
     )
     return replace(shapes, linears=(LinearShape(1848, 200, bias=True, activation="gelu_tanh"),), attentions=attentions)
+
+
+def _with_quantised_experts(shapes: Shapes, model: Model) -> Shapes:
+    """MXFP4, int4 with an order for each expert, and int8. The widths end within a block of four-bit codes."""
+    hidden, channels = (width // 256 * 32 + 32 for width in (model.hidden, model.intermediate))
+
+    def experts(activation: Activation, *, is_mxfp4: bool = False, **options: Any) -> ExpertsShape:
+        up = LinearShape(channels, hidden, activation=activation, **options)
+        return ExpertsShape(10, 3, up, LinearShape(hidden, channels, **options), is_mxfp4)
+
+    kinds = (
+        experts("clamped_silu", is_mxfp4=True, bias=True),
+        experts("silu", group_size=32, reordered=True),
+        experts("gelu_tanh"),
+    )
+    routers = (RouterShape(160, 8, "sigmoid", num_groups=8, top_groups=3),)
+    return replace(shapes, linears=(), int8=True, routers=routers, experts=kinds)
 
 
 def _check_far_blocks(kernels: TritonKernels, model: Model, far_block: int) -> None:

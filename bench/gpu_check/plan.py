@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from gpu_check.sizes import Sizes
 
-OPTION_SETS = ("int4", "attention")
+OPTION_SETS = ("int4", "attention", "quantised_experts")
 DTYPES = ("bfloat16", "float16")
 
 
@@ -31,17 +31,19 @@ class Stage:
 
 
 def stages(sizes: Sizes, is_rehearsal: bool) -> list[Stage]:
-    """The seconds add up to 470."""
+    """The seconds add up to 475."""
     # Compiling takes most of these parts' time, and fills Triton's cache for all the later ones.
     dtypes = (sizes.dtype,) if is_rehearsal else DTYPES
     suites = [(model.name, sizes.dtype) for model in sizes.models]
+    suites += [(model.name, sizes.dtype) for model in sizes.parity_models if model.mixture or model.delta_net]
     suites += [(options, dtype) for options in OPTION_SETS for dtype in dtypes]
     suites += [(sizes.models[-1].name, dtype) for dtype in dtypes if dtype != sizes.dtype]
+    kinds = [(model.name,) for model in sizes.parity_models]
     plan = [
         Stage(50, (Part("gpu_check.machine", "machine"),)),
         Stage(100, tuple(Part("gpu_check.kernel_parity", "kernel_parity", suite) for suite in suites)),
-        Stage(35, (Part("gpu_check.engine_parity", "engine_parity"),)),
-        Stage(50, (Part("gpu_check.recovery", "recovery"),)),
+        Stage(40, tuple(Part("gpu_check.engine_parity", "engine_parity", kind) for kind in kinds)),
+        Stage(50, tuple(Part("gpu_check.recovery", "recovery", kind) for kind in kinds)),
         Stage(35, (Part("gpu_check.kernel_speed", "kernel_speed"),)),
     ]
     # The model with the targets comes first, so that an overrun costs the other's figures.

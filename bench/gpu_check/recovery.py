@@ -10,10 +10,12 @@ from gpu_check.prompts import TIMED_SEED, prompts_of
 from gpu_check.serving import expect_healthy, serving, submit
 
 
-def recovery(context: Context) -> None:
-    sizes, model, workload = context.sizes, context.sizes.parity_model, context.sizes.recovery
+def recovery(context: Context, name: str) -> None:
+    sizes, model, workload = context.sizes, context.model(name), context.sizes.recovery
     prompts = prompts_of(model, workload, TIMED_SEED)
-    with serving(write_checkpoint(context.folder / "recovery", model, sizes.dtype), sizes) as transport:
+    folder = write_checkpoint(context.folder / f"recovery-{name}", model, sizes.dtype)
+    # The other models' engines run beside this one, so it cannot take its usual share of the card.
+    with serving(folder, sizes, kv_cache_bytes=sizes.recovery_pool_bytes) as transport:
         calm = [answer.wait() for answer in submit(transport, prompts, workload.new_tokens, temperature=1)]
         expect_healthy(transport)
 

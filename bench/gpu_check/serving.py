@@ -45,9 +45,9 @@ class Answer:
 
 
 @contextlib.contextmanager
-def serving(folder: Path, sizes: Sizes) -> Iterator[Transport]:
+def serving(folder: Path, sizes: Sizes, **options: int) -> Iterator[Transport]:
     settings = {"model": folder, "bridge": "thread", "device": "cuda", "dtype": sizes.dtype} | sizes.settings
-    with contextlib.closing(open_transport(Settings.load(settings))) as transport:
+    with contextlib.closing(open_transport(Settings.load(settings | options))) as transport:
         wait_until_serving(transport)
         yield transport
 

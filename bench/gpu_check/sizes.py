@@ -5,6 +5,24 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Every layer has these experts in place of its MLP, each as wide as that would be."""
+
+    count: int
+    per_token: int
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Every layer but the last has this in place of attention."""
+
+    key_heads: int
+    value_heads: int
+    head_dim: int
+    taps: int = 4
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     layers: int
@@ -17,11 +35,20 @@ class Model:
     positions: int
     is_tied: bool = False
     model_type: str = "llama"
+    mixture: Mixture | None = None
+    delta_net: DeltaNet | None = None
 
 
 QWEN = Model("qwen3-0.6b", 28, 1024, 3072, 16, 8, 128, 151_936, 40_960, is_tied=True, model_type="qwen3")
 LLAMA = Model("llama-3.1-8b", 32, 4096, 14_336, 32, 8, 128, 128_256, 131_072)
+DENSE = replace(QWEN, name="dense", layers=4)
+EXPERTS = Model("experts", 2, 2048, 768, 32, 4, 128, 151_936, 40_960, model_type="qwen3_moe", mixture=Mixture(128, 8))
+HYBRID = Model(
+    "hybrid", 4, 1024, 3584, 8, 2, 256, 151_936, 40_960, model_type="qwen3_5", delta_net=DeltaNet(16, 32, 128)
+)
 TINY = Model("tiny", 1, 32, 32, 2, 1, 16, 64, 256)
+TINY_EXPERTS = replace(TINY, name="experts", model_type="qwen3_moe", mixture=Mixture(3, 2))
+TINY_HYBRID = replace(TINY, name="hybrid", layers=2, model_type="qwen3_5", delta_net=DeltaNet(1, 1, 16))
 
 
 @dataclass(frozen=True)
@@ -35,11 +62,12 @@ class Workload:
 class Sizes:
     dtype: str
     models: tuple[Model, ...]  # the kernels' timings and the targets are for the last
-    parity_model: Model
+    parity_models: tuple[Model, ...]  # one of each kind, with few layers
     parity_prompts: tuple[int, ...]  # lengths
     parity_tokens: int
     chunk_tokens: int
     recovery: Workload
+    recovery_pool_bytes: int
     single: Workload
     prefill: Workload
     crowd: Workload
@@ -59,11 +87,12 @@ class Sizes:
 MEASUREMENT = Sizes(
     dtype="bfloat16",
     models=(QWEN, LLAMA),
-    parity_model=replace(QWEN, name="parity", layers=4),
+    parity_models=(DENSE, EXPERTS, HYBRID),
     parity_prompts=(1500, 1, 15, 16, 17, 250, 256, *range(40, 70)),
     parity_tokens=12,
     chunk_tokens=100,
     recovery=Workload(16, 100, 1000),
+    recovery_pool_bytes=1 << 30,
     single=Workload(1, 128, 256),
     prefill=Workload(16, 2048, 1),
     crowd=Workload(256, 128, 128),
@@ -80,11 +109,12 @@ MEASUREMENT = Sizes(
 REHEARSAL = Sizes(
     dtype="float16",  # Triton's interpreter gets bfloat16 wrong
     models=(TINY,),
-    parity_model=TINY,
+    parity_models=(TINY, TINY_EXPERTS, TINY_HYBRID),
     parity_prompts=(18, 1, 5),
     parity_tokens=2,
     chunk_tokens=10,
     recovery=Workload(1, 3, 5),
+    recovery_pool_bytes=1 << 16,
     single=Workload(1, 3, 3),
     prefill=Workload(1, 8, 1),
     crowd=Workload(2, 3, 2),

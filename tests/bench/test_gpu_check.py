@@ -8,11 +8,14 @@ import zipfile
 
 import pytest
 from gpu_check import costs, main
+from gpu_check.checkpoint import write_config
 from gpu_check.environment import REPOSITORY, child_environment, unpack_missing
 from gpu_check.plan import Part, Stage, stages
 from gpu_check.sizes import LLAMA, MEASUREMENT, QWEN, REHEARSAL
+from gpu_check.spec import spec_of
 from gpu_check.targets import judge
 
+from headrace.engine.checkpoints.families import decoder_spec
 from support.faults import wait_until_gone
 
 BAD_PARTS = """
@@ -86,7 +89,7 @@ def test_a_report_says_passed_only_at_the_end(run_parts):
 def test_without_a_gpu_the_plain_command_fails_with_a_report(tmp_path):
     done, report = run_command(tmp_path, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1 and "sees no GPU" in report["parts"]["machine"]["error"]
-    assert report["parts"]["recovery"] == {"outcome": "not run"}
+    assert report["parts"]["recovery:hybrid"] == {"outcome": "not run"}
 
 
 def test_the_time_limits_fit_in_eight_minutes():
@@ -109,6 +112,11 @@ def test_a_token_reads_the_published_number_of_weights():
     embedding = LLAMA.vocabulary * LLAMA.hidden
     assert costs.decode_bytes(LLAMA, 0) / 2 + embedding == pytest.approx(8.03e9, rel=1e-3)
     assert costs.decode_bytes(QWEN, 0) / 2 == pytest.approx(596e6, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", MEASUREMENT.parity_models, ids=lambda model: model.name)
+def test_a_written_out_spec_is_what_its_config_gives(model, tmp_path):
+    assert spec_of(model) == decoder_spec(write_config(tmp_path, model, "bfloat16"))
 
 
 def test_only_wheels_that_are_missing_and_fit_are_used(tmp_path):

@@ -87,6 +87,7 @@ def assert_sound(kernel, sm):
     assert not re.search(r"ld\.global|st\.shared|stmatrix", loop), kernel
 
 
+@pytest.mark.full
 def test_mxfp4_experts_compile_once_for_a_band_of_row_counts():
     kernels = compile_launches(launch_experts, 90, ["gpt-oss-20b"], "bfloat16", [1, 2, 16])
     names = ["choose_experts", "group_routes", "expert_matmul", "expert_matmul", "sum_routes"]
