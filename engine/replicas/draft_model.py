@@ -18,7 +18,8 @@ async def find_draft_model(name: str, served: ModelSpec, report: Report) -> Draf
     if served.decoder.recurrence or draft.decoder.recurrence:
         which = "the served model" if served.decoder.recurrence else name
         raise ModelError(
-            f"draft_model: {which} has a recurrent state, which cannot take back a wrong guess. Leave draft_model unset."
+            f"draft_model: {which} has a recurrent state, which cannot take back a wrong guess. "
+            "Leave draft_model unset."
         )
     if not await asyncio.to_thread(_share_tokens, draft, served):
         raise ModelError(
