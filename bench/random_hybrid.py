@@ -35,7 +35,7 @@ def write_weights(folder: Path) -> None:
         rope_parameters={"rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True},
     )
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)  # type: ignore[no-untyped-call]
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
 def write_tokenizer(folder: Path) -> None:
