@@ -147,6 +147,7 @@ def test_a_stop_while_the_workers_boot_does_not_wait_for_the_drain(tiny_model):
         assert engines_in(server.runtime_dir) == []
 
 
+@pytest.mark.full
 def test_a_stream_that_outlasts_the_drain_does_not_keep_the_engine(long_model):
     with headrace_serve(long_model, "--drain-timeout", 1) as server:
         with server.wait_until_ready().http.stream("POST", "/v1/completions", json=ENDLESS):

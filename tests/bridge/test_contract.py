@@ -70,6 +70,7 @@ def test_unseeded_requests_differ_and_a_tiny_temperature_is_greedy(engine):
     assert engine.llm.generate("one", max_tokens=20, temperature=1e-8).text == greedy.text
 
 
+@pytest.mark.full
 def test_the_tiny_model_samples_no_end_unless_its_default_cut_is_lifted(engine):
     def reasons(**options):
         hot = {"max_tokens": 200, "temperature": 2}

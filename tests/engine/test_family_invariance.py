@@ -59,6 +59,7 @@ def test_after_preemption(model, alone):
     pool, windows = PoolSizes.of(load, 4), load.cache_layouts()[0].windows
     # It takes two prompts, but not their answers.
     num_blocks = 12 + 3 * (len(windows) - 1)
-    with rig(model, bridge="thread", kv_cache_bytes=pool.num_bytes(num_blocks), prefix_cache=False) as engine:
+    settings = {"kv_cache_bytes": pool.num_bytes(num_blocks), "max_running": 2, "prefix_cache": False}
+    with rig(model, bridge="thread", **settings) as engine:
         assert bits(submit(engine.llm)) == alone
         assert engine.wait_for(kv_blocks_used=0).preemptions > 0

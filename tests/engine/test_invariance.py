@@ -19,7 +19,7 @@ SAMPLINGS = [
 PROMPT = "The river ran through the old mill, and the miller, who had three daughters and one cat, told us that " * 2
 
 
-@pytest.fixture(scope="module", params=["tiny", "smollm"])
+@pytest.fixture(scope="module", params=["tiny", pytest.param("smollm", marks=pytest.mark.full)])
 def model(request):
     return SMOLLM if request.param == "smollm" else request.getfixturevalue("tiny_model")
 

@@ -133,6 +133,7 @@ def test_with_kills_of_the_engine_and_the_worker(tiny_model, seed):
         check_random_load(engine, seed, ["engine", "worker"])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("seed", "steps_in_flight"), [(3, 2), *(pytest.param(*case, marks=pytest.mark.full) for case in ((4, 1), (5, 2)))]
 )

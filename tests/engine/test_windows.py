@@ -22,6 +22,7 @@ def write_gemma3(folder, window):
     return write_tiny_model(folder, "gemma3_text", sliding_window=window, max_position_embeddings=8192, **LAYERS)
 
 
+@pytest.mark.full
 def test_8000_tokens_fit_in_35_percent_of_what_keeping_them_all_would_take(tmp_path):
     folder, prompt = write_gemma3(tmp_path, 128), random_prompt(8000)
     with rig(str(folder), bridge="thread", kv_cache_bytes=int(0.35 * 8000 * 6 * LAYER_TOKEN_BYTES)) as engine:

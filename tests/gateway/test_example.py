@@ -20,7 +20,13 @@ def serial_answers():
 
 @pytest.mark.parametrize(
     "flags",
-    [None, GTHREAD, [*GTHREAD, "--preload"], GEVENT, [*GEVENT, "--preload"]],
+    [
+        None,
+        GTHREAD,
+        pytest.param([*GTHREAD, "--preload"], marks=pytest.mark.full),
+        pytest.param(GEVENT, marks=pytest.mark.full),
+        [*GEVENT, "--preload"],
+    ],
     ids=["flask-run", "gthread", "gthread-preload", "gevent", "gevent-preload"],
 )
 def test_64_threads_each_get_their_own_answer_from_one_engine(tiny_model, serial_answers, flags):

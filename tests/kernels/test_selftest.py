@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,9 +11,20 @@ from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import Count, Int8Weight, Kernels, Weight
+from headrace.kernels.interface import Count, Int8Weight, Kernels, Routes, Weight
 from headrace.kernels.reference import ReferenceKernels, dequantize
-from headrace.kernels.selftest import AttentionShape, LinearShape, Shapes, checked
+from headrace.kernels.selftest import (
+    AttentionShape,
+    ConvolutionShape,
+    DeltaRuleShape,
+    ExpertsShape,
+    LinearShape,
+    PartsShape,
+    ProductShape,
+    RouterShape,
+    Shapes,
+    checked,
+)
 from headrace.kernels.selftest.fallback import PatchedKernels
 from headrace.kernels.selftest.run import CHECKS
 from headrace.kernels.selftest.trial import Trial
@@ -34,7 +46,18 @@ DENSE = Shapes(
     logit_cap=30,
 )
 QUANTISED = (LinearShape(48, 128, group_size=32, reordered=True), LinearShape(48, 128, False, "silu", group_size=64))
-SHAPES = replace(DENSE, linears=DENSE.linears + QUANTISED)
+SHAPES = replace(
+    DENSE,
+    linears=DENSE.linears + QUANTISED,
+    attentions=(*DENSE.attentions, AttentionShape(2, 1, 16, sinks=True)),
+    routers=(RouterShape(10, 3, "sigmoid"),),
+    experts=(ExpertsShape(3, 2, LinearShape(24, 32, activation="silu"), LinearShape(32, 24)),),
+    convolutions=(ConvolutionShape(24, 4, bias=True),),
+    delta_rules=(DeltaRuleShape(1, 2, 16, 16),),
+    parts=(PartsShape(3, 16),),
+    products=(ProductShape(24, "sigmoid", adds=True),),
+)
+LAYOUTS = ("pack", "pack_gated", "pack_experts", "allocate_cache", "allocate_states")
 THRESHOLD = 4
 
 
@@ -46,7 +69,7 @@ class RowByRow:
 
     def __init__(self, dtype=torch.float16):
         reference = self.reference = ReferenceKernels(dtype=dtype)
-        for name in ("device", "dtype", "pack", "pack_gated", "allocate_cache", "record", "progress", *CHECKS):
+        for name in ("device", "dtype", "record", "progress", *LAYOUTS, *CHECKS):
             if not hasattr(self, name):
                 setattr(self, name, getattr(reference, name))
 
@@ -60,6 +83,12 @@ class RowByRow:
     def gated_linear(self, rows, x, matrix, activation, out):
         for row in range(rows.value):
             self.reference.gated_linear(Count(1), x[row:], matrix, activation, out[row:])
+
+    def run_experts(self, rows, x, routes, *layers_and_out):
+        *layers, out = layers_and_out
+        for row in range(rows.value):
+            own = Routes(routes.experts[row:], routes.shares[row:])
+            self.reference.run_experts(Count(1), x[row:], own, *layers, out[row:])
 
     def attend(self, batch, layer, qkv, cache, out):
         starts = batch.query_starts.tolist()
@@ -95,7 +124,7 @@ def broken(name, defect, kernels=None):
     """`defect` gets the sound kernel, then its arguments."""
     kernels = kernels or RowByRow()
     sound = getattr(kernels, name)
-    setattr(kernels, name, lambda *arguments: defect(sound, *arguments))
+    setattr(kernels, name, lambda *arguments, **named: defect(partial(sound, **named), *arguments))
     return kernels
 
 
@@ -150,11 +179,19 @@ DEFECTS = {
     "writes nothing": ("gated_linear", lambda *arguments: None),
     "other activation": ("gated_linear", given(3, lambda activation: "silu")),
     "does not compile": ("gated_linear", raising(RuntimeError("at 3:1\n  tl.dot(a, b)\nout of shared memory"))),
+    "other weights": ("norm_parts", given(2, lambda norm: replace(norm, weight=norm.weight.flip(0)))),
+    "another input": ("multiply_add", given(1, lambda x: x * 1.05)),
+    "no choice bias": ("route", given(2, lambda router: replace(router, bias=router.bias.flip(0) * 8))),
+    "no gains": ("route", given(2, lambda router: replace(router, gains=torch.ones_like(router.gains)))),
+    "another rank's experts": ("run_experts", given(3, lambda first: 0)),
+    "reversed taps": ("convolve", given(1, lambda layer: replace(layer, weights=layer.weights.flip(0)))),
+    "state not kept": ("delta_rule", given(4, torch.clone)),
     "wrong pairs": ("rotary_store", given(1, lambda layer: replace(layer, interleaved=False))),
     "no key norm": ("rotary_store", given(1, lambda layer: replace(layer, k_norm=None))),
     "stores padding": ("rotary_store", given(0, lambda batch: replace(batch, slots=batch.slots.clamp(min=0)))),
     "window too long": ("attend", given(1, lambda layer: replace(layer, window=layer.window and layer.window + 1))),
     "no soft cap": ("attend", given(1, lambda layer: replace(layer, soft_cap=None))),
+    "no sinks": ("attend", given(1, lambda layer: replace(layer, sinks=None))),
     "one table for all": ("attend", given(0, lambda b: replace(b, block_tables=b.block_tables[[0] * 9]))),
     "wrong in decode": ("attend", afterwards(lambda batch, out: is_decode(batch) and out.mul_(1.01))),
     "NaN padding": ("attend", afterwards(lambda batch, out: batch.slots[-1] < 0 and out[1].fill_(torch.nan))),
@@ -181,7 +218,7 @@ DEFECTS = {
 
 def test_every_kernel_of_the_interface_has_a_check():
     methods = {name for name, value in vars(Kernels).items() if callable(value) and not name.startswith("_")}
-    assert methods - {"pack", "pack_gated", "allocate_cache", "record", "progress"} == set(CHECKS)
+    assert methods - {*LAYOUTS, "record", "progress"} == set(CHECKS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -201,7 +238,7 @@ def test_the_cpu_back_end_passes(cpu, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "shapes", [SHAPES, pytest.param(replace(DENSE, int8=True), marks=pytest.mark.full)], ids=["dense and int4", "int8"]
+    "shapes", [SHAPES, pytest.param(replace(SHAPES, int8=True), marks=pytest.mark.full)], ids=["dense and int4", "int8"]
 )
 def test_the_triton_back_end_passes(shapes):
     kernels = TritonKernels(DEVICE, torch.float16)
@@ -231,6 +268,9 @@ class Boxed(RowByRow):
 
     def pack_gated(self, gate, up):
         return [self.reference.pack_gated(gate, up)]
+
+    def pack_experts(self, experts, count):
+        return [self.reference.pack_experts(experts, count)]
 
     def unpack(self, matrix):
         return matrix[0]

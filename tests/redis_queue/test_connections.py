@@ -122,6 +122,7 @@ def test_a_claim_of_nothing_writes_nothing(cluster, proxy):
     assert "receipt:idle" not in cluster.keys_of_work()
 
 
+@pytest.mark.full
 def test_outages_do_not_count_against_a_job(cluster, proxy):
     cluster.faults.set(step_s=2)  # so it stores no token meanwhile
     job = cluster.llm.enqueue("one", **LENGTH)

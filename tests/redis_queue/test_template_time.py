@@ -28,6 +28,7 @@ def engine(tmp_path_factory):
         yield it
 
 
+@pytest.mark.full
 def test_a_live_chat_keeps_its_time_while_it_waits_in_line(engine):
     scripts, events = engine.transport.scripts, queue.Queue()
     request = replace(Request.build(messages=QUESTION, max_tokens=1), first_created=THEN)

@@ -57,6 +57,7 @@ def begin_work(cluster, http):
     return stream, next(stream), job, batch_id
 
 
+@pytest.mark.full
 def test_begun_answers_go_on_only_at_a_consumer_with_their_weights(cluster, team, tiny_model):
     keep_only(cluster, team.first)
     http = cluster.http()
@@ -119,6 +120,7 @@ def test_answers_wait_for_their_consumer_to_come_back(cluster, team, other_model
     assert read_all(stream, [first])[0] == job.result(60).text == team.first_answer.text
 
 
+@pytest.mark.full
 def test_a_line_of_the_batch_command_starts_over(cluster, team, tmp_path):
     keep_only(cluster, team.first)
     bodies = {"short": BODY | {"max_tokens": 1}, "long": BODY}

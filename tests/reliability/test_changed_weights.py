@@ -42,7 +42,7 @@ def replace_weights(folder, tmp_path, **sizes):
     ("bridge", "victim"),
     [
         ("shared", "worker"),
-        ("shared", "engine"),
+        pytest.param("shared", "engine", marks=pytest.mark.full),
         pytest.param("thread", "worker", marks=pytest.mark.full),
         pytest.param("redis", "worker", marks=pytest.mark.full),
     ],
@@ -64,6 +64,7 @@ def test_a_started_answer_fails_when_its_weights_are_gone_and_a_waiting_one_gets
         assert status.fingerprint not in ("", old_fingerprint)
 
 
+@pytest.mark.full
 def test_the_same_weights_in_a_new_file_go_on_and_an_edited_config_waits_for_the_next_start(tmp_path):
     folder = write_endless_llama(tmp_path / "model")
     with rig(str(folder), bridge="shared") as engine:
@@ -97,6 +98,7 @@ def written_by(cache, folder):
     return any(path.stat().st_mtime > began and path.stat().st_size > size / 2 for path in cache.glob("*.weights"))
 
 
+@pytest.mark.full
 def test_after_main_has_moved_a_restart_takes_the_answers_snapshot_for_as_long_as_that_exists(tmp_path, monkeypatch):
     with only_hub(tmp_path, monkeypatch) as hub:
         hub.files = files_of(write_endless_llama(tmp_path / "first"))

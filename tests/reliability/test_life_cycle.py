@@ -60,6 +60,7 @@ def test_a_request_that_outlasts_the_drain_moves_to_the_next_engine(tiny_model):
         assert read_all(stream) == read_all(engine.llm.stream("one", **LENGTH))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("is_frozen", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_open_requests_do_not_revive_a_stopped_engine(tiny_model, is_frozen):
     with rig(tiny_model, {"step_s": 0.2}, drain_timeout=0.3) as engine:
@@ -138,6 +139,7 @@ def test_a_forked_child_has_requests_of_its_own(tiny_model):
         assert app.stdout.read() == "0 True\n"
 
 
+@pytest.mark.full
 def test_a_child_forked_during_the_launch_does_not_block_recovery(tiny_model):
     script = """if True:
         import headrace, os, sys, time
@@ -155,6 +157,7 @@ def test_a_child_forked_during_the_launch_does_not_block_recovery(tiny_model):
         assert app.stdout.readline() == "length\n"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("bridge", ["thread", "shared"])
 def test_a_fork_that_holds_every_new_descriptor_blocks_neither_the_start_nor_a_recovery(tiny_model, tmp_path, bridge):
     script = """if True:
@@ -181,6 +184,7 @@ def test_a_fork_that_holds_every_new_descriptor_blocks_neither_the_start_nor_a_r
         assert app.stdout.readline() == "length True\n", app.stderr.read()
 
 
+@pytest.mark.full
 def test_without_room_a_changed_setting_waits_for_the_old_engine_which_yields_once_unused(tiny_model):
     with rig(tiny_model, {"room_bytes": 1}, linger=600) as old:
         old.llm.start()

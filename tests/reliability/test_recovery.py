@@ -92,6 +92,7 @@ def test_an_unseeded_answer_keeps_its_seed_across_engines(engine, monkeypatch):
     assert read_all(stream, [first]) == read_all(engine.llm.stream("one", seed=1234, **LENGTH))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
 def test_an_idle_worker_is_replaced_and_its_prefixes_forgotten(engine, undisturbed, number):
     prompt, sampling = CASES[0]
@@ -104,12 +105,14 @@ def test_an_idle_worker_is_replaced_and_its_prefixes_forgotten(engine, undisturb
     assert (again.token_ids, again.usage.cached_tokens) == (undisturbed[0][1], 0)
 
 
+@pytest.mark.full
 def test_a_health_check_alone_replaces_a_frozen_engine(engine):
     pid = engine.signal_engine(signal.SIGSTOP)
     assert not engine.status().is_serving
     assert engine.wait_for(state="ready").pid != pid
 
 
+@pytest.mark.full
 def test_a_timeout_holds_while_the_engine_is_frozen(engine):
     pid = engine.signal_engine(signal.SIGSTOP)
     with pytest.raises(RequestTimeout):
@@ -143,6 +146,7 @@ def test_running_out_of_memory_shrinks_the_batch(tiny_model, undisturbed):
         assert max(engine.faults.step_sizes()) > 20 and engine.status().restarts == 0
 
 
+@pytest.mark.full
 def test_a_crash_loop_is_reported_refuses_new_requests_and_heals(engine, undisturbed):
     finish = open_streams(engine)
     engine.faults.set(at_start="raise", step_s=0.05)
@@ -163,6 +167,7 @@ def test_a_slow_worker_that_advances_is_never_killed(engine):
     assert engine.status().restarts == restarts
 
 
+@pytest.mark.full
 def test_a_step_that_timed_out_is_retried_with_half_the_chunk_and_more_time(tiny_model):
     with rig(tiny_model, {"load_s": 3}, bridge="thread", stall_timeout=2, max_batch_tokens=64) as engine:
         engine.llm.start()
@@ -183,6 +188,7 @@ def test_streams_flow_while_a_prompt_of_the_full_context_is_served(engine):
     assert [size for size in engine.faults.step_sizes() if size > 6][-9:] == [256] * 8 + [8]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("fault", "kind"), [("engine_at_start", EngineUnreachable), ("at_start", Unavailable)])
 def test_a_stream_ends_with_an_error_only_if_nothing_comes_up_in_time(tiny_model, fault, kind):
     with rig(tiny_model, {"step_s": 0.05}, recovery_timeout=2) as engine:

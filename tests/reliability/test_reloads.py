@@ -148,6 +148,7 @@ def test_hup_brings_in_replaced_weights(site, other_model, flags):
         check_loads_beside(site, server, signal.SIGHUP, lambda: site.replace_weights(other_model), changes_answer=True)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("number", [signal.SIGHUP, full(signal.SIGUSR2)])
 def test_serve_brings_in_replaced_weights_and_stops_their_engine_at_its_end(site, other_model, number):
     with headrace_serve(site.model, env=site.faults.env, linger=600, drain_timeout=600) as server:
@@ -157,6 +158,7 @@ def test_serve_brings_in_replaced_weights_and_stops_their_engine_at_its_end(site
         wait_until_gone(new)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flags", [(), full(("--preload",))])
 def test_without_a_reload_a_new_worker_joins_its_fellows_engine(site, other_model, flags):
     with site.gunicorn("none", "-k", "gevent", *flags) as server:
@@ -198,6 +200,7 @@ def test_an_old_engine_that_is_restarted_beside_the_new_one_finishes_its_answer_
         wait_until(lambda: engines(server).keys() == {server.engine()["pid"]}, what="the old engine to leave")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("number", "flags", "kills_old"),
     [

@@ -20,6 +20,7 @@ def test_a_shared_engine_gives_way_and_its_successor_finishes_the_answer(tiny_mo
         assert read_all(stream, [first])[1] == list(expected)
 
 
+@pytest.mark.full
 def test_a_consumer_exits_so_that_its_process_manager_starts_the_new_code(tiny_model):
     with rig(tiny_model, bridge="redis") as engine:
         pid = engine.wait_for(state="ready").pid

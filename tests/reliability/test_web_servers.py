@@ -67,6 +67,7 @@ def test_a_stream_is_whole_after_a_worker_kill_an_engine_freeze_and_sigterm(tiny
         assert "Traceback" not in server.log
 
 
+@pytest.mark.full
 def test_http_clients_get_the_cause_and_the_log_gets_the_traceback(tiny_model, faults):
     with headrace_serve(tiny_model, env=faults.env) as server:
         server.wait_until_ready()
@@ -145,6 +146,7 @@ def test_the_reloader_keeps_the_engine(tiny_model, tmp_path):
         assert identity(server) == first
 
 
+@pytest.mark.full
 def test_a_gevent_worker_outlives_a_load_and_an_answer_longer_than_its_timeout(tiny_model, tmp_path):
     faults = Faults(tmp_path, load_s=5)
     flags = ("-k", "gevent", "--timeout", 4)

@@ -193,6 +193,7 @@ asyncio.run(describe_model({NAME!r}, print))
     os.close(ended)
 
 
+@pytest.mark.full
 def test_a_revision_is_fetched_beside_main_and_then_needs_no_network(hub, repository, tmp_path):
     hub.refs["v1"], hub.other_commits["b" * 40] = "b" * 40, files_of(write_tiny_llama(tmp_path / "v1", seed=1))
     main, tagged = describe(NAME), describe(NAME, revision="v1")
@@ -251,6 +252,7 @@ def test_a_killed_downloads_file_is_removed(hub, repository, tmp_path):
     assert fetch().returncode == 0 and not list(tmp_path.rglob("*.incomplete"))
 
 
+@pytest.mark.full
 def test_a_second_engine_follows_the_firsts_download_and_leaves_its_file_alone(hub, repository, tmp_path):
     lines = []
     with download_in_progress(hub, tmp_path) as (other, draft), ThreadPoolExecutor(1) as pool:

@@ -114,6 +114,7 @@ def launch_samples():
     launch_square("bfloat16", 4096, [1], 128)
 
 
+@pytest.mark.full
 def test_a_prefill_and_an_int4_decode_fit_the_smallest_and_the_largest_card():
     for sm, kernels in compile_for_cards(launch_samples, [89, 90]).items():
         assert [kernel.name for kernel in kernels] == ["dense_matmul", "int4_matmul"]
@@ -132,6 +133,7 @@ def launch_int8(dtype, row_counts, gates):
             kernels.gated_linear(Count(rows), x, kernels.pack_gated(half, half), "silu", x)
 
 
+@pytest.mark.full
 def test_an_int8_decode_compiles():
     (kernel,) = compile_launches(launch_int8, 90, "bfloat16", [1], [True])
     assert kernel.name == "int8_matmul"

@@ -78,6 +78,7 @@ def test_a_draft_model_saves_steps_through_prefix_hits_preemption_and_a_crash(ti
         check_a_crash(engine, cases)
 
 
+@pytest.mark.full
 def test_a_draft_model_with_another_tokenizer_is_refused(tiny_model, tmp_path):
     path = write_tiny_llama(tmp_path) / "tokenizer.json"
     definition = json.loads(path.read_text())
