@@ -54,12 +54,17 @@ def test_in_a_crowd_in_chunks_from_the_cache_and_after_a_killed_worker(model, al
         assert engine.status().restarts == 1
 
 
-def test_after_preemption(model, alone):
-    load = make_load(model, max_running=2)
+def test_after_preemption(model):
+    load = make_load(model, max_running=3)
     pool, windows = PoolSizes.of(load, 4), load.cache_layouts()[0].windows
-    # It takes two prompts, but not their answers.
-    num_blocks = 12 + 3 * (len(windows) - 1)
-    settings = {"kv_cache_bytes": pool.num_bytes(num_blocks), "max_running": 2, "prefix_cache": False}
-    with rig(model, bridge="thread", **settings) as engine:
-        assert bits(submit(engine.llm)) == alone
+    # The pool takes several prompts, but not their answers. A window stops the growth early, so it needs short ones.
+    prompt, num_blocks = (PROMPT[:5], 5 * len(windows)) if any(windows) else (PROMPT, 12)
+    settings = {"kv_cache_bytes": pool.num_bytes(num_blocks), "max_running": 3, "max_batch_tokens": 16}
+    with rig(model, bridge="thread", prefix_cache=False, **settings) as engine:
+        alone = [bits([engine.llm.submit(prompt, **SCORED, **sampling)])[0] for sampling in SAMPLINGS]
+        assert engine.wait_for(kv_blocks_used=0).preemptions == 0
+        engine.faults.set(hold_after=0)
+        together = [engine.llm.submit(prompt, **SCORED, **sampling) for sampling in SAMPLINGS]
+        engine.faults.set()
+        assert bits(together) == alone
         assert engine.wait_for(kv_blocks_used=0).preemptions > 0
