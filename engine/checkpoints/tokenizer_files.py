@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.chatglm import ChatGlmFormat
-from headrace.engine.checkpoints.folder import SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, is_chatglm, read_json
+from headrace.engine.checkpoints.folder import CONFIG, SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, is_chatglm, read_json
 from headrace.engine.checkpoints.spec import TokenizerSpec
 
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -83,6 +83,8 @@ def _load(folder: Path) -> Any:
     if (folder / SENTENCEPIECE).is_file() and not (folder / TOKENIZER).is_file():
         # These models were trained with a BOS, which transformers adds only if it is told to.
         options["add_bos_token"] = read_json(folder / TOKENIZER_CONFIG).get("add_bos_token", True)
+    if read_json(folder / CONFIG).get("model_type") == "mistral3":
+        options["fix_mistral_regex"] = True  # Mistral Small 3.1 was published with another model's way to split text
     try:
         with _without_byte_order_marks(folder) as source:
             tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False, **options)

@@ -122,14 +122,23 @@ class HybridCacheManager(KvCacheManager):
             if count in lasting and (cached := self._find(sequence, count)) is not None:
                 self.states.refresh([cached])
                 continue
-            # One that follows the sequence must not push out the lasting ones of those that run.
-            if self.states.num_free < (1 if count in lasting else 2 * self.states.num_used):
+            if not (self.states.num_free if count in lasting else self._may_follow(slots)):
                 continue
             table[count - 1] = slots.own
             self._being_written.append(_Snapshot(slots.own, sequence, count, None if count in lasting else slots))
             if count * self.block_size == sequence.num_computed:
                 slots.source = self.states.hold(slots.own)
             slots.own = self.states.allocate()
+
+    def _may_follow(self, slots: _Slots) -> bool:
+        """A snapshot that follows its sequence must not push out the other snapshots of those that run."""
+        num_running = len(self._slots)
+        if self.states.num_free > 3 * num_running:
+            return True
+        latest = (self.states.find(each.latest) for each in self._slots.values() if each.latest)
+        num_idle = sum(slot is not None and not self.states.is_held(slot) for slot in latest)
+        # To move one takes a second slot for a step, so a first one leaves some of those.
+        return self.states.num_free - num_running - num_idle > (0 if slots.latest else num_running // 8)
 
     def _offer(self, snapshot: _Snapshot) -> None:
         if len(snapshot.sequence.token_ids) < snapshot.num_blocks * self.block_size:

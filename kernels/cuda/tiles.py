@@ -79,7 +79,9 @@ def choose_expert_tile(card: Card, tokens: int, popularity: float, item_size: in
     It follows from the step's band alone, never from how many rows an expert really gets.
     """
     is_packed = weight_bits == 4
-    tiles = INT4_TILES if is_packed else EXPERT_TILES
+    tiles: tuple[Tile, ...] = INT4_TILES if is_packed else EXPERT_TILES
+    if is_packed and card.capability < 90:  # where operands pass through registers, the tallest would spill
+        tiles = tuple(tile for tile in tiles if tile.rows < 128)
     fitted = [_fit(tile, card, item_size, 5 if is_packed else weight_bits, is_packed) for tile in tiles]
     usable = [tile for tile in fitted if tile.stages >= _LEAST_STAGES]
     rows = _band_rows(tokens) * min(popularity, 1)

@@ -36,6 +36,17 @@ def test_a_system_prompt_is_cached_once_two_requests_have_shared_it():
     assert [num_cached(scheduler, worker, HISTORY + [own] * 40) for own in (10, 11, 12)] == [0, 0, 64]
 
 
+def test_second_turns_go_on_from_their_ends_while_a_third_of_the_slots_belong_to_running_requests():
+    scheduler, worker = hybrid(num_states=24)
+    prompts = [[10 + own, *HISTORY[: 40 + own]] for own in range(7)]
+    for arrival, prompt in enumerate(prompts):
+        scheduler.add(sequence(prompt, 60, arrival=arrival))
+    finish(scheduler, worker)
+    for prompt in prompts:
+        scheduler.cache.open(second_turn := sequence([*answer(prompt, 60), 5, 5], 4))
+        assert scheduler.cache.find_hit(second_turn) * BLOCK >= len(prompt) + 60 - 2 * BLOCK
+
+
 def test_a_long_answer_keeps_to_a_few_slots():
     scheduler, worker = hybrid()
     num_cached(scheduler, worker, HISTORY, 400)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 from msgspec.structs import replace
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 
 from headrace.bridge.errors import InvalidRequest, ModelError, PromptTooLong
 from headrace.bridge.messages import Request
@@ -188,3 +188,14 @@ def test_byte_order_marks_change_nothing(folder):
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
     assert inspect_folder(folder) == expected
+
+
+def test_mistral_small_splits_text_as_it_was_trained_to_whatever_its_file_says(tmp_path):
+    folder = write_tiny_model(tmp_path, "mistral3")
+    published = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    published.add_tokens([f"<{number}>" for number in range(100_000)])  # smaller vocabularies are taken for others'
+    words = pre_tokenizers.Split(Regex(r" ?\p{L}+|\p{N}{1,3}"), "isolated")
+    published.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    published.save(str(folder / "tokenizer.json"))
+    splitter = Tokenizer.from_str(read_tokenizer(folder, "mistral3")[0].definition).pre_tokenizer
+    assert [piece for piece, _ in splitter.pre_tokenize_str("camelCase123")] == ["camel", "Case", "1", "2", "3"]

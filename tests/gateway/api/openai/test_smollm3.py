@@ -31,7 +31,22 @@ def client():
         assert "Traceback" not in server.log
 
 
-def test_it_reasons_calls_a_tool_and_reads_the_result(client):
+def test_its_reasoning_is_kept_apart_from_its_answer(client):
+    answer = client.chat.completions.create(
+        model=SMOLLM3,
+        messages=[{"role": "user", "content": "What is the capital of Norway?"}],
+        temperature=0,
+        max_tokens=THOUGHT_TOKENS + 24,
+        extra_body={"thinking_token_budget": THOUGHT_TOKENS},
+    )
+    message = answer.choices[0].message
+    assert "Norway" in message.reasoning_content
+    assert "Oslo" in message.content
+    assert "think>" not in message.reasoning_content + message.content
+    assert 0 < answer.usage.completion_tokens_details.reasoning_tokens < answer.usage.completion_tokens
+
+
+def test_it_calls_a_tool_and_reads_the_result(client):
     messages = [BRIEF, {"role": "user", "content": "What is the weather in Oslo?"}]
     options = {"model": SMOLLM3, "tools": TOOLS, "temperature": 0, "max_tokens": 96}
     answer = client.chat.completions.create(
@@ -41,9 +56,7 @@ def test_it_reasons_calls_a_tool_and_reads_the_result(client):
     (call,) = choice.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"city": "Oslo"})
     assert choice.finish_reason == "tool_calls"
-    assert "Oslo" in choice.message.reasoning_content
-    assert "<" not in choice.message.reasoning_content + (choice.message.content or "")
-    assert 0 < answer.usage.completion_tokens_details.reasoning_tokens < answer.usage.completion_tokens
+    assert "<" not in (choice.message.content or "")
 
     messages += [choice.message.to_dict(), {"role": "tool", "tool_call_id": call.id, "content": "17 degrees"}]
     chunks = client.chat.completions.create(
