@@ -9,7 +9,7 @@ BIN := .venv/bin
 # Three on two cores, since many tests spend their time waiting for a server.
 PYTEST := $(BIN)/pytest -n 3 --dist loadfile
 
-.PHONY: install redis-server test-tools serve test test-full test-ray lint bench breakdown overheads chart chaos neighbours soak streams gpu-check gpu-check-wheels
+.PHONY: install redis-server gguf-converter test-tools serve test test-full test-ray lint bench breakdown overheads chart chaos neighbours soak streams gpu-check gpu-check-wheels
 
 install: .venv/installed
 
@@ -26,13 +26,17 @@ serve: install
 redis-server: install
 	tests/support/get-redis.sh .venv
 
+gguf-converter: install
+	tests/support/get-converter.sh .venv
+
 test-tools:
 	tests/support/get-tools.sh .venv
 
-test: test-tools redis-server
+test: test-tools redis-server gguf-converter
 	$(PYTEST) -m "not full" $(ARGS)
 
-test-full: test-tools redis-server
+test-full: test-tools redis-server gguf-converter
+	tests/support/get-emulator.sh
 	$(PYTEST) $(ARGS)
 
 # Needs root and iproute2: it builds a cluster in two network namespaces.
@@ -62,4 +66,4 @@ gpu-check:
 gpu-check-wheels:
 	rm -rf .wheels
 	$(CHECK_PYTHON) -m pip download --dest .wheels --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) \
-		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 "janus>=2.0" "msgspec>=0.19"
+		--platform manylinux2014_x86_64 --platform manylinux_2_28_x86_64 "janus>=2.0" "msgspec>=0.19" "gguf>=0.19"

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 import servers
 
+GGUF_KINDS = ("Q4_K_M", "Q4_0", "q8_0")
+
 
 class Contender(NamedTuple):
     program: str
     flags: tuple[str, ...] = ()
-    kind: str = "f16"  # of llama.cpp's weights
+    kind: str | None = None  # of the GGUF file that it serves; None: f16 for llama.cpp, and the checkpoint for others
 
     def flags_for(self, workload: str) -> tuple[str, ...]:
         return (*llama_flags(workload), *self.flags) if self.program == "llama.cpp" else self.flags
@@ -22,9 +24,11 @@ class Contender(NamedTuple):
         return groups
 
     def start(self, model: str, flags: Sequence[str]) -> AbstractContextManager[servers.Server]:
-        if self.program == "headrace":
-            return servers.headrace(model, flags)
-        return servers.peer(self.program, model, flags, self.kind)
+        if self.program != "headrace":
+            return servers.peer(self.program, model, flags, self.kind or "f16")
+        if self.kind:
+            return servers.headrace(servers.gguf_file(model, self.kind), (*flags, "--served-model-name", model))
+        return servers.headrace(model, flags)
 
 
 CONTENDERS = {
@@ -33,7 +37,9 @@ CONTENDERS = {
     "vllm": Contender("vllm"),
     "flask-lock": Contender("flask-lock"),
     "headrace-int8": Contender("headrace", (*servers.NO_SPECULATION, "--quantization", "int8")),
-    "llama.cpp-q8_0": Contender("llama.cpp", kind="q8_0"),
+    "headrace-w8a8": Contender("headrace", (*servers.NO_SPECULATION, "--quantization", "w8a8")),
+    **{f"headrace-{kind}": Contender("headrace", servers.NO_SPECULATION, kind) for kind in GGUF_KINDS},
+    **{f"llama.cpp-{kind}": Contender("llama.cpp", kind=kind) for kind in GGUF_KINDS},
     # These two round their activations to bfloat16, which is faster on processors that multiply it natively.
     "llama.cpp-bf16": Contender("llama.cpp", kind="bf16"),
     "vllm-bf16": Contender("vllm", ("--dtype", "bfloat16")),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import load
+from contenders import GGUF_KINDS
 
 STEADY_PROBE_RATIO = 1.5  # Beyond it, a neighbour had part of the machine during one of the two.
 
@@ -61,6 +62,7 @@ def _for_each_workload(*targets: float) -> dict[str, float]:
     return dict(zip(load.WORKLOADS, targets, strict=True))
 
 
+_GGUF_GOALS = {"single": 1.3, "pool8": 2, "pool32": 2, "long": 1.5}
 PEERS = ("llama.cpp", "vllm", "flask-lock")
 PAIRINGS = (
     Pairing("against llama.cpp f16", "headrace", ("llama.cpp",), _for_each_workload(1.05, 1.6, 1.6, 8, 1.6)),
@@ -69,6 +71,16 @@ PAIRINGS = (
     Pairing("against llama.cpp bf16", "headrace", ("llama.cpp-bf16",), {}),
     Pairing("against vLLM bf16", "headrace", ("vllm-bf16",), {}),
     Pairing("int8 against llama.cpp q8_0", "headrace-int8", ("llama.cpp-q8_0",), {"single": 1.1, "pool32": 2}),
+    Pairing(
+        "w8a8 against the fastest of llama.cpp q8_0 and vLLM",
+        "headrace-w8a8",
+        ("llama.cpp-q8_0", "vllm", "vllm-bf16"),
+        {"single": 1.5, "pool32": 2, "long": 1.6},
+    ),
+    *(
+        Pairing(f"{kind} against llama.cpp", f"headrace-{kind}", (f"llama.cpp-{kind}",), _GGUF_GOALS)
+        for kind in GGUF_KINDS
+    ),
 )
 
 

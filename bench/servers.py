@@ -67,6 +67,13 @@ def peer(name: str, model: str, flags: Sequence[str] = (), kind: str = "f16") ->
         yield server
 
 
+def gguf_file(model: str, kind: str) -> str:
+    """The very file that llama.cpp serves, which is made on first use."""
+    command = ["bash", str(Path(__file__).with_name("peer.sh")), "gguf", "-"]
+    output = subprocess.check_output(command, env={**os.environ, "MODEL": model, "KIND": kind}, text=True)
+    return output.splitlines()[-1]
+
+
 @contextmanager
 def running(
     command: Sequence[str], port: int, environment: Mapping[str, str], start_timeout_s: float = START_TIMEOUT_S

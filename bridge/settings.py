@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -50,8 +49,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         Meta(description="A GPU's number type. `auto` is bfloat16 for weights stored so, and otherwise float16."),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8"] | None,
-        Meta(description="`int8` rounds the weights at load, for speed and memory. Default: as they are stored."),
+        Literal["int8", "w8a8", "int4"] | None,
+        Meta(
+            description="`int8`, `w8a8` or `int4` rounds the model at load, for speed and memory. Default: as stored."
+        ),
     ] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1, description="Share of a GPU's memory to take. The KV pool gets what the model leaves.")
@@ -216,14 +217,20 @@ class Settings(EngineSettings, frozen=True, kw_only=True):
             raise InvalidSettings.from_validation(error) from None
 
     def for_engine(self) -> EngineSettings:
-        """A model folder is made absolute, because the engine does not share the caller's working directory."""
+        """A model's path is made absolute, because the engine does not share the caller's working directory."""
         values = {name: getattr(self, name) for name in EngineSettings.__struct_fields__}
         for name in ("model", "draft_model"):
             if model := values[name]:
-                folder = Path(model).expanduser()
-                if model.startswith(("/", ".", "~")) or os.path.isdir(folder):
-                    values[name] = os.path.abspath(folder)
+                values[name] = absolute_model(model)
         return EngineSettings(**values)
+
+
+def absolute_model(model: str) -> str:
+    """The absolute path of a folder or a GGUF file. A hub name stays as it is."""
+    is_file = model.lower().endswith(".gguf") and ("/" not in model or os.path.isfile(model))
+    if model.startswith(("/", ".", "~")) or os.path.isdir(model) or is_file:
+        return os.path.abspath(os.path.expanduser(model))
+    return model
 
 
 def _sorted_json(overrides: object) -> object:

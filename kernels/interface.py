@@ -77,7 +77,7 @@ class Int8Weight:
     A back end may round each row of its input to 16-bit integers, by that row's values alone.
     """
 
-    codes: Tensor  # [outputs, inputs] int8, -127 to 127
+    codes: Tensor  # [outputs, inputs] int8
     scales: Tensor  # [outputs] float32
     bias: Tensor | None = None
 
@@ -106,7 +106,20 @@ class Mxfp4Weight:
     bias: Tensor | None = None
 
 
-AnyWeight = Weight | Int4Weight | Int8Weight
+@dataclass(frozen=True)
+class ByteWeight:
+    """A linear layer of one-byte codes in groups: weight[n, k] = codes[n, k] * scales[n, k // group_size].
+
+    Back ends keep the codes at a byte each. One with integer matmuls is only ever given FP8.
+    """
+
+    codes: Tensor  # [outputs, inputs] float8_e4m3fn or int8
+    scales: Tensor  # [outputs, groups] float32
+    group_size: int  # a multiple of 4 that divides the inputs
+    bias: Tensor | None = None
+
+
+AnyWeight = Weight | Int4Weight | Int8Weight | ByteWeight
 ExpertWeight = AnyWeight | Mxfp4Weight
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import MappingProxyType
 
@@ -21,6 +21,7 @@ from headrace.kernels.interface import (
     AnyWeight,
     Attention,
     Batch,
+    ByteWeight,
     Convolution,
     Count,
     DeltaRule,
@@ -36,6 +37,7 @@ from headrace.kernels.interface import (
     Scores,
     Weight,
 )
+from headrace.kernels.layer_rows import join
 
 MAX_SCORES = 1 << 26  # held at once, so that attention's memory does not grow with the context
 CURVES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(
@@ -77,15 +79,15 @@ class ReferenceKernels:
         bias = None if weight.bias is None else weight.bias.to(self.device, torch.float32, copy=True)
         if isinstance(weight, Weight):
             return Weight(weight.matrix.to(self.device, self.dtype, copy=True), bias)
-        if isinstance(weight, Int8Weight):
+        if isinstance(weight, Int8Weight | ByteWeight):
             codes, scales = (part.to(self.device, copy=True) for part in (weight.codes, weight.scales))
-            return Int8Weight(codes, scales, bias)
+            return replace(weight, codes=codes, scales=scales, bias=bias)
         codes, zeros, scales = (part.to(self.device, copy=True) for part in (weight.codes, weight.zeros, weight.scales))
         order = None if weight.order is None else weight.order.to(self.device, copy=True)
         return Int4Weight(codes, zeros, scales, weight.group_size, order, bias)
 
     def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> AnyWeight:
-        return self.pack(stack(gate, up))
+        return self.pack(join([gate, up]))
 
     def pack_experts(self, experts: Iterable[Sequence[ExpertWeight]], count: int) -> ExpertLayers:
         def moved(layer: ExpertWeight) -> ExpertWeight:
@@ -94,7 +96,7 @@ class ReferenceKernels:
             bias = None if layer.bias is None else layer.bias.to(self.device, torch.float32, copy=True)
             return Mxfp4Weight(layer.codes.to(self.device, copy=True), layer.exponents.to(self.device, copy=True), bias)
 
-        return ExpertLayers(tuple(moved(expert_layer(parts)) for parts in experts))
+        return ExpertLayers(tuple(moved(join(parts)) for parts in experts))
 
     def allocate_states(self, num_slots: int, size: int) -> Tensor:
         return torch.empty(num_slots, size, dtype=torch.float32, device=self.device)
@@ -268,41 +270,6 @@ class ReferenceKernels:
         return self._calls
 
 
-def stack(gate: AnyWeight, up: AnyWeight) -> AnyWeight:
-    """One layer with the outputs of `gate`, then those of `up`."""
-    if isinstance(gate, Weight) and isinstance(up, Weight):
-        matrix = torch.cat([gate.matrix, up.matrix])
-        return Weight(matrix, _stack_biases(gate.bias, up.bias, len(gate.matrix)))
-    if isinstance(gate, Int8Weight) and isinstance(up, Int8Weight):
-        bias = _stack_biases(gate.bias, up.bias, len(gate.codes))
-        return Int8Weight(torch.cat([gate.codes, up.codes]), torch.cat([gate.scales, up.scales]), bias)
-    if not (isinstance(gate, Int4Weight) and isinstance(up, Int4Weight)):
-        raise ValueError("the halves of a gated layer must both be quantised alike, or neither")
-    if gate.group_size != up.group_size or not _same_order(gate.order, up.order):
-        raise ValueError("the halves of a quantised gated layer must have the same group size and column order")
-    return Int4Weight(
-        torch.cat([gate.codes, up.codes]),
-        torch.cat([gate.zeros, up.zeros]),
-        torch.cat([gate.scales, up.scales]),
-        gate.group_size,
-        gate.order,
-        _stack_biases(gate.bias, up.bias, len(gate.codes)),
-    )
-
-
-def expert_layer(parts: Sequence[ExpertWeight]) -> ExpertWeight:
-    """Like `stack`, for what `pack_experts` gets of one expert."""
-    if len(parts) == 1:
-        return parts[0]
-    gate, up = parts
-    if isinstance(gate, Mxfp4Weight) and isinstance(up, Mxfp4Weight):
-        bias = _stack_biases(gate.bias, up.bias, len(gate.codes))
-        return Mxfp4Weight(torch.cat([gate.codes, up.codes]), torch.cat([gate.exponents, up.exponents]), bias)
-    if isinstance(gate, Mxfp4Weight) or isinstance(up, Mxfp4Weight):
-        raise ValueError("the halves of a gated layer must both be quantised alike, or neither")
-    return stack(gate, up)
-
-
 def widen_mxfp4(layer: Mxfp4Weight) -> Tensor:
     """[outputs, inputs] float32."""
     sizes = torch.tensor(MXFP4_VALUES, device=layer.codes.device)
@@ -314,17 +281,6 @@ def dequantize(layer: Int4Weight) -> Tensor:
     """[outputs, columns] float32, with the columns as stored."""
     codes = torch.stack([layer.codes & 15, layer.codes >> 4], dim=-1).reshape(len(layer.codes), -1, layer.group_size)
     return codes.float().sub_(layer.zeros[..., None]).mul_(layer.scales[..., None]).flatten(1)
-
-
-def _same_order(left: Tensor | None, right: Tensor | None) -> bool:
-    return left is right if left is None or right is None else torch.equal(left, right)
-
-
-def _stack_biases(gate: Tensor | None, up: Tensor | None, outputs: int) -> Tensor | None:
-    present = up if gate is None else gate
-    if present is None:
-        return None
-    return torch.cat([present.new_zeros(outputs) if bias is None else bias for bias in (gate, up)])
 
 
 def _gated(both: Tensor, activation: Activation) -> Tensor:
@@ -346,6 +302,9 @@ def _project(x: Tensor, layer: ExpertWeight) -> Tensor:
         return functional.linear(x.float(), layer.matrix.float(), layer.bias)
     if isinstance(layer, Int8Weight):
         return functional.linear(x.float(), layer.codes.float().mul_(layer.scales[:, None]), layer.bias)
+    if isinstance(layer, ByteWeight):
+        matrix = layer.codes.float().unflatten(1, (-1, layer.group_size)).mul_(layer.scales[..., None])
+        return functional.linear(x.float(), matrix.flatten(1), layer.bias)
     if layer.order is not None:
         x = torch.where(layer.order >= 0, x[:, layer.order], 0)
     return functional.linear(x.float(), dequantize(layer), layer.bias)

@@ -39,6 +39,7 @@ def _shapes(suite: str, model: Model) -> Shapes:
         linears = (
             LinearShape(model.hidden, model.intermediate, bias=True, group_size=group_size, reordered=True),
             LinearShape(model.intermediate, model.hidden, activation="silu", group_size=group_size),
+            LinearShape(model.hidden, model.hidden, group_size=group_size, is_fp8=True),
         )
         return replace(shapes, linears=linears)
     if suite == "quantised_experts":

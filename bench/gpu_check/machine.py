@@ -28,5 +28,5 @@ def machine(context: Context) -> None:
     left, right, product = torch.randn(3, sizes.square_side, sizes.square_side, dtype=dtype, device=DEVICE)
     seconds = seconds_a_call([lambda: torch.mm(left, right.T, out=product)], sizes)
     context.record(flops_per_s=2 * sizes.square_side**3 / seconds)
-    if missing := [name for name in ("janus", "msgspec") if importlib.util.find_spec(name) is None]:
+    if missing := [name for name in ("janus", "msgspec", "gguf") if importlib.util.find_spec(name) is None]:
         raise CheckFailed(f"{' and '.join(missing)} cannot be imported; run `make gpu-check-wheels` where pip works")

@@ -1,8 +1,10 @@
 """What callers must have in common to share an engine."""
 
 import contextlib
+import glob
 import hashlib
 import os
+import re
 from pathlib import Path
 
 import msgspec
@@ -32,12 +34,17 @@ def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:8]
 
 
+def _model_files(folder: Path) -> list[Path]:
+    if folder.is_file():  # a GGUF file, perhaps one of a split set
+        return sorted(folder.parent.glob(re.sub(r"-\d{5}-of-", "-?????-of-", glob.escape(folder.name))))
+    return [path for pattern in MODEL_FILES for path in sorted(folder.glob(pattern))]
+
+
 def _stamps(folder: Path) -> list[tuple[int, int, int]]:
     """Without the change time, which chmod or a backup by hard links moves too."""
     stamps = []
     with contextlib.suppress(OSError):  # the engine says what is wrong with the folder
-        for pattern in MODEL_FILES:
-            for path in sorted(folder.glob(pattern)):
-                status = path.stat()
-                stamps.append((status.st_ino, status.st_size, status.st_mtime_ns))
+        for path in _model_files(folder):
+            status = path.stat()
+            stamps.append((status.st_ino, status.st_size, status.st_mtime_ns))
     return stamps

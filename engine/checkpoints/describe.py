@@ -1,7 +1,6 @@
 """Describe a model without importing torch or transformers: from the cache, or else through a child process."""
 
 import asyncio
-import os
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ import msgspec
 
 from headrace.bridge.children import EXIT_TIMEOUT_S, detached, module_command
 from headrace.bridge.errors import ErrorRecord, ModelError
+from headrace.bridge.settings import absolute_model
 from headrace.engine.checkpoints import spec_cache
 from headrace.engine.checkpoints.folder import NO_OVERRIDES
 from headrace.engine.checkpoints.spec import ModelSpec, Report
@@ -37,9 +37,8 @@ async def describe_model(
     revision: str | None = None,
     stall_timeout_s: float = STALL_TIMEOUT_S,
 ) -> ModelSpec:
-    """Find or download `model`, a folder or a hub name, and read it. Every failure is a `ModelError`."""
-    if model.startswith(("/", ".", "~")) or os.path.isdir(model):
-        model = os.path.abspath(os.path.expanduser(model))
+    """Find or download `model`, a path or a hub name, and read it. Every failure is a `ModelError`."""
+    model = absolute_model(model)
     if spec := await asyncio.to_thread(spec_cache.load, model, overrides, revision):
         return spec
     child = await _start_child(model, overrides, revision)

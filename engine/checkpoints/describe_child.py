@@ -17,6 +17,7 @@ from headrace.engine.checkpoints import spec_cache
 from headrace.engine.checkpoints.describe import ChildMessage
 from headrace.engine.checkpoints.download import find_folder
 from headrace.engine.checkpoints.folder import check_folder
+from headrace.engine.checkpoints.gguf_paths import is_gguf
 from headrace.engine.checkpoints.identity import model_digest, weight_files
 from headrace.engine.checkpoints.spec import ModelSpec
 
@@ -52,6 +53,8 @@ def _describe(model: str, overrides: dict[str, Any], revision: str | None) -> Mo
 
 
 def _check_config(folder: Path, overrides: dict[str, Any]) -> None:
+    if is_gguf(folder):  # its config comes with its weights
+        return
     check_folder(folder)
     _report("checking the configuration")
     from headrace.engine.checkpoints.families import decoder_spec

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download, snapshot_download
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -23,8 +24,11 @@ from headrace.engine.checkpoints.folder import (
     WEIGHTS,
     has_tokenizer,
     is_chatglm,
+    snapshot_of,
     weight_names,
 )
+from headrace.engine.checkpoints.gguf import hub as gguf_hub
+from headrace.engine.checkpoints.gguf_paths import DEFAULT_TAG, models_by_tag
 from headrace.engine.checkpoints.hub_waits import remove_abandoned_drafts, watching_downloads, with_retries
 from headrace.engine.checkpoints.spec import Report
 
@@ -39,7 +43,7 @@ def find_folder(model: str, revision: str | None, report: Report, check_config: 
     if not os.path.isabs(model):
         return fetch_snapshot(model, report, check_config, revision)
     if revision:
-        raise ModelError(f"revision is {revision!r}, but {model} is a folder, which has none; leave revision unset")
+        raise ModelError(f"revision is {revision!r}, but {model} is a local path, which has none; leave revision unset")
     return Path(model)
 
 
@@ -48,12 +52,15 @@ def fetch_snapshot(
 ) -> Path:
     """A complete snapshot is used as it is, without asking the hub for a newer one.
 
-    `check_config` gets the folder before any weights are fetched, so that it can refuse a model in seconds.
+    `check_config` gets the folder before any weights are fetched, so that it can refuse a model in seconds. Of a GGUF
+    model, which `owner/repo:TAG` chooses, it gets the name of the file that is about to be fetched.
     """
+    name, _, tag = name.partition(":")
     try:
-        download = partial(_download, name, revision, report, check_config)
-        folder = _complete_snapshot(name, revision) or with_retries(name, report, download)
-        remove_abandoned_drafts(folder.parents[1])
+        folder = None if tag else _complete_snapshot(name, revision)
+        folder = folder or gguf_hub.downloaded_file(name, tag or DEFAULT_TAG, revision)
+        folder = folder or with_retries(name, report, partial(_download, name, tag, revision, report, check_config))
+        remove_abandoned_drafts((snapshot_of(folder) or folder).parents[1])
         return folder
     except ModelError:
         raise
@@ -72,16 +79,23 @@ def _complete_snapshot(name: str, revision: str | None) -> Path | None:
     return folder if has_model and has_tokenizer(folder) else None
 
 
-def _download(name: str, revision: str | None, report: Report, check_config: Callable[[Path], None]) -> Path:
+def _download(name: str, tag: str, revision: str | None, report: Report, check_config: Callable[[Path], None]) -> Path:
     report(f"looking up {name}")
-    hub = HfApi()
-    hub.model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)  # for its clear errors, and its timeout
+    HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)  # for its clear errors, and its timeout
     # Fetching by branch records the commit for later runs. The branch may move, so all else is pinned to that commit.
-    folder = Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+    try:
+        folder = None if tag else Path(hf_hub_download(name, CONFIG, revision=revision)).parent
+    except errors.RemoteEntryNotFoundError:
+        if not models_by_tag(_list_files(name, revision)):
+            raise
+        folder = None
+    if folder is None:
+        return _download_gguf(name, tag or DEFAULT_TAG, revision, report, check_config)
     remove_abandoned_drafts(folder.parents[1])  # first, since they may have filled the disk
-    entries = hub.list_repo_tree(name, revision=folder.name, recursive=True)
-    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    sizes = _list_files(name, folder.name)
     if not (WEIGHTS in sizes or WEIGHT_INDEX in sizes):
+        if models_by_tag(sizes):
+            return _download_gguf(name, DEFAULT_TAG, revision, report, check_config)
         raise ModelError(f"{name} lacks safetensors weights; choose a repository in transformers' format")
     wanted = (
         SMALL_FILES if TOKENIZER in sizes and not is_chatglm(folder) else (*SMALL_FILES, *VOCABULARIES, "merges.txt")
@@ -94,6 +108,27 @@ def _download(name: str, revision: str | None, report: Report, check_config: Cal
     # The weights come last, so a snapshot that has them all is complete.
     _download_missing(name, folder, shards, sizes, report)
     return folder
+
+
+def _download_gguf(
+    name: str, tag: str, revision: str | None, report: Report, check_config: Callable[[Path], None]
+) -> Path:
+    sizes = _list_files(name, revision)
+    first, *others = gguf_hub.files_to_download(name, tag, sizes)
+    check_config(Path(first))
+    repository = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+    remove_abandoned_drafts(repository)
+    progress = _Progress(name, sizes[first], report)
+    with watching_downloads(repository, progress.note_growth):
+        path = Path(hf_hub_download(name, first, revision=revision, tqdm_class=progress.bar_class()))
+    _download_missing(name, path.parents[first.count("/")], others, sizes, report)
+    return path
+
+
+def _list_files(name: str, revision: str | None) -> dict[str, int]:
+    """With their sizes."""
+    entries = HfApi().list_repo_tree(name, revision=revision, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 def _download_missing(name: str, folder: Path, files: Iterable[str], sizes: dict[str, int], report: Report) -> None:

@@ -14,6 +14,10 @@ from headrace.engine.checkpoints.config_checks import Unsupported
 from headrace.engine.checkpoints.configs import spec_from_config
 from headrace.engine.checkpoints.expert_configs import has_mxfp4_experts
 from headrace.engine.checkpoints.folder import CONFIG, NO_OVERRIDES
+from headrace.engine.checkpoints.gguf.config import gguf_config
+from headrace.engine.checkpoints.gguf.container import Header, read_model_header
+from headrace.engine.checkpoints.gguf.tensor_types import gguf_dtype, gguf_sizes
+from headrace.engine.checkpoints.gguf_paths import is_gguf
 from headrace.engine.checkpoints.overrides import overridden
 from headrace.engine.checkpoints.quantization import parse_quantization
 from headrace.engine.checkpoints.rope import ROPE_KEYS, ROPE_TYPES, rotary_tables
@@ -26,8 +30,19 @@ _LISTED = "The supported families are listed in docs/models.md."
 
 def decoder_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> DecoderSpec:
     """Raises ModelError for a checkpoint that the decoder would run wrongly or not at all."""
-    path = folder / CONFIG
-    stored, source = _read_config(path), f"{path} with config_overrides" if overrides else str(path)
+    if is_gguf(folder):
+        return gguf_spec(read_model_header(folder), overrides)
+    spec = _checked_spec(_read_config(folder / CONFIG), folder / CONFIG, overrides)
+    return replace(spec, stored_dtype=stored_dtype(folder))
+
+
+def gguf_spec(header: Header, overrides: Mapping[str, Any]) -> DecoderSpec:
+    spec, sizes = _checked_spec(gguf_config(header), header.path, overrides), gguf_sizes(header)
+    return replace(spec, gguf=sizes, stored_dtype=gguf_dtype(sizes))
+
+
+def _checked_spec(stored: dict[str, Any], path: Path, overrides: Mapping[str, Any]) -> DecoderSpec:
+    source = f"{path} with config_overrides" if overrides else str(path)
     if (family := overrides.get("model_type", stored.get("model_type"))) not in FAMILIES:
         raise ModelError(f"The model type {family!r} in {source} is not supported. {_LISTED}")
     values = overridden(_language_part(stored), _language_part(overrides))
@@ -43,7 +58,7 @@ def decoder_spec(folder: Path, overrides: Mapping[str, Any] = NO_OVERRIDES) -> D
         raise ModelError(f"{source} {error}.") from error
     except Exception as error:  # transformers' validators share no base class
         raise ModelError(f"{source} is not a valid config: {error}") from error
-    return replace(spec, quantization=quantization, stored_dtype=stored_dtype(folder))
+    return replace(spec, quantization=quantization)
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""The files of a model folder, and the checks that need no more than JSON."""
+"""The files of a model folder, and the checks that need no more than JSON.
+
+A model's "folder" may also be a GGUF file, which holds all that one would.
+"""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +10,7 @@ from types import MappingProxyType
 from typing import Any
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.gguf_paths import is_gguf, models_by_tag, shard_names
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -26,9 +30,13 @@ NO_OVERRIDES: Mapping[str, Any] = MappingProxyType({})  # of the keys in config.
 
 
 def check_folder(folder: Path) -> None:
+    if is_gguf(folder):  # reading its header checks it
+        return
     if not folder.is_dir():
         raise ModelError(f"there is no folder {folder}; give a model's folder, or a hub name such as owner/model")
     if not (folder / CONFIG).is_file():
+        if files := models_by_tag(path.name for path in folder.iterdir()):
+            raise ModelError(f"{folder} holds GGUF files; give one of them, such as {folder / min(files.values())}")
         raise ModelError(f"{folder} has no {CONFIG}; give the folder that holds the model's config and weights")
     for name in (CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG):
         read_json(folder / name)
@@ -50,6 +58,18 @@ def weight_names(folder: Path) -> list[str]:
         return [WEIGHTS]
     weight_map = read_json(folder / WEIGHT_INDEX).get("weight_map")
     return sorted(set(weight_map.values())) if weight_map else [WEIGHTS]
+
+
+def weight_paths(folder: Path) -> list[Path]:
+    if is_gguf(folder):
+        return [folder.with_name(name) for name in shard_names(folder.name)]
+    return [folder / name for name in weight_names(folder)]
+
+
+def snapshot_of(folder: Path) -> Path | None:
+    """The snapshot in the hub's cache that holds the model, which is named for its commit."""
+    candidates = folder.parents if is_gguf(folder) else [folder]
+    return next((path for path in candidates if path.parent.name == "snapshots"), None)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -15,12 +15,14 @@ import msgspec
 from xxhash import xxh3_128
 
 from headrace.bridge.errors import ModelError
-from headrace.engine.checkpoints.folder import DESCRIBING_FILES, weight_names
+from headrace.engine.checkpoints.folder import DESCRIBING_FILES, weight_paths
+from headrace.engine.checkpoints.gguf_paths import is_gguf
 
 WHOLE_BYTES = 512 << 20  # a checkpoint up to this size is read in full
 PIECE_BYTES = 4096
 MOST_PIECES = 1 << 15  # of a larger one, though every tensor gets at least one
 MOST_TENSOR_PIECES = 64
+GGUF_START_BYTES = 32 << 20
 READERS = 16  # on a network disk, scattered reads spend their time waiting
 REPORT_INTERVAL_S = 1.0
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -49,10 +51,10 @@ class _Extent(msgspec.Struct):
 def stamps_of(folder: Path) -> Stamps:
     """Changes when a file does. The change time catches a copy that keeps the size and the modification time."""
     stamps = []
-    for name in weight_names(folder):
+    for path in weight_paths(folder):
         with suppress(OSError):  # reading it names the fault
-            status = (folder / name).stat()
-            stamps.append((name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            status = path.stat()
+            stamps.append((path.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return tuple(stamps)
 
 
@@ -60,13 +62,14 @@ def weight_files(folder: Path, report: Callable[[str], None]) -> WeightFiles:
     """A damaged file gets some digest too, since it is the worker that says what is wrong with it."""
     stamps, digest, reported_at = stamps_of(folder), xxh3_128(), time.monotonic()
     is_small = sum(size for _, _, size, _, _ in stamps) <= WHOLE_BYTES
-    for name, *_ in stamps:
-        with suppress(OSError, ValueError, OverflowError, msgspec.DecodeError), (folder / name).open("rb") as file:
-            for piece in _whole(file) if is_small else _samples(file, MOST_PIECES // len(stamps)):
+    samples = _even_samples if is_gguf(folder) else _samples
+    for path in weight_paths(folder):
+        with suppress(OSError, ValueError, OverflowError, msgspec.DecodeError), path.open("rb") as file:
+            for piece in _whole(file) if is_small else samples(file, MOST_PIECES // len(stamps)):
                 digest.update(piece)
                 if time.monotonic() - reported_at >= REPORT_INTERVAL_S:  # or a slow disk would be taken for a stall
                     reported_at = time.monotonic()
-                    report(f"identifying the weights: {name}")
+                    report(f"identifying the weights: {path.name}")
     return WeightFiles(digest.hexdigest(), stamps)
 
 
@@ -80,6 +83,15 @@ def model_digest(folder: Path, weights: WeightFiles, overrides: Mapping[str, Any
 
 def _whole(file: BinaryIO) -> Iterator[bytes]:
     return iter(lambda: file.read(1 << 20), b"")
+
+
+def _even_samples(file: BinaryIO, most_pieces: int) -> Iterator[bytes]:
+    """Of a GGUF file: its start, where the metadata is, and evenly spaced pieces of the whole."""
+    yield file.read(GGUF_START_BYTES)
+    size = os.fstat(file.fileno()).st_size
+    starts = (max(0, size * number // most_pieces - PIECE_BYTES) for number in range(1, most_pieces + 1))
+    with ThreadPoolExecutor(READERS) as pool:
+        yield from pool.map(lambda start: os.pread(file.fileno(), PIECE_BYTES, start), starts)
 
 
 def _samples(file: BinaryIO, most_pieces: int) -> Iterator[bytes]:

@@ -57,6 +57,12 @@ class Recurrence(msgspec.Struct, frozen=True, kw_only=True):
     delta_heads: DeltaHeads | None = None  # of the delta rule, if one follows the convolution
 
 
+class GgufSizes(msgspec.Struct, frozen=True, kw_only=True):
+    weights: dict[str, int]  # by tensor type, the commonest first
+    table_weights: int  # those of them in quantised embedding tables
+    file_bytes: int
+
+
 class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     """A config in our own terms. The family's `Architecture` makes the model's blocks from it."""
 
@@ -97,10 +103,31 @@ class DecoderSpec(msgspec.Struct, frozen=True, kw_only=True):
     doubles_borrowing_mlps: bool = False
     stored_dtype: StoredDtype = "bfloat16"
     quantization: Quantization | None = None
+    gguf: GgufSizes | None = None
 
     @property
     def rotary_dims(self) -> int:
         return rotary_dims_of(self.rope, self.head_dim)
+
+    @property
+    def stored_quantization(self) -> str | None:
+        """Its name for people, if the weights come quantised."""
+        if self.gguf:
+            return next((f"GGUF {kind}" for kind in self.gguf.weights if kind not in ("F32", "F16", "BF16")), None)
+        return self.quantization.description if self.quantization else None
+
+    def may_be_rounded(self, quantization: str | None) -> bool:
+        """To that value of the setting. For weights of four bits, int4 rounds only the activations."""
+        is_int4 = quantization == "int4" and self.quantization is not None and self.quantization.is_int4
+        return not (quantization and self.stored_quantization) or is_int4
+
+
+def check_quantizable(spec: DecoderSpec, quantization: str | None) -> None:
+    if not spec.may_be_rounded(quantization):
+        raise ModelError(
+            f"quantization is {quantization}, but the checkpoint is already quantised ({spec.stored_quantization}). "
+            "Leave quantization unset, or use the model's bfloat16, float16 or float32 release."
+        )
 
 
 def rotary_dims_of(rope: dict[str, Any], head_dim: int) -> int:
@@ -121,7 +148,7 @@ class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
-    folder: str
+    folder: str  # or a GGUF file
     decoder: DecoderSpec
     tokenizer: TokenizerSpec
     eos_token_ids: tuple[int, ...]

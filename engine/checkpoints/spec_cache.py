@@ -13,7 +13,8 @@ from typing import Any
 import msgspec
 
 from headrace.engine.cache_folder import cache_folder
-from headrace.engine.checkpoints.folder import NO_OVERRIDES
+from headrace.engine.checkpoints.folder import NO_OVERRIDES, snapshot_of, weight_paths
+from headrace.engine.checkpoints.gguf_paths import is_gguf
 from headrace.engine.checkpoints.spec import ModelSpec
 from headrace.sources import source_digest
 
@@ -66,13 +67,15 @@ def store(
 
 def stamp_of(folder: Path, revision: str | None = None) -> str:
     """Changes with anything that a description of `folder` depends on."""
-    files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    files = (
+        weight_paths(folder) if is_gguf(folder) else [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    )
     stamps = [(path.name, _stamp(path)) for path in sorted(files) if path.is_file()]
     sources = source_digest("engine/checkpoints")
     # In the hub's cache, this file names the snapshot that a model's name stands for.
-    branch = folder.parent.parent / "refs" / (revision or "main")
-    commit = branch.read_bytes() if folder.parent.name == "snapshots" and branch.is_file() else b""
-    versions = [metadata.version(package) for package in ("transformers", "tokenizers")]
+    branch = (snapshot := snapshot_of(folder)) and snapshot.parent.parent / "refs" / (revision or "main")
+    commit = branch.read_bytes() if branch and branch.is_file() else b""
+    versions = [metadata.version(package) for package in ("transformers", "tokenizers", "gguf")]
     return _digest([stamps, sources, commit, versions])
 
 

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -15,24 +14,9 @@ from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.chatglm import ChatGlmFormat
 from headrace.engine.checkpoints.folder import CONFIG, SENTENCEPIECE, TOKENIZER, TOKENIZER_CONFIG, is_chatglm, read_json
 from headrace.engine.checkpoints.spec import TokenizerSpec
+from headrace.engine.checkpoints.turn_ends import turn_end_ids
 
 PROCESSOR_TEMPLATE = "chat_template.json"
-# What ends an assistant's turn, by the start of a family's name. Published configs often leave these out.
-TURN_ENDS = MappingProxyType(
-    {
-        "gemma": ("<end_of_turn>",),
-        "gemma4": ("<turn|>", "<|tool_response>"),
-        "glm": ("<|user|>", "<|observation|>"),
-        "gpt_oss": ("<|return|>", "<|call|>"),  # <|end|> only parts the messages of one answer
-        "granite": ("<|end_of_text|>",),
-        "lfm2": ("<|im_end|>",),
-        "llama": ("<|eot_id|>", "<|eom_id|>"),
-        "olmo3": ("<|im_end|>",),
-        "phi3": ("<|end|>", "<|im_end|>"),
-        "qwen": ("<|im_end|>",),
-        "smollm3": ("<|im_end|>",),
-    }
-)
 
 
 def read_tokenizer(folder: Path, family: str) -> tuple[TokenizerSpec, list[int]]:
@@ -50,8 +34,7 @@ def read_tokenizer(folder: Path, family: str) -> tuple[TokenizerSpec, list[int]]
         special_tokens={name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
         required_bos_id=tokenizer.bos_token_id if family.startswith("gemma") else None,
     )
-    turn_ends = [token for stem, tokens in TURN_ENDS.items() if family.startswith(stem) for token in tokens]
-    end_ids = [tokenizer.eos_token_id, *map(backend.token_to_id, turn_ends)]
+    end_ids = [tokenizer.eos_token_id, *turn_end_ids(backend, family)]
     return spec, [token_id for token_id in end_ids if token_id is not None]
 
 

@@ -1,6 +1,7 @@
 """One rank's weights, made of zeros by the worker's own loader."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,14 +11,40 @@ from torch import Tensor
 from headrace.engine.checkpoints.quantization import Quantization
 from headrace.engine.protocol import Load
 from headrace.engine.worker.model.loader import Weights, read_weights
+from headrace.engine.worker.model.shapes import integer_formats
 from headrace.engine.worker.weights.checkpoint import Checkpoint
-from headrace.kernels.interface import Int4Weight, Int8Weight, Kernels, Weight
+from headrace.engine.worker.weights.packer import Rounding
+from headrace.kernels.integer_weights import EIGHT_BITS, IntegerFormat, IntegerWeight, blank_integers, padding_order
+from headrace.kernels.interface import ByteWeight, Int4Weight, Int8Weight, Kernels, Weight
 
 
 def load_blank_weights(load: Load, kernels: Kernels[Any, Any]) -> Weights:
-    int4, checkpoint = load.decoder.quantization, BlankCheckpoint(kernels.dtype)
-    quantize = partial(_blank_int4, int4) if int4 else _blank_int8 if load.settings.quantization else None
-    return read_weights(kernels, load.decoder, checkpoint, load.rank, load.settings.tensor_parallel, quantize)
+    checkpoint, size = BlankCheckpoint(kernels.dtype), load.settings.tensor_parallel
+    return read_weights(kernels, load.decoder, checkpoint, load.rank, size, _blank_rounding(load))
+
+
+def _blank_rounding(load: Load) -> Rounding:
+    """Every layer of a GGUF file is taken to be of its commonest type."""
+    spec, wanted = load.decoder, load.settings.quantization
+    if stored := spec.quantization:
+        blank = _blank_int4 if stored.is_int4 else _blank_fp8
+        layers = _blank_int8 if stored.method == "w8a8" else partial(blank, stored)
+        return Rounding(layers, partial(_blank_integers, EIGHT_BITS) if wanted else None, bool(wanted))
+    if wanted == "int8":
+        return Rounding(_blank_int8, _blank_int8)
+    formats = [partial(_blank_integers, format) for format in integer_formats(spec, wanted)]
+    return Rounding(formats[0], formats[-1], bool(wanted)) if formats else Rounding()
+
+
+def _blank_integers(format: IntegerFormat, weight: Weight) -> IntegerWeight:
+    return replace(blank_integers(format, *weight.matrix.shape), bias=weight.bias)
+
+
+def _blank_fp8(quantization: Quantization, weight: Weight) -> ByteWeight:
+    outputs, inputs = weight.matrix.shape
+    group_size = math.gcd(inputs, quantization.group_size) if 0 < quantization.group_size < inputs else inputs
+    codes = torch.zeros((), dtype=torch.float8_e4m3fn).expand(outputs, inputs)
+    return ByteWeight(codes, torch.zeros(outputs, inputs // group_size), group_size, weight.bias)
 
 
 def _blank_int8(weight: Weight) -> Int8Weight:
@@ -28,11 +55,10 @@ def _blank_int8(weight: Weight) -> Int8Weight:
 def _blank_int4(quantization: Quantization, weight: Weight) -> Int4Weight:
     outputs, inputs = weight.matrix.shape
     num_groups, group_size = quantization.groups_of(inputs)
-    columns = torch.arange(num_groups * group_size, dtype=torch.int32)
-    codes = torch.zeros((outputs, len(columns) // 2), dtype=torch.uint8)
+    columns = num_groups * group_size
+    codes = torch.zeros((outputs, columns // 2), dtype=torch.uint8)
     zeros, scales = (torch.zeros((outputs, num_groups), dtype=dtype) for dtype in (torch.uint8, torch.float16))
-    order = columns.where(columns < inputs, -1) if len(columns) > inputs else None
-    return Int4Weight(codes, zeros, scales, group_size, order, weight.bias)
+    return Int4Weight(codes, zeros, scales, group_size, padding_order(inputs, columns), weight.bias)
 
 
 class BlankCheckpoint(Checkpoint):
@@ -42,6 +68,9 @@ class BlankCheckpoint(Checkpoint):
         self._zero = torch.zeros((), dtype=dtype)
 
     def __contains__(self, name: str) -> bool:
+        return False
+
+    def has_byte_codes(self, name: str) -> bool:
         return False
 
     def expect_share(self, share: float) -> None:

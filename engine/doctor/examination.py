@@ -13,9 +13,8 @@ from msgspec.structs import replace
 from headrace import __version__
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
-from headrace.engine.checkpoints.quantization import check_quantizable
 from headrace.engine.checkpoints.sharding import blocks_of
-from headrace.engine.checkpoints.spec import DecoderSpec, context_length
+from headrace.engine.checkpoints.spec import DecoderSpec, check_quantizable, context_length
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
 from headrace.engine.host_memory import free_memory_bytes
 from headrace.engine.protocol import Load
@@ -64,7 +63,7 @@ class Examination:
         spec, has_weights = look_up(self._settings.model, self._settings.config_overrides, self._settings.revision)
         _show("model", f"{self._settings.model}: {spec.family}, {spec.num_layers} layers")
         blocks_of(spec, size=self._settings.tensor_parallel)  # refuses a size that cannot work
-        check_quantizable(spec.quantization, self._settings.quantization)
+        check_quantizable(spec, self._settings.quantization)
         if not has_weights:
             _show("", "its weights are not downloaded yet")
         return spec
@@ -78,7 +77,7 @@ class Examination:
         _show("back end", f"{kernels.name} on {device}, in {str(kernels.dtype).removeprefix('torch.')}")
         self._report(*doubtful_settings(settings, load.decoder, device))
         size = settings.tensor_parallel if spec else 1
-        shapes = shapes_of(load.decoder, settings.max_running, size=size, int8=bool(settings.quantization))
+        shapes = shapes_of(load.decoder, settings.max_running, size=size, quantization=settings.quantization)
         with memory.needed_for("the self-test") if memory else contextlib.nullcontext():
             kernels, found = checked(kernels, shapes, lambda line: None)
         _show("self-test", _summary(found, "the model's" if spec else "typical"))

@@ -16,6 +16,7 @@ from headrace.engine.worker.loading import model_of
 from headrace.engine.worker.memory import PoolSizes, count_blocks, size_text
 from headrace.engine.worker.preflight import check_host_room, declared_weight_bytes
 from headrace.engine.worker.ranks import Group
+from headrace.kernels.integer_weights import IntegerMatmuls
 from headrace.kernels.interface import Kernels
 from headrace.kernels.reference import ReferenceKernels
 
@@ -45,7 +46,10 @@ class AbsentRanks:
 
 def fit_on_gpu(load: Load, kernels: Kernels[Any, Any], memory: GpuMemory, can_capture: bool) -> Fit:
     """Takes the memory for a moment, since only the driver knows what kernels and graphs need. Raises ModelError."""
-    size, weight_bytes = load.settings.tensor_parallel, declared_weight_bytes(load, kernels.dtype.itemsize)
+    size, weight_bytes = (
+        load.settings.tensor_parallel,
+        declared_weight_bytes(load, kernels.dtype.itemsize, has_integers=False),
+    )
     memory.check_room(weight_bytes, load.settings)
     with memory.needed_for("the weights"):
         model = model_of(load, load_blank_weights(load, kernels))
@@ -59,7 +63,7 @@ def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
     spec, settings, num_workers = load.decoder, load.settings, load.host_workers
     # The tuned back end keeps weights as they are stored.
     dtype = kernels.dtype if isinstance(kernels, ReferenceKernels) else getattr(torch, spec.stored_dtype)
-    weight_bytes = declared_weight_bytes(load, dtype.itemsize)
+    weight_bytes = declared_weight_bytes(load, dtype.itemsize, has_integers=isinstance(kernels, IntegerMatmuls))
     check_host_room(load, weight_bytes)
     pool = PoolSizes.of(load, kernels.dtype.itemsize)
     left_bytes = max(0, free_memory_bytes() - num_workers * weight_bytes)

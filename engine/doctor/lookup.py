@@ -8,8 +8,9 @@ from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.download import find_folder
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.checkpoints.folder import NO_OVERRIDES, check_folder
+from headrace.engine.checkpoints.gguf_paths import is_gguf
 from headrace.engine.checkpoints.spec import DecoderSpec
-from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.opening import checkpoint_at
 
 
 class _WeightsAreNext(ModelError):
@@ -32,9 +33,11 @@ def look_up(
     check_folder(folder)
     spec = decoder_spec(folder, overrides)
     if has_weights:
-        Checkpoint(folder, lambda line: None)  # reads the headers, which shows a missing or truncated shard
+        checkpoint_at(folder, lambda line: None)  # reads the headers, which shows a missing or truncated shard
     return spec, has_weights
 
 
 def _stop(folder: Path) -> NoReturn:
+    if is_gguf(folder):
+        raise ModelError(f"{folder} is not downloaded yet, and only the file itself describes it. Serve it once first.")
     raise _WeightsAreNext(folder)

@@ -7,6 +7,7 @@ import torch
 
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
+from headrace.engine.checkpoints.gguf.tensor_types import widening_warning
 from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.protocol import Load
 from headrace.kernels.interface import Kernels
@@ -96,6 +97,8 @@ def doubtful_settings(settings: EngineSettings, spec: DecoderSpec, device: torch
         yield f"dtype is {settings.dtype}, but the CPU computes in float32."
     if choose_dtype(settings, spec, device) == torch.float16 and spec.family.startswith(OVERFLOWING_FAMILIES):
         yield f"A {spec.family} model's activations can overflow float16, which fails requests. Set dtype to bfloat16."
+    if spec.gguf and (warning := widening_warning(spec.gguf)):
+        yield warning
     if len(settings.devices) > settings.num_workers:
         used = ", ".join(f"cuda:{index}" for index in settings.gpu_indices)
         yield f"devices names {len(settings.devices)} GPUs, but the engine uses only {used}."

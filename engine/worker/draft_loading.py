@@ -17,8 +17,8 @@ from headrace.engine.worker.loading import load_weights, model_of
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
 from headrace.engine.worker.ranks import Group
-from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.local_copy import find_local_copy
+from headrace.engine.worker.weights.opening import checkpoint_at
 from headrace.kernels.interface import Kernels
 from headrace.kernels.selftest import checked
 
@@ -30,7 +30,7 @@ class DraftLoader:
         self, load: Load, draft: DraftModel, kernels: Kernels[Any, Any], memory: GpuMemory | None, report: Report
     ) -> None:
         spec = draft.decoder
-        quantization = None if spec.quantization else load.settings.quantization
+        quantization = load.settings.quantization if spec.may_be_rounded(load.settings.quantization) else None
         settings = replace(load.settings, model=draft.name, draft_model=None, quantization=quantization)
         context = min(load.max_model_len, spec.max_positions)
         load = replace(load, settings=settings, draft=None, is_draft=True, weights=None)
@@ -40,10 +40,10 @@ class DraftLoader:
         folder = find_local_copy(load, self._report)
         if not memory:
             check_host_room(load, rank_weight_bytes(load, folder, kernels.device))
-        shapes = shapes_of(spec, max(settings.max_running, LEAST_SAMPLES), int8=bool(quantization))
+        shapes = shapes_of(spec, max(settings.max_running, LEAST_SAMPLES), quantization=quantization)
         with memory.needed_for("the draft model", "choose a smaller draft_model") if memory else nullcontext():
             self._kernels, self._self_test = checked(kernels, shapes, self._report)
-            weights = load_weights(load, self._kernels, Checkpoint(folder, self._report), self._report)
+            weights = load_weights(load, self._kernels, checkpoint_at(folder, self._report), self._report)
         self._model = model_of(load, weights)
         is_profiled = memory and not load.num_blocks and not settings.kv_cache_bytes
         self._trial = self._open(load, is_trial=True) if is_profiled else None  # holds its buffers and graphs

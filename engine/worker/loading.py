@@ -16,9 +16,11 @@ from headrace.engine.protocol import Load
 from headrace.engine.worker.model.decoder import Model
 from headrace.engine.worker.model.loader import Weights, read_weights
 from headrace.engine.worker.weights.checkpoint import Checkpoint
+from headrace.engine.worker.weights.opening import checkpoint_at
 from headrace.engine.worker.weights.packed_file import VERSION, Contents
+from headrace.engine.worker.weights.packer import Rounding
 from headrace.engine.worker.weights.weight_cache import CacheEntry, remove_unused
-from headrace.kernels.interface import Int8Weight, Kernels
+from headrace.kernels.interface import Kernels
 from headrace.sources import source_digest
 
 LEAST_CACHED_BYTES = 64 << 20  # less is packed in a moment
@@ -35,7 +37,7 @@ def open_checkpoint(load: Load, folder: Path, report: Report) -> Checkpoint | No
     stamps = stamps_of(folder)
     if load.weights and not load.weights.are_in(folder, report):
         return None
-    checkpoint = Checkpoint(folder, report)
+    checkpoint = checkpoint_at(folder, report)
     return checkpoint if checkpoint.first_stamps == stamps else None
 
 
@@ -62,7 +64,7 @@ def load_former_weights(load: Load, kernels: Kernels[Any, Any], folder: Path, re
     if entry and (stored := _read(entry, kernels, report)):
         return stored
     if os.path.isabs(load.settings.model):  # a hub's snapshot does not come back, but there may be a newer one
-        Checkpoint(folder, report)  # refuses files that are missing or half copied, which the engine then waits out
+        checkpoint_at(folder, report)  # refuses files that are missing or half copied, which the engine then waits out
     raise OtherWeights(f"{folder} on {socket.gethostname()} holds other weights than the engine serves, or none.")
 
 
@@ -74,8 +76,8 @@ def _read(entry: CacheEntry, kernels: Kernels[Any, Any], report: Report) -> Weig
 
 
 def _pack(load: Load, kernels: Kernels[Any, Any], checkpoint: Checkpoint) -> Weights:
-    size, quantize = load.settings.tensor_parallel, Int8Weight.of if load.settings.quantization else None
-    return read_weights(kernels, load.decoder, checkpoint, load.rank, size, quantize)
+    size, rounding = load.settings.tensor_parallel, Rounding.of(load.settings.quantization, load.decoder)
+    return read_weights(kernels, load.decoder, checkpoint, load.rank, size, rounding)
 
 
 def _entry(load: Load, kernels: Kernels[Any, Any], folder: Path, stamps: Stamps) -> CacheEntry | None:

@@ -2,8 +2,7 @@
 
 from contextlib import nullcontext
 
-from headrace.engine.checkpoints.quantization import check_quantizable
-from headrace.engine.checkpoints.spec import Report
+from headrace.engine.checkpoints.spec import Report, check_quantizable
 from headrace.engine.histories import HistoryCache
 from headrace.engine.protocol import Load, Ready, Sampled, Step
 from headrace.engine.worker.cpu_executor import CpuExecutor
@@ -32,7 +31,7 @@ class ModelRunner:
     def __init__(self, load: Load, report: Report, announce: Announce = lambda meeting: None) -> None:
         """Among several ranks, rank 0 must `announce` where it waits for the others."""
         settings, spec = load.settings, load.decoder
-        check_quantizable(spec.quantization, settings.quantization)
+        check_quantizable(spec, settings.quantization)
         device = choose_device(load)
         memory = GpuMemory(device) if device.type == "cuda" else None  # first, so that NCCL's memory counts
         group = join_group(load, device, announce)
@@ -50,7 +49,7 @@ class ModelRunner:
             max(settings.max_running, LEAST_SAMPLES),
             rank=load.rank,
             size=settings.tensor_parallel,
-            int8=bool(settings.quantization),
+            quantization=settings.quantization,
         )
         with memory.needed_for("the self-test") if memory else nullcontext():
             kernels, self.self_test = checked(open_back_end(load, device), shapes, report)

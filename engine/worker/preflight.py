@@ -15,22 +15,24 @@ from headrace.engine.checkpoints.blocks.weights import (
     VectorSpec,
     WeightSpec,
 )
-from headrace.engine.checkpoints.folder import weight_names
+from headrace.engine.checkpoints.folder import weight_paths
+from headrace.engine.checkpoints.gguf.tensor_types import gguf_memory_bytes
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.host_memory import free_memory_bytes, memory_limit_bytes
 from headrace.engine.protocol import Load
 from headrace.engine.worker.memory import size_text
 from headrace.engine.worker.model.loader import weight_specs
+from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, GROUP
 from headrace.kernels.interface import MXFP4_GROUP
 
 
 def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:
     """An even share of the files. Ranks that repeat a KV head or take an odd group hold a little more."""
     is_wide = device.type == "cpu" and load.decoder.stored_dtype == "float32"
-    declared_bytes = declared_weight_bytes(load, 4 if is_wide else 2)
-    if load.settings.quantization:
+    declared_bytes = declared_weight_bytes(load, 4 if is_wide else 2, has_integers=device.type == "cpu")
+    if load.settings.quantization or load.decoder.gguf:
         return declared_bytes
-    stored_bytes = sum((folder / name).stat().st_size for name in weight_names(folder))
+    stored_bytes = sum(path.stat().st_size for path in weight_paths(folder))
     if device.type == "cuda" and load.decoder.stored_dtype == "float32":
         stored_bytes //= 2
     share = stored_bytes // load.settings.tensor_parallel
@@ -38,8 +40,10 @@ def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:
     return share if load.decoder.quantization else min(share, declared_bytes)
 
 
-def declared_weight_bytes(load: Load, item_bytes: int) -> int:
+def declared_weight_bytes(load: Load, item_bytes: int, *, has_integers: bool = True) -> int:
     """One rank's, counted from its blocks. `item_bytes` is the size of a number that is not quantised."""
+    if (sizes := load.decoder.gguf) and not load.settings.quantization:
+        return gguf_memory_bytes(sizes, item_bytes, has_integers=has_integers) // load.settings.tensor_parallel
     specs = weight_specs(blocks_of(load.decoder, load.rank, load.settings.tensor_parallel))
     return sum(_weight_bytes(load, spec, item_bytes) for spec in specs.values())
 
@@ -51,7 +55,9 @@ def _weight_bytes(load: Load, spec: WeightSpec, item_bytes: int) -> int:
         case TableSpec():
             return len(spec.rows) * spec.shape[1] * item_bytes
         case OutputSpec() if load.settings.quantization:
-            return spec.table.padded_rows * _row_bytes(load, spec.table.shape[1], item_bytes)
+            return spec.table.padded_rows * _rounded_row_bytes(
+                load.settings.quantization.replace("int4", "w8a8"), spec.table.shape[1]
+            )
         case OutputSpec():
             return 0 if spec.tied_to else _weight_bytes(load, spec.table, item_bytes)
         case VectorSpec():
@@ -67,10 +73,18 @@ def _weight_bytes(load: Load, spec: WeightSpec, item_bytes: int) -> int:
 
 
 def _row_bytes(load: Load, num_inputs: int, item_bytes: int) -> int:
-    if int4 := load.decoder.quantization:
-        num_groups, group_size = int4.groups_of(num_inputs)
-        return num_groups * (group_size // 2 + 3)  # with a zero and a scale
-    return num_inputs + 4 if load.settings.quantization else num_inputs * item_bytes
+    if stored := load.decoder.quantization:
+        num_groups, group_size = stored.groups_of(num_inputs)
+        # With a scale, and for int4 a zero.
+        return num_groups * (group_size // 2 + 3) if stored.is_int4 else num_inputs + 4 * num_groups
+    wanted = load.settings.quantization
+    return _rounded_row_bytes(wanted, num_inputs) if wanted else num_inputs * item_bytes
+
+
+def _rounded_row_bytes(quantization: str, num_inputs: int) -> int:
+    if quantization == "int8":
+        return num_inputs + 4
+    return -(-num_inputs // GROUP) * (FOUR_BITS if quantization == "int4" else EIGHT_BITS).block_bytes
 
 
 def check_host_room(load: Load, weight_bytes: int) -> None:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,9 +13,12 @@ from torch import Tensor
 from headrace.kernels.cpu import recurrence_plan
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Op, check_width, pointer_fields
 from headrace.kernels.cpu.expert_plan import ExpertPlanner, add_route, stack_experts
-from headrace.kernels.cpu.linear_plan import LinearPlanner
+from headrace.kernels.cpu.integer_plan import add_integer_embed
+from headrace.kernels.cpu.linear_plan import AnyMatrix, LinearPlanner
 from headrace.kernels.cpu.ops import attention, gating, int8, matmul, rowwise
+from headrace.kernels.cpu.ops.fp8 import plan_fp8_packing
 from headrace.kernels.cpu.ops.int4_packing import plan_int4_packing, plan_mxfp4_packing
+from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix, pack_integers
 from headrace.kernels.cpu.ops.kv_cache import KvCache, RotaryStore, Touch
 from headrace.kernels.cpu.ops.packing import PackedMatrix, plan_packing
 from headrace.kernels.cpu.ops.sampling import Sample
@@ -24,12 +29,14 @@ from headrace.kernels.cpu.pages import Arena, StackArena, map_pages
 from headrace.kernels.cpu.runtime.cores import usable_cores
 from headrace.kernels.cpu.runtime.pool import Pool
 from headrace.kernels.cpu.runtime.program import Program
+from headrace.kernels.integer_weights import IntegerWeight
 from headrace.kernels.interface import (
     MAX_TOP,
     Activation,
     AnyWeight,
     Attention,
     Batch,
+    ByteWeight,
     Convolution,
     Count,
     DeltaRule,
@@ -45,6 +52,7 @@ from headrace.kernels.interface import (
     Scores,
     Weight,
 )
+from headrace.kernels.layer_rows import join
 
 _NO_WINDOW = 1 << 40
 
@@ -86,6 +94,20 @@ class CpuKernels:
         matrices = [self._pack(parts, arena) for parts in experts]
         return stack_experts(matrices, count, arena.block)
 
+    def pack_integers(self, parts: Sequence[IntegerWeight], *, is_gated: bool = False) -> IntegerMatrix:
+        if is_gated or len(parts) == 1:
+            return pack_integers(parts, self._arena)
+        runs = [list(run) for _, run in groupby(parts, lambda part: part.format)]
+        *earlier, matrix = (pack_integers([join(run)], self._arena) for run in runs)
+        for each in reversed(earlier):
+            matrix = replace(each, rest=matrix)
+        return matrix
+
+    def pack_integer_experts(self, experts: Iterable[Sequence[IntegerWeight]], count: int) -> IntegerMatrix:
+        arena = StackArena(self._arena, count)
+        matrices = [pack_integers(parts, arena) for parts in experts]
+        return stack_experts(matrices, count, arena.block)
+
     def pack_screen(self, weight: Weight) -> Screen | None:
         rounded = Int8Weight.of(weight)
         errors = error_bounds(weight.matrix, rounded)
@@ -98,7 +120,11 @@ class CpuKernels:
     def allocate_states(self, num_slots: int, size: int) -> Tensor:
         return map_pages(4 * num_slots * size).view(torch.float32).view(num_slots, size)
 
-    def embed(self, rows: Count, token_ids: Tensor, table: PackedMatrix, scale: float, out: Tensor) -> None:
+    def embed(self, rows: Count, token_ids: Tensor, table: AnyMatrix, scale: float, out: Tensor) -> None:
+        if isinstance(table, IntegerMatrix):
+            with self._program() as program:
+                add_integer_embed(program, rows, token_ids, table, scale, out)
+            return
         if table.group_size or table.scales is not None:
             raise TypeError("an embedding table cannot be quantised")
         check_width(table.inputs, out=out)
@@ -165,11 +191,11 @@ class CpuKernels:
     def soft_cap(self, rows: Count, logits: Tensor, cap: float) -> None:
         self._curve(rows, logits, cap)
 
-    def linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, out: Tensor) -> None:
+    def linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, out: Tensor) -> None:
         with self._program() as program:
             self._linears.add(program, rows, x, matrix, matmul.UNGATED, out)
 
-    def gated_linear(self, rows: Count, x: Tensor, matrix: PackedMatrix, activation: Activation, out: Tensor) -> None:
+    def gated_linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, activation: Activation, out: Tensor) -> None:
         with self._program() as program:
             self._linears.add(program, rows, x, matrix, gating.CURVES[activation], out)
 
@@ -183,8 +209,8 @@ class CpuKernels:
         x: Tensor,
         routes: Routes,
         first: int,
-        up: PackedMatrix,
-        down: PackedMatrix,
+        up: AnyMatrix,
+        down: AnyMatrix,
         activation: Activation,
         out: Tensor,
     ) -> None:
@@ -339,6 +365,7 @@ class CpuKernels:
             Weight: plan_packing,
             Int4Weight: plan_int4_packing,
             Int8Weight: int8.plan_int8_packing,
+            ByteWeight: plan_fp8_packing,
             Mxfp4Weight: plan_mxfp4_packing,
         }
         matrix, ops = planners[type(parts[0])](parts, arena)

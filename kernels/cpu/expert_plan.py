@@ -2,33 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, check_width
-from headrace.kernels.cpu.linear_plan import LinearPlanner, SharedBuffer
+from headrace.kernels.cpu.integer_plan import ExpertRows
+from headrace.kernels.cpu.linear_plan import AnyMatrix, LinearPlanner, SharedBuffer
 from headrace.kernels.cpu.ops import experts, matmul, routing, rowwise
+from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix
 from headrace.kernels.cpu.ops.packing import PackedMatrix
 from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.cpu.target import PANEL
 from headrace.kernels.interface import Count, Router, Routes
 
+Stacked = TypeVar("Stacked", PackedMatrix, IntegerMatrix)
 
-def stack_experts(matrices: Sequence[PackedMatrix], count: int, weights: Tensor) -> PackedMatrix:
+
+def stack_experts(matrices: Sequence[Stacked], count: int, weights: Tensor) -> Stacked:
     """The matrices lie end to end in `weights`."""
-    kinds = {(each.format, each.outputs, each.inputs, each.gated, each.group_size, each.is_mxfp4) for each in matrices}
-    if len(matrices) != count or len(kinds) != 1:
+    kinds = [[value for value in vars(each).values() if not isinstance(value, Tensor | None)] for each in matrices]
+    if len(matrices) != count or any(kind != kinds[0] for kind in kinds):
         raise ValueError(f"expected {count} experts of one kind and shape")
     first = matrices[0]
-    return replace(
-        first,
-        weights=weights,
-        bias=_stack([each.bias for each in matrices], lambda: torch.zeros(first.panels, PANEL, dtype=torch.float32)),
-        scales=_stack([each.scales for each in matrices], lambda: torch.ones(first.panels, PANEL, dtype=torch.float32)),
-        order=_stack([each.order for each in matrices], lambda: torch.arange(first.inputs, dtype=torch.int32)),
-        num_experts=count,
-    )
+    neutral: dict[str, Callable[[], Tensor]] = {
+        "bias": lambda: torch.zeros(first.panels, PANEL, dtype=torch.float32),
+        "scales": lambda: torch.ones(first.panels, PANEL, dtype=torch.float32),
+        "order": lambda: torch.arange(first.inputs, dtype=torch.int32),
+    }
+    names = neutral.keys() & vars(first).keys()
+    stacks: dict[str, Any] = {name: _stack([getattr(each, name) for each in matrices], neutral[name]) for name in names}
+    return replace(first, weights=weights, num_experts=count, **stacks)
 
 
 def _stack(tensors: Sequence[Tensor | None], neutral: Callable[[], Tensor]) -> Tensor | None:
@@ -77,8 +82,8 @@ class ExpertPlanner:
         x: Tensor,
         routes: Routes,
         first: int,
-        up: PackedMatrix,
-        down: PackedMatrix,
+        up: AnyMatrix,
+        down: AnyMatrix,
         gate: int,
         out: Tensor,
     ) -> None:
@@ -92,7 +97,7 @@ class ExpertPlanner:
         inputs, results = self._hidden.view(capacity, width), self._hidden.view(capacity, down.outputs)
         channels = self._channels.view(capacity, up.outputs)
         route_rows, row_tokens, row_experts = self._indices.view(3, capacity)
-        starts, sizes, first_tasks = map(Longs, torch.zeros(3, count, dtype=torch.int64))
+        starts, sizes = map(Longs, torch.zeros(2, count, dtype=torch.int64))
         rows = Count()  # set by the sort
         live_rows = program.live(rows, inputs)
 
@@ -112,7 +117,8 @@ class ExpertPlanner:
         program.add(sort)
         program.add(rowwise.Gather(live_rows, Ints(row_tokens), Floats(x), Floats(inputs), width))
         for source, matrix, curve, target in ((inputs, up, gate, channels), (channels, down, matmul.UNGATED, results)):
-            linear = self._linears.prepare(program, rows, source, matrix, curve, target, row_experts=row_experts)
-            program.add(experts.ExpertLinear(linear, starts, sizes, first_tasks, count), matmul.SCRATCH_BYTES)
+            self._linears.add(
+                program, rows, source, matrix, curve, target, experts=ExpertRows(row_experts, starts, sizes)
+            )
         buffers = Ints(route_rows), Floats(routes.shares), Floats(results), Floats(out)
         program.add(experts.MixExperts(live_tokens, *buffers, per_token, down.outputs))

@@ -5,11 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, check_width
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, check_width
+from headrace.kernels.cpu.integer_plan import ExpertRows, add_integer_linear, record_bytes
 from headrace.kernels.cpu.ops import int8, matmul, rowwise
+from headrace.kernels.cpu.ops.experts import ExpertLinear
+from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix
 from headrace.kernels.cpu.ops.packing import PackedMatrix
 from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.interface import Count
+
+AnyMatrix = PackedMatrix | IntegerMatrix
 
 
 class SharedBuffer:
@@ -28,22 +33,35 @@ class SharedBuffer:
 class LinearPlanner:
     def __init__(self) -> None:
         self._prepared = SharedBuffer()  # a layer's input, which only the next op reads
+        self._records = SharedBuffer(torch.uint8)  # the same, rounded for an integer layer
 
     def add(
         self,
         program: Program,
         rows: Count,
         x: Tensor,
-        matrix: PackedMatrix,
+        matrix: AnyMatrix,
         gate: int,
         out: Tensor,
         wanted: Tensor | None = None,
+        experts: ExpertRows | None = None,
     ) -> None:
-        if matrix.num_experts:
+        if bool(matrix.num_experts) != bool(experts):
             raise ValueError("only `run_experts` takes a matrix from `pack_experts`")
-        program.add(self.prepare(program, rows, x, matrix, gate, out, wanted), matmul.SCRATCH_BYTES)
+        if matrix.gated != (gate != matmul.UNGATED):
+            raise ValueError("`linear` takes a matrix from `pack`, and `gated_linear` one from `pack_gated`")
+        if matrix.order is not None:
+            x = self._pick_columns(program, rows, x, matrix.order, experts.row_experts if experts else None)
+        if isinstance(matrix, IntegerMatrix):
+            add_integer_linear(program, rows, x, self._records.view(record_bytes(x)), matrix, gate, out, experts)
+            return
+        linear = self._prepare(program, rows, x, matrix, gate, out, wanted)
+        if experts:
+            first_tasks = Longs(torch.zeros(matrix.num_experts, dtype=torch.int64))
+            op = ExpertLinear(linear, experts.starts, experts.sizes, first_tasks, matrix.num_experts)
+        program.add(op if experts else linear, matmul.SCRATCH_BYTES)
 
-    def prepare(
+    def _prepare(
         self,
         program: Program,
         rows: Count,
@@ -51,17 +69,12 @@ class LinearPlanner:
         matrix: PackedMatrix,
         gate: int,
         out: Tensor,
-        wanted: Tensor | None = None,
-        row_experts: Tensor | None = None,
+        wanted: Tensor | None,
     ) -> matmul.Linear:
         """Add the ops that come before the multiplication, and return that."""
-        if matrix.gated != (gate != matmul.UNGATED):
-            raise ValueError("`linear` takes a matrix from `pack`, and `gated_linear` one from `pack_gated`")
         check_width(matrix.outputs, out=out)
         units = None
-        if matrix.order is not None:
-            x = self._pick_columns(program, rows, x, matrix.order, row_experts)
-        elif matrix.scales is not None:
+        if matrix.scales is not None:
             x, units = self._round(program, rows, x)
         check_width(matrix.inputs, x=x)
         return matmul.Linear(
@@ -76,7 +89,7 @@ class LinearPlanner:
             format=matrix.format,
             step_bytes=matrix.step_bytes,
             group_size=matrix.group_size,
-            is_mxfp4=matrix.is_mxfp4,
+            kind=matrix.kind,
             panel_bytes=matrix.panel_bytes,
             panels=matrix.panels,
             inputs=matrix.inputs,

@@ -20,6 +20,10 @@ HAS_PAIR_PRODUCTS = IS_X86 and (LANES < 16 or "avx512bw" in _ENABLED)
 # It also looks up every byte of a vector in a table of 16.
 BYTE_LOOKUP = {4: "ssse3.pshuf.b.128", 8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"}[LANES]
 HAS_BYTE_LOOKUP = {4: "ssse3", 8: "avx2", 16: "avx512bw"}[LANES] in _ENABLED
+# Dot products of bytes: four at once with VNNI or on Arm, or else on x86 by pairs whose sums have 16 bits.
+BYTE_PAIR_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[LANES]
+_HAS_VNNI = {4: None, 8: "avxvnni", 16: "avx512vnni"}[LANES] in _ENABLED
+BYTE_DOTS = "vnni" if _HAS_VNNI else "pairs" if HAS_BYTE_LOOKUP else "neon" if "dotprod" in _ENABLED else "plain"
 PANEL = 2 * LANES  # columns in a register tile
 # Two sums a row, and room for the operands: 16 registers before AVX-512, 32 with it and elsewhere.
 TILE_ROWS = 6 if IS_X86 and LANES < 16 else 12

@@ -11,8 +11,6 @@ from headrace.kernels.cuda import (
     delta_rule,
     expert_stack,
     experts,
-    int4,
-    int8,
     layers,
     matmul,
     rotary,
@@ -22,8 +20,6 @@ from headrace.kernels.cuda import (
     scoring,
 )
 from headrace.kernels.cuda.expert_stack import ExpertStack
-from headrace.kernels.cuda.int4 import Int4Matrix
-from headrace.kernels.cuda.int8 import Int8Matrix
 from headrace.kernels.cuda.layers import LinearMatrix
 from headrace.kernels.cuda.matmul import DenseMatrix
 from headrace.kernels.cuda.tiles import ROW_THRESHOLDS
@@ -43,7 +39,8 @@ from headrace.kernels.interface import (
     SamplingBatch,
     Scores,
 )
-from headrace.kernels.reference import ExpertLayers, stack
+from headrace.kernels.layer_rows import join
+from headrace.kernels.reference import ExpertLayers
 
 AnyMatrix = LinearMatrix | ExpertStack
 
@@ -75,7 +72,7 @@ class TritonKernels:
         return layers.pack(weight, self.device, self.dtype)
 
     def pack_gated(self, gate: AnyWeight, up: AnyWeight) -> AnyMatrix:
-        return self.pack(stack(gate, up))
+        return self.pack(join([gate, up]))
 
     def pack_experts(self, experts: Iterable[Sequence[ExpertWeight]], count: int) -> AnyMatrix:
         return expert_stack.pack(experts, count, self.device, self.dtype)
@@ -129,25 +126,17 @@ class TritonKernels:
         if isinstance(matrix, ExpertStack):
             raise TypeError("a stack of experts is no linear layer")
         self._launches += 1
-        if isinstance(matrix, Int4Matrix):
-            int4.project(rows.value, x, matrix, None, out)
-        elif isinstance(matrix, Int8Matrix):
-            int8.project(rows.value, x, matrix, None, out)
-        elif self.deterministic or rows.value < _LEAST_CUBLAS_ROWS or out.dtype != x.dtype:
-            matmul.project(rows.value, x, matrix, None, out)
-        else:
+        suits_cublas = not self.deterministic and rows.value >= _LEAST_CUBLAS_ROWS and out.dtype == x.dtype
+        if suits_cublas and isinstance(matrix, DenseMatrix):
             matmul.project_with_cublas(rows.value, x, matrix, out)
+        else:
+            layers.project(rows.value, x, matrix, None, out)
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, activation: Activation, out: Tensor) -> None:
         if isinstance(matrix, ExpertStack):
             raise TypeError("a stack of experts is no linear layer")
         self._launches += 1
-        if isinstance(matrix, Int4Matrix):
-            int4.project(rows.value, x, matrix, activation, out)
-        elif isinstance(matrix, Int8Matrix):
-            int8.project(rows.value, x, matrix, activation, out)
-        else:
-            matmul.project(rows.value, x, matrix, activation, out)
+        layers.project(rows.value, x, matrix, activation, out)
 
     def route(self, rows: Count, logits: Tensor, router: Router, out: Routes) -> None:
         self._launches += 1

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from headrace.kernels.cuda import int4
+from headrace.kernels.cuda.byte_groups import ByteMatrix, byte_sums, group_operands
 from headrace.kernels.cuda.card import card_of
 from headrace.kernels.cuda.expert_stack import ExpertStack
 from headrace.kernels.cuda.int4 import Int4Matrix, int4_sums
@@ -63,7 +64,7 @@ def project(
 
 
 def _quantised_bits(matrices: ExpertMatrix) -> int:
-    return 8 if isinstance(matrices, Int8Matrix) else 4
+    return 8 if isinstance(matrices, Int8Matrix | ByteMatrix) else 4
 
 
 def _operands(matrices: ExpertMatrix, tile: Tile) -> dict[str, Any]:
@@ -74,6 +75,10 @@ def _operands(matrices: ExpertMatrix, tile: Tile) -> dict[str, Any]:
     elif isinstance(matrices, Int8Matrix):
         inputs, run = matrices.codes.shape[2], math.gcd(matrices.codes.shape[2], 16)
         operands.update(FORMAT="int8", weights=matrices.codes, scales=matrices.scales)
+    elif isinstance(matrices, ByteMatrix):
+        inputs, run = matrices.codes.shape[2], math.gcd(matrices.codes.shape[2], 16)
+        operands.update(FORMAT="fp8" if matrices.is_fp8 else "bytes", weights=matrices.codes, scales=matrices.scales)
+        operands.update(group_operands(matrices, tile))
     elif isinstance(matrices, Int4Matrix):
         inputs, run = int4.columns_of(matrices), 32
         operands.update(FORMAT="int4", weights=matrices.words, scales=matrices.groups, DEAL=matrices.deal)
@@ -146,6 +151,12 @@ def expert_matmul(
         words = weights + first_output * (tl.cdiv(inputs, 128) * 16)
         exponents = scales + first_output * tl.cdiv(inputs, 128)
         sums = mxfp4_sums(x_rows, real_rows, words, exponents, output_ids, real_outputs, outputs, inputs, DEAL, DEPTH)
+    elif FORMAT == "fp8" or FORMAT == "bytes":
+        codes, groups = weights + first_output * inputs, scales + first_output * tl.cdiv(inputs, GROUP_SIZE)
+        FP8: tl.constexpr = FORMAT == "fp8"
+        sums = byte_sums(
+            x_rows, real_rows, codes, groups, output_ids, real_outputs, outputs, inputs, FP8, GROUP_SIZE, SPAN, DEPTH
+        )
     else:
         sums = widened_sums(x_rows, real_rows, weights + first_output * inputs, output_ids, real_outputs, inputs, DEPTH)
         if FORMAT == "int8":

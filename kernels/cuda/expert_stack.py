@@ -10,8 +10,9 @@ from torch import Tensor
 from headrace.kernels.cuda import layers
 from headrace.kernels.cuda.int4 import Int4Matrix
 from headrace.kernels.cuda.layers import ExpertMatrix
-from headrace.kernels.interface import ExpertWeight, Weight
-from headrace.kernels.reference import ExpertLayers, expert_layer
+from headrace.kernels.interface import ExpertWeight
+from headrace.kernels.layer_rows import count_outputs, join
+from headrace.kernels.reference import ExpertLayers
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,13 @@ def pack(
     """The stack is filled an expert at a time, so the device never holds the layer twice."""
     stacked: dict[str, Any] = {}
     for index, parts in zip(range(count), experts, strict=True):
-        weight = expert_layer(parts)
+        weight = join(parts)
         matrix = layers.pack_expert(weight, device, dtype)
         for name, tensor in _tensors(matrix).items():
             if name not in stacked:
                 stacked[name] = _allocate(name, tensor, count)
             stacked[name][index] = tensor
-    outputs = len(weight.matrix if isinstance(weight, Weight) else weight.codes)
-    return ExpertStack(replace(matrix, **stacked), count, outputs)
+    return ExpertStack(replace(matrix, **stacked), count, count_outputs(weight))
 
 
 def unpack(stack: ExpertStack) -> ExpertLayers:

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from headrace.kernels.conversions import expert_for_float_matmuls
+from headrace.kernels.integer_weights import IntegerMatmuls, IntegerWeight
 from headrace.kernels.interface import MXFP4_GROUP, Count, ExpertWeight, Kernels, Mxfp4Weight, Router, Routes
+from headrace.kernels.selftest.integers import ROUNDED_PRECISION, in_eight_bits, in_integer_formats
 from headrace.kernels.selftest.matmuls import (
     GATED_INT4_ELEMENT_TOLERANCE,
     INT8_PRECISION,
@@ -33,6 +36,9 @@ def check_route(trial: Trial, shapes: Shapes) -> None:
 def check_run_experts(trial: Trial, shapes: Shapes) -> None:
     for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.experts):
         _check_experts(trial, shape, weight_dtype(shapes))
+        for up, down in zip(*(in_integer_formats([each], shapes) for each in (shape.up, shape.down)), strict=True):
+            layers = replace(up, outputs=down.inputs), replace(down, outputs=up.inputs)
+            _check_experts(trial, ExpertsShape(shape.count, shape.per_token, *layers), weight_dtype(shapes))
 
 
 def _check_router(trial: Trial, shape: RouterShape) -> None:
@@ -60,6 +66,7 @@ def _check_router(trial: Trial, shape: RouterShape) -> None:
 def _check_experts(trial: Trial, shape: ExpertsShape, stored: torch.dtype) -> None:
     counts, activation = row_counts(trial), shape.up.activation or "silu"
     x = trial.noise(counts[0], shape.up.inputs)
+    x = in_eight_bits(x) if shape.up.integers else x
     # The first of the rank's experts is popular, so that it gets more rows than one tile holds.
     tastes = trial.noise(counts[0], max(shape.count + 2, shape.per_token), dtype=torch.float32)
     tastes[:, FIRST_EXPERT] += 2
@@ -72,7 +79,7 @@ def _check_experts(trial: Trial, shape: ExpertsShape, stored: torch.dtype) -> No
     ]
 
     def packed(kernels: Kernels[Any, Any]) -> list[Any]:
-        return [kernels.pack_experts(islice(cycle(experts), shape.count), shape.count) for experts in layers]
+        return [_packed(kernels, list(islice(cycle(experts), shape.count))) for experts in layers]
 
     def run(kernels: Kernels[Any, Any], matrices: list[Any], count: int, case: str) -> Tensor:
         out, (up, down) = trial.blank(count, shape.down.outputs), matrices
@@ -83,7 +90,9 @@ def _check_experts(trial: Trial, shape: ExpertsShape, stored: torch.dtype) -> No
 
     theirs = run(trial.reference, packed(trial.reference), counts[0], "the reference")
     precision = INT8_PRECISION if stored == torch.int8 else LEAST_PRECISION
-    tolerance = GATED_INT4_ELEMENT_TOLERANCE if shape.up.group_size else ELEMENT_TOLERANCE
+    if shape.up.integers and isinstance(trial.kernels, IntegerMatmuls):
+        precision = ROUNDED_PRECISION
+    tolerance = GATED_INT4_ELEMENT_TOLERANCE if shape.up.group_size or shape.up.integers else ELEMENT_TOLERANCE
     matrices, together = packed(trial.kernels), None
     for count in counts:
         case = f"{count} rows by {shape.count} experts of [{shape.up.outputs}, {shape.up.inputs}]"
@@ -91,6 +100,14 @@ def _check_experts(trial: Trial, shape: ExpertsShape, stored: torch.dtype) -> No
         trial.expect_close(ours, theirs[-count:], case, precision, tolerance)
         together = ours if together is None else together
         trial.expect_same(ours, together[-count:], f"{case}, against {counts[0]} rows")
+
+
+def _packed(kernels: Kernels[Any, Any], experts: list[Any]) -> Any:
+    if isinstance(experts[0][0], IntegerWeight):
+        if isinstance(kernels, IntegerMatmuls):
+            return kernels.pack_integer_experts(experts, len(experts))
+        return kernels.pack_experts((expert_for_float_matmuls(each, kernels.dtype) for each in experts), len(experts))
+    return kernels.pack_experts(experts, len(experts))
 
 
 def _expert(trial: Trial, shape: LinearShape, stored: torch.dtype, is_mxfp4: bool) -> list[ExpertWeight]:

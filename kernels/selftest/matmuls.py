@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.interface import AnyWeight, Count, Int4Weight, Int8Weight, Kernels, Weight
+from headrace.kernels.conversions import for_float_matmuls
+from headrace.kernels.integer_weights import IntegerMatmuls, IntegerWeight
+from headrace.kernels.interface import ByteWeight, Count, Int4Weight, Int8Weight, Kernels, Weight
+from headrace.kernels.layer_rows import pick_rows
+from headrace.kernels.selftest.integers import in_eight_bits, in_integer_formats, integer_weight
 from headrace.kernels.selftest.shapes import LinearShape, Shapes
 from headrace.kernels.selftest.trial import ELEMENT_TOLERANCE, LEAST_PRECISION, Trial
 
@@ -23,18 +27,17 @@ GATED_INT4_ELEMENT_TOLERANCE = 16
 
 def check_embed(trial: Trial, shapes: Shapes) -> None:
     shape = _sized(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
-    table = _dense_weight(trial, shape, shapes.weight_dtype)
-    packed = trial.kernels.pack(table)
-    for ids in ([shape.outputs - 1], [shape.outputs // 2, 0, shape.outputs - 1, shape.outputs // 3, 0]):
-        rows, case = Count(len(ids)), f"{len(ids)} tokens"
-        ours, theirs = (trial.blank(len(ids), shape.inputs) for _ in range(2))
-        trial.kernels.embed(rows, trial.ints(ids), packed, shapes.embedding_scale, ours)
-        trial.reference.embed(rows, trial.ints(ids), table, shapes.embedding_scale, theirs)
-        trial.expect_close(trial.live_rows(ours, case), theirs[: len(ids)], case)
+    dense = _dense_weight(trial, shape, shapes.weight_dtype)
+    _check_table(trial, dense, trial.kernels.pack(dense), shapes.embedding_scale)
+    if isinstance(trial.kernels, IntegerMatmuls):  # the others get dense tables
+        for each in in_integer_formats([shape], shapes):
+            table = integer_weight(trial, each)
+            _check_table(trial, Weight(table.widened()), trial.kernels.pack_integers([table]), shapes.embedding_scale)
 
 
 def check_linear(trial: Trial, shapes: Shapes) -> None:
-    for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is None):
+    plain = [_sized(trial, shape) for shape in shapes.linears if shape.activation is None]
+    for shape in dict.fromkeys([*plain, *in_integer_formats(plain, shapes)]):
         if shape.is_precise:
             _check_layer(trial, shape, row_counts(trial), shapes.weight_dtype, torch.float32)
         else:
@@ -45,8 +48,19 @@ def check_linear(trial: Trial, shapes: Shapes) -> None:
 
 
 def check_gated_linear(trial: Trial, shapes: Shapes) -> None:
-    for shape in dict.fromkeys(_sized(trial, shape) for shape in shapes.linears if shape.activation is not None):
+    gated = [_sized(trial, shape) for shape in shapes.linears if shape.activation is not None]
+    for shape in dict.fromkeys([*gated, *in_integer_formats(gated, shapes)]):
         _check_layer(trial, shape, row_counts(trial), weight_dtype(shapes), trial.kernels.dtype)
+
+
+def _check_table(trial: Trial, table: Weight, packed: Any, scale: float) -> None:
+    count, width = table.matrix.shape
+    for ids in ([count - 1], [count // 2, 0, count - 1, count // 3, 0]):
+        rows, case = Count(len(ids)), f"{len(ids)} tokens"
+        ours, theirs = (trial.blank(len(ids), width) for _ in range(2))
+        trial.kernels.embed(rows, trial.ints(ids), packed, scale, ours)
+        trial.reference.embed(rows, trial.ints(ids), table, scale, theirs)
+        trial.expect_close(trial.live_rows(ours, case), theirs[: len(ids)], case)
 
 
 def weight_dtype(shapes: Shapes) -> torch.dtype:
@@ -63,11 +77,12 @@ def _check_layer(
     trial: Trial, shape: LinearShape, counts: list[int], stored: torch.dtype, out_dtype: torch.dtype
 ) -> None:
     x = trial.noise(counts[0], shape.inputs)
+    x = in_eight_bits(x) if shape.integers else x
     parts = random_layer(trial, shape, stored)
     theirs = _expected(trial, shape, parts, x)
     matrix = _packed(trial.kernels, parts)
     precision = INT8_PRECISION if isinstance(parts[0], Int8Weight) else LEAST_PRECISION
-    is_gated_int4 = shape.activation is not None and shape.group_size is not None
+    is_gated_int4 = shape.activation is not None and bool(shape.group_size or shape.integers)
     element_tolerance = GATED_INT4_ELEMENT_TOLERANCE if is_gated_int4 else ELEMENT_TOLERANCE
     together = None
     for count in counts:
@@ -81,12 +96,12 @@ def _check_layer(
         trial.expect_same(ours, together[-count:], f"{case}, against {counts[0]} rows")
 
 
-def _expected(trial: Trial, shape: LinearShape, parts: list[AnyWeight], x: Tensor) -> Tensor:
+def _expected(trial: Trial, shape: LinearShape, parts: list[Any], x: Tensor) -> Tensor:
     out = torch.empty(len(x), shape.outputs, dtype=torch.float32, device=x.device)
     step = max(1, SLICE_WEIGHTS // shape.inputs)
     for first in range(0, shape.outputs, step):
         outputs = slice(first, first + step)
-        matrix = _packed(trial.reference, [_sliced(part, outputs) for part in parts])
+        matrix = _packed(trial.reference, [pick_rows(part, outputs) for part in parts])
         _multiply(trial.reference, shape, len(x), x, matrix, out[:, outputs])
     return out
 
@@ -99,6 +114,10 @@ def _multiply(kernels: Kernels[Any, Any], shape: LinearShape, rows: int, x: Tens
 
 
 def _packed(kernels: Kernels[Any, Any], parts: list[Any]) -> Any:
+    if isinstance(parts[0], IntegerWeight):
+        if isinstance(kernels, IntegerMatmuls):
+            return kernels.pack_integers(parts, is_gated=len(parts) == 2)
+        parts = for_float_matmuls(parts, kernels.dtype)
     return kernels.pack(*parts) if len(parts) == 1 else kernels.pack_gated(*parts)
 
 
@@ -109,9 +128,13 @@ def _sized(trial: Trial, shape: LinearShape) -> LinearShape:
     return replace(shape, outputs=min(shape.outputs, NARROW_OUTPUTS + shape.outputs % NARROW_OUTPUTS))
 
 
-def random_layer(trial: Trial, shape: LinearShape, stored: torch.dtype) -> list[AnyWeight]:
+def random_layer(trial: Trial, shape: LinearShape, stored: torch.dtype) -> list[Any]:
     """One layer, or a gate and its up projection. Outputs have about unit variance."""
     halves = range(1 if shape.activation is None else 2)
+    if shape.integers:
+        return [integer_weight(trial, shape) for _ in halves]
+    if shape.group_size and shape.is_fp8:
+        return [_fp8_weight(trial, shape, shape.group_size) for _ in halves]
     if shape.group_size is None:
         return [
             _int8_weight(trial, shape) if stored == torch.int8 else _dense_weight(trial, shape, stored) for _ in halves
@@ -131,6 +154,12 @@ def _int8_weight(trial: Trial, shape: LinearShape) -> Int8Weight:
     return Int8Weight(codes, spread * shape.inputs**-0.5 / 110, _bias(trial, shape))
 
 
+def _fp8_weight(trial: Trial, shape: LinearShape, group_size: int) -> ByteWeight:
+    spread = 1 + trial.integers(64, shape.outputs, shape.inputs // group_size) / 64
+    codes = trial.noise(shape.outputs, shape.inputs).to(torch.float8_e4m3fn)
+    return ByteWeight(codes, spread * shape.inputs**-0.5 / 1.5, group_size, _bias(trial, shape))
+
+
 def _int4_weight(trial: Trial, shape: LinearShape, group_size: int, order: Tensor | None) -> Int4Weight:
     groups = shape.outputs, shape.inputs // group_size
     spread = 1 + trial.integers(64, *groups) / 64
@@ -148,16 +177,7 @@ def _bias(trial: Trial, shape: LinearShape) -> Tensor | None:
     return trial.noise(shape.outputs) if shape.bias else None
 
 
-def _sliced(weight: AnyWeight, outputs: slice) -> AnyWeight:
-    bias = None if weight.bias is None else weight.bias[outputs]
-    if isinstance(weight, Weight):
-        return Weight(weight.matrix[outputs], bias)
-    if isinstance(weight, Int8Weight):
-        return Int8Weight(weight.codes[outputs], weight.scales[outputs], bias)
-    codes, zeros, scales = weight.codes[outputs], weight.zeros[outputs], weight.scales[outputs]
-    return replace(weight, codes=codes, zeros=zeros, scales=scales, bias=bias)
-
-
-def _describe(shape: LinearShape, weight: AnyWeight) -> str:
+def _describe(shape: LinearShape, weight: object) -> str:
     kind = "an int8" if isinstance(weight, Int8Weight) else "an int4" if shape.group_size else "a"
+    kind = f"a {shape.integers.bits}-bit integer" if shape.integers else "an FP8" if shape.is_fp8 else kind
     return f"{kind} layer of [{shape.outputs}, {shape.inputs}]"

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import torch
 
+from headrace.kernels.integer_weights import IntegerFormat
 from headrace.kernels.interface import Activation, GateCurve
 
 
@@ -14,9 +15,11 @@ class LinearShape:
     inputs: int
     bias: bool = False
     activation: Activation | None = None  # set for a gated layer
-    group_size: int | None = None  # set for an int4 layer
+    group_size: int | None = None  # set for an int4 or an FP8 layer
     reordered: bool = False  # an int4 layer whose columns have an `order`
     is_precise: bool = False  # it is never rounded to int8, and its outputs are float32
+    is_fp8: bool = False
+    integers: IntegerFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,7 @@ class Shapes:
     gelu_width: int | None = None  # set for an MLP without a gate
     logit_cap: float | None = None
     int8: bool = False  # the head and the layers without a group size are rounded to it at load
+    integer_formats: tuple[IntegerFormat, ...] = ()  # any layer or table may be of any of these
     routers: tuple[RouterShape, ...] = ()
     experts: tuple[ExpertsShape, ...] = ()
     convolutions: tuple[ConvolutionShape, ...] = ()

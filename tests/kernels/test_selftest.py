@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from headrace.engine.checkpoints.families import decoder_spec
+from headrace.engine.checkpoints.gguf.tensor_types import INTEGER_FORMATS
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cuda import TritonKernels
@@ -374,6 +375,44 @@ def test_the_reference_is_not_tried_against_itself():
     usable, found = check(reference)
     assert usable is reference
     assert (found.results, found.warnings, found.is_deterministic, found.can_capture) == ((), (), False, False)
+
+
+OTHER_FORMATS = replace(
+    DENSE,
+    linears=(
+        LinearShape(48, 96, True, group_size=32, is_fp8=True),
+        LinearShape(40, 72, False, "silu", 72, is_fp8=True),
+    ),
+    experts=(
+        ExpertsShape(
+            3, 2, LinearShape(32, 64, False, "silu", 32, is_fp8=True), LinearShape(64, 32, group_size=32, is_fp8=True)
+        ),
+    ),
+    integer_formats=tuple(INTEGER_FORMATS[kind] for kind in ("Q8_0", "Q4_0", "Q4_K", "Q6_K", "MXFP4")),
+)
+
+
+@pytest.mark.parametrize("name", ["linear", "gated_linear", pytest.param("run_experts", marks=pytest.mark.full)])
+def test_triton_passes_with_fp8_and_with_what_integer_layers_become(name):
+    kernels = TritonKernels(DEVICE, torch.float16)
+    with tensor_core_dots():
+        CHECKS[name](trial := Trial(kernels, kernels), OTHER_FORMATS)
+    assert 0 < trial.error <= 1 and not trial.variance
+
+
+@pytest.mark.parametrize(
+    ("packer", "faults"),
+    [("pack_integers", ["embed", "linear", "gated_linear"]), ("pack_integer_experts", ["run_experts"])],
+)
+def test_integer_layers_are_tried_when_in_use(cpu, packer, faults):
+    def spoiled(parts):
+        if isinstance(parts, list):
+            return [spoiled(part) for part in parts]
+        return replace(parts, scales=parts.scales * 1.2) if parts.format.bits == 6 else parts
+
+    assert check(cpu, OTHER_FORMATS)[1].warnings == ()
+    found = check(broken(packer, given(0, spoiled), cpu), OTHER_FORMATS)[1]
+    assert [result.name for result in found.results if result.fault] == faults
 
 
 def test_int8_layers_are_tried_when_in_use(cpu):

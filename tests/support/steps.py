@@ -102,3 +102,20 @@ def oracle_logits(oracle, prompt, answer):
 
 def random_prompt(length, seed=0):
     return torch.randint(3, 300, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+class ThreadRank:
+    """One of several ranks that are threads of this process."""
+
+    def __init__(self, rank, parts, barrier):
+        self._rank, self._parts, self._barrier = rank, parts, barrier
+
+    def gather(self, x):
+        self._parts[self._rank] = x
+        self._barrier.wait()
+        gathered = torch.stack(self._parts)
+        self._barrier.wait()
+        return gathered
+
+    def sum(self, x):
+        x.copy_(self.gather(x).sum(0))

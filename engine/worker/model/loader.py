@@ -1,8 +1,8 @@
 """Read the weights that a model's blocks declare, and pack them for a back end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,14 +23,16 @@ from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.experts import read_experts
-from headrace.engine.worker.weights.linear import LinearReader, check_fusable, stacked
-from headrace.kernels.interface import AnyWeight, ExpertWeight, Kernels, Norm, Screening, Weight
+from headrace.engine.worker.weights.linear import Layer, LinearReader
+from headrace.engine.worker.weights.packer import Packer, Rounding
+from headrace.kernels.integer_weights import IntegerWeight
+from headrace.kernels.interface import Kernels, Norm, Screening, Weight
+from headrace.kernels.layer_rows import padded
 
 # With a smaller share of a step's weights, the output layer is not worth the memory of a screen.
 LEAST_SCREENED_SHARE = 0.08
 
-Stored = TypeVar("Stored", bound=ExpertWeight)
-Quantize = Callable[[Weight], AnyWeight]
+Table = Weight | IntegerWeight
 # By a block's index and a role, such as "3.qkv": a back end's matrix, a Norm, a tensor or an OutputLayer.
 Weights = dict[str, Any]
 
@@ -51,16 +53,18 @@ def read_weights(
     checkpoint: Checkpoint,
     rank: int = 0,
     size: int = 1,
-    quantize: Quantize | None = None,
+    rounding: Rounding | None = None,
 ) -> Weights:
-    """`quantize` is applied to every dense layer but the tables and the precise ones."""
     specs = weight_specs(blocks_of(spec, rank, size))
     checkpoint.expect_share(1 / size)
-    loader = _Loader(kernels, spec, checkpoint, quantize, list(specs.values()))
+    loader = _Loader(kernels, spec, checkpoint, rounding or Rounding(), list(specs.values()))
     # The largest tensors come first, while their passing copies add least to the peak.
     weights = {name: loader.load(each) for name, each in specs.items() if isinstance(each, TableSpec | OutputSpec)}
     loader.tables.clear()
-    return weights | {name: loader.load(each) for name, each in specs.items() if name not in weights}
+    weights |= {name: loader.load(each) for name, each in specs.items() if name not in weights}
+    if rank == 0:  # which alone reads some biases
+        checkpoint.check_all_read(spec)
+    return weights
 
 
 class _Loader:
@@ -69,17 +73,17 @@ class _Loader:
         kernels: Kernels[Any, Any],
         spec: DecoderSpec,
         checkpoint: Checkpoint,
-        quantize: Quantize | None,
+        rounding: Rounding,
         all_specs: list[WeightSpec],
     ) -> None:
         self._kernels = kernels
         self._checkpoint = checkpoint
-        self._quantize = quantize
-        self._quantizes_output = quantize is not None and not spec.quantization  # int4 releases leave it dense
+        self._rounding = rounding
+        self._packer = Packer(kernels, rounding)
         self._linears = LinearReader(checkpoint, spec.quantization)
         self._linear_size = sum(s.num_outputs * len(s.inputs) for s in all_specs if isinstance(s, LinearSpec))
         self._tied = {each.tied_to for each in all_specs if isinstance(each, OutputSpec)}
-        self.tables: dict[TableSpec, tuple[Tensor, Any]] = {}  # as stored and as packed, for a tied output layer
+        self.tables: dict[TableSpec, tuple[Table, Any]] = {}  # as stored and as packed, for a tied output layer
         roots = ARCHITECTURES[spec.family].names.roots
         norm = next(each.name for each in reversed(all_specs) if isinstance(each, NormSpec))
         self._root = next((root for root in roots if f"{norm.format(root=root)}.weight" in checkpoint), roots[0])
@@ -92,16 +96,15 @@ class _Loader:
                 return self._vector(spec)
             case StackSpec():
                 experts = read_experts(self._checkpoint, self._linears, replace(spec, prefix=self._named(spec.prefix)))
-                return self._kernels.pack_experts(map(self._quantized, experts), len(spec.experts))
+                return self._packer.experts(experts, len(spec.experts))
             case LinearSpec():
                 parts = [self._projection(part, spec.is_transposed) for part in spec.parts]
-                check_fusable(parts)
                 if spec.is_precise:
-                    return self._kernels.pack(stacked(parts))
-                return self._pack(*parts) if spec.activation or len(parts) == 1 else self._pack(stacked(parts))
+                    return self._packer.precise(parts)
+                return self._packer.linear(parts, is_gated=bool(spec.activation))
             case TableSpec():
                 rows = self._table(spec)
-                packed = self._kernels.pack(Weight(rows))
+                packed = self._packer.table(rows)
                 if spec in self._tied:
                     self.tables[spec] = rows, packed
                 return packed
@@ -109,16 +112,18 @@ class _Loader:
                 return self._output(spec)
 
     def _output(self, spec: OutputSpec) -> OutputLayer:
-        matrix, packed = self._output_rows(spec)
-        if self._quantizes_output:
-            return OutputLayer(self._pack(Weight(matrix)), None)
+        rows, packed = self._output_rows(spec)
+        if isinstance(rows, IntegerWeight):
+            return OutputLayer(self._packer.linear([rows]) if packed is None else packed, None)
+        if self._rounding.output:
+            return OutputLayer(self._packer.linear([self._rounding.output(rows)]), None)
         kernels, screen = self._kernels, None
-        share = matrix.numel() / (matrix.numel() + self._linear_size)
+        share = rows.matrix.numel() / (rows.matrix.numel() + self._linear_size)
         if spec.may_screen and share >= LEAST_SCREENED_SHARE and isinstance(kernels, Screening):
-            screen = kernels.pack_screen(Weight(matrix))
-        return OutputLayer(kernels.pack(Weight(matrix)) if packed is None else packed, screen)
+            screen = kernels.pack_screen(rows)
+        return OutputLayer(kernels.pack(rows) if packed is None else packed, screen)
 
-    def _output_rows(self, spec: OutputSpec) -> tuple[Tensor, Any]:
+    def _output_rows(self, spec: OutputSpec) -> tuple[Table, Any]:
         """Also the embedding's packed matrix, if it is the same."""
         if spec.tied_to is None:
             return self._table(spec.table), None
@@ -127,30 +132,24 @@ class _Loader:
             return embedding, packed
         # A fine-tune may have trained its head apart and left the config tied. transformers then uses the head.
         own = self._table(spec.table)
-        return own, packed if torch.equal(own, embedding) else None
+        is_same = (
+            isinstance(own, Weight) and isinstance(embedding, Weight) and torch.equal(own.matrix, embedding.matrix)
+        )
+        return own, packed if is_same else None
 
-    def _pack(self, *parts: AnyWeight) -> Any:
-        """One linear layer, or a gate and its up."""
-        ready = self._quantized(parts)
-        return self._kernels.pack(*ready) if len(ready) == 1 else self._kernels.pack_gated(*ready)
-
-    def _quantized(self, parts: Sequence[Stored]) -> list[Stored | AnyWeight]:
-        quantize = self._quantize
-        return [quantize(part) if quantize and isinstance(part, Weight) else part for part in parts]
-
-    def _projection(self, part: Projection, is_transposed: bool) -> AnyWeight:
+    def _projection(self, part: Projection, is_transposed: bool) -> Layer:
         name, (num_outputs, num_inputs) = self._named(part.name), part.shape
-        if not is_transposed:
+        if not (is_transposed and self._checkpoint.keeps_transposed):
             return self._linears.read(name, part.shape, outputs=part.outputs, inputs=part.inputs, bias=part.bias)
         stored = self._linears.read(name, (num_inputs, num_outputs), outputs=part.inputs, inputs=part.outputs)
         bias = self._checkpoint.read(f"{name}.bias", num_outputs, rows=part.outputs) if part.bias else None
         return Weight(cast(Weight, stored).matrix.T.contiguous(), bias)  # such a family is refused when quantised
 
-    def _table(self, spec: TableSpec) -> Tensor:
+    def _table(self, spec: TableSpec) -> Table:
         name = self._stored_name(spec) or self._named(spec.names[0])  # the usual one, for an error to name
-        rows = self._checkpoint.read(f"{name}.weight", *spec.shape, rows=spec.rows)
-        padding = spec.padded_rows - len(rows)
-        return torch.nn.functional.pad(rows, (0, 0, 0, padding)) if padding else rows
+        rows = self._checkpoint.read_matrix(f"{name}.weight", *spec.shape, rows=spec.rows)
+        padding = spec.padded_rows - len(spec.rows)
+        return padded(rows, padding) if padding else rows
 
     def _norm(self, spec: NormSpec) -> Norm:
         def read(part: str) -> Tensor:

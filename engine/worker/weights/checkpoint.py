@@ -17,11 +17,15 @@ from torch import Tensor
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.folder import WEIGHT_INDEX, WEIGHTS
 from headrace.engine.checkpoints.identity import MAX_HEADER_BYTES, stamps_of
-from headrace.engine.checkpoints.spec import Report
+from headrace.engine.checkpoints.spec import DecoderSpec, Report
+from headrace.kernels.integer_weights import IntegerWeight
+from headrace.kernels.interface import Weight
 
-_FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
+FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
+BYTE_CODES = MappingProxyType({"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8})
 _INT32 = MappingProxyType({"I32": torch.int32})
 _BYTES = MappingProxyType({"U8": torch.uint8})
+_CHECK_CONFIG = "Check that config.json and the weights come from the same model."
 _DOWNLOAD_AGAIN = "Download the model again."
 
 
@@ -36,7 +40,7 @@ class _HeaderEntry(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class _Stored:
+class Stored:
     path: Path
     dtype: str
     shape: tuple[int, ...]
@@ -47,18 +51,25 @@ class _Stored:
 class Checkpoint:
     """The tensors of a model folder. Every shard is checked at once, so that a bad one fails before a long load."""
 
+    keeps_transposed = True  # the linear layers of a family that is published with the inputs first
+
     def __init__(self, folder: Path, report: Report) -> None:
         self.folder = folder
         self._report = report
-        self._shards = _find_shards(folder)
         self.first_stamps = stamps_of(folder)  # from before anything is read
-        self._tensors = {name: stored for path in self._shards for name, stored in read_header(path)[0].items()}
+        self._tensors = self._list_tensors()
         self._total_bytes = sum(stored.num_bytes for stored in self._tensors.values())
         self._bytes_read = 0
         self._percent_reported = -1
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._stored(name).shape
+
+    def has_byte_codes(self, name: str) -> bool:
+        return name in self._tensors and self._tensors[name].dtype in BYTE_CODES
 
     def expect_share(self, share: float) -> None:
         """For the progress reports of a rank, which reads about that much."""
@@ -69,28 +80,43 @@ class Checkpoint:
 
         All dimensions after the first come as one.
         """
-        return self._read(name, shape, rows, columns, _FLOATS)
+        return self.read_as(FLOATS, name, *shape, rows=rows, columns=columns)
+
+    def read_matrix(
+        self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
+    ) -> Weight | IntegerWeight:
+        """Like `read`, for a layer that stays quantised if the file itself says how it is."""
+        return Weight(self.read(name, *shape, rows=rows, columns=columns))
 
     def read_int32(self, name: str, *shape: int, rows: range | None = None, columns: range | None = None) -> Tensor:
         """Like `read`, for the packed codes and the indices of a quantised layer."""
-        return self._read(name, shape, rows, columns, _INT32)
+        return self.read_as(_INT32, name, *shape, rows=rows, columns=columns)
 
     def read_bytes(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
         """Like `read`, for MXFP4's codes and exponents."""
-        return self._read(name, shape, rows, None, _BYTES)
+        return self.read_as(_BYTES, name, *shape, rows=rows)
 
-    def _read(
+    def read_as(
         self,
-        name: str,
-        shape: tuple[int, ...],
-        rows: range | None,
-        columns: range | None,
         dtypes: Mapping[str, torch.dtype],
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Tensor:
         stored = self._find(name, shape, dtypes)
         dtype, width = dtypes[stored.dtype], math.prod(shape[1:])
-        rows = range(shape[0]) if rows is None else rows
-        columns = range(width) if columns is None else columns
+        rows = range(math.prod(shape[:1])) if rows is None else rows
+        tensor = self._read_rows(stored, dtype, width, rows, range(width) if columns is None else columns)
+        return tensor.view(-1) if len(shape) == 1 else tensor
+
+    def check_all_read(self, spec: DecoderSpec) -> None:
+        """A config says all that its model does, so other tensors, such as a vision model's, do no harm."""
+
+    def _list_tensors(self) -> dict[str, Stored]:
+        return {name: stored for path in _find_shards(self.folder) for name, stored in read_header(path)[0].items()}
+
+    def _read_rows(self, stored: Stored, dtype: torch.dtype, width: int, rows: range, columns: range) -> Tensor:
         tensor = transient_tensor((len(rows), len(columns)), dtype)
         pieces = tensor.view(torch.uint8).numpy().reshape(1 if len(columns) == width else len(rows), -1)
         with stored.path.open("rb", buffering=0) as file:
@@ -102,12 +128,15 @@ class Checkpoint:
                         raise ModelError(f"{stored.path} was truncated while it was being read. {_DOWNLOAD_AGAIN}")
                     unread = unread[num_read:]
         self._advance(tensor.nbytes)
-        return tensor.view(-1) if len(shape) == 1 else tensor
+        return tensor
 
-    def _find(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, torch.dtype]) -> _Stored:
-        way_out = "Check that config.json and the weights come from the same model."
+    def _stored(self, name: str) -> Stored:
         if (stored := self._tensors.get(name)) is None:
-            raise ModelError(f"The weights in {self.folder} lack the tensor {name}. {way_out}")
+            raise ModelError(f"The weights in {self.folder} lack the tensor {name}. {_CHECK_CONFIG}")
+        return stored
+
+    def _find(self, name: str, shape: tuple[int, ...], dtypes: Mapping[str, torch.dtype]) -> Stored:
+        stored = self._stored(name)
         if stored.dtype not in dtypes:
             raise ModelError(
                 f"{name} in {stored.path} has the type {stored.dtype}, not {' or '.join(dtypes)}. "
@@ -115,7 +144,7 @@ class Checkpoint:
             )
         if stored.shape != shape:
             raise ModelError(
-                f"{name} in {stored.path} has the shape {list(stored.shape)}, not {list(shape)}. {way_out}"
+                f"{name} in {stored.path} has the shape {list(stored.shape)}, not {list(shape)}. {_CHECK_CONFIG}"
             )
         if stored.num_bytes != math.prod(shape) * dtypes[stored.dtype].itemsize:
             raise ModelError(f"{stored.path} is damaged: the size of {name} does not fit its shape. {_DOWNLOAD_AGAIN}")
@@ -154,7 +183,7 @@ def _find_shards(folder: Path) -> list[Path]:
     raise ModelError(f"{folder} has no weights: it needs {WEIGHTS}, or {WEIGHT_INDEX} and its shards.")
 
 
-def read_header(path: Path) -> tuple[dict[str, _Stored], dict[str, object]]:
+def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, object]]:
     """The tensors and the metadata. A file is the header's length in 8 bytes, the header in JSON, then the data."""
     try:
         file_bytes = path.stat().st_size
@@ -177,5 +206,5 @@ def read_header(path: Path) -> tuple[dict[str, _Stored], dict[str, object]]:
         start, end = (8 + header_bytes + offset for offset in entry.data_offsets)
         if end > file_bytes:
             raise ModelError(f"{path} is truncated: it ends at byte {file_bytes}, {name} at {end}. {_DOWNLOAD_AGAIN}")
-        tensors[name] = _Stored(path, entry.dtype, entry.shape, start, end - start)
+        tensors[name] = Stored(path, entry.dtype, entry.shape, start, end - start)
     return tensors, metadata if isinstance(metadata, dict) else {}

@@ -1,24 +1,32 @@
 """Read one layer of each of a rank's experts, an expert at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.blocks.weights import StackSpec
 from headrace.engine.worker.weights.checkpoint import Checkpoint
-from headrace.engine.worker.weights.linear import LinearReader, check_fusable
-from headrace.kernels.interface import MXFP4_GROUP, ExpertWeight, Mxfp4Weight, Weight
+from headrace.engine.worker.weights.linear import Layer, LinearReader, check_fusable
+from headrace.kernels.interface import MXFP4_GROUP, Mxfp4Weight, Weight
 
 
-def read_experts(checkpoint: Checkpoint, linears: LinearReader, spec: StackSpec) -> Iterator[list[ExpertWeight]]:
+@runtime_checkable
+class StoresExpertsItsOwnWay(Protocol):
+    def read_expert(self, spec: StackSpec, expert: int) -> Sequence[Layer]: ...
+
+
+def read_experts(checkpoint: Checkpoint, linears: LinearReader, spec: StackSpec) -> Iterator[list[Layer]]:
     """Gives each expert's layer, or its gate and up."""
+    if isinstance(checkpoint, StoresExpertsItsOwnWay):
+        return (list(checkpoint.read_expert(spec, expert)) for expert in spec.experts)
     if spec.apart and f"{spec.prefix}.{spec.stack}" not in checkpoint:
         return _read_apart(linears, spec)
     return (_read_from_stack(checkpoint, spec, expert) for expert in spec.experts)
 
 
-def _read_apart(linears: LinearReader, spec: StackSpec) -> Iterator[list[ExpertWeight]]:
+def _read_apart(linears: LinearReader, spec: StackSpec) -> Iterator[list[Layer]]:
     kinds = set()
     for expert in spec.experts:
         parts = [linears.read(f"{spec.prefix}.{expert}.{name}", spec.shape) for name in spec.apart]
@@ -29,7 +37,7 @@ def _read_apart(linears: LinearReader, spec: StackSpec) -> Iterator[list[ExpertW
         yield list(parts)
 
 
-def _read_from_stack(checkpoint: Checkpoint, spec: StackSpec, expert: int) -> list[ExpertWeight]:
+def _read_from_stack(checkpoint: Checkpoint, spec: StackSpec, expert: int) -> list[Layer]:
     name, outputs, inputs = f"{spec.prefix}.{spec.stack}", spec.num_outputs, spec.shape[1]
     count, own = spec.num_experts, range(expert, expert + 1)
     biases: list[Tensor | None] = [None, None]

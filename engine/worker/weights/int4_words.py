@@ -18,6 +18,14 @@ GPTQ_NIBBLES = (0, 1, 2, 3, 4, 5, 6, 7)
 _BAND_WORDS = 32  # of each output, converted together while they are in the cache
 
 
+def words_of(codes: range) -> range:
+    return range(codes.start // WORD, -(-codes.stop // WORD))
+
+
+def codes_of(words: range) -> range:
+    return range(words.start * WORD, words.stop * WORD)
+
+
 def unpack(words: Tensor, nibbles: tuple[int, ...]) -> Tensor:
     """[rows, words] as [rows, 8 * words] uint8, for the zeros, which are few."""
     octets = words.view(torch.uint8)

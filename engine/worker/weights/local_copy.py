@@ -5,6 +5,8 @@ import socket
 from pathlib import Path
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.folder import snapshot_of
+from headrace.engine.checkpoints.gguf_paths import is_gguf
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.protocol import Load
 
@@ -16,10 +18,11 @@ def find_local_copy(load: Load, report: Report) -> Path:
         return engines_copy
     host = f"{socket.gethostname()} ({load.host})"
     if os.path.isabs(model):
-        if not engines_copy.is_dir():
-            raise ModelError(f"The host {host} has no folder {model}. Put the model at that path on every host.")
+        if not engines_copy.exists():
+            kind = "file" if is_gguf(engines_copy) else "folder"
+            raise ModelError(f"The host {host} has no {kind} {model}. Put the model at that path on every host.")
         return engines_copy
 
     from headrace.engine.checkpoints.download import fetch_snapshot  # slow to import, and only a cluster needs it
 
-    return fetch_snapshot(model, report, lambda folder: None, engines_copy.name)  # a snapshot is named for its commit
+    return fetch_snapshot(model, report, lambda folder: None, (snapshot_of(engines_copy) or engines_copy).name)

@@ -7,11 +7,12 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from headrace.kernels.cpu.codegen.jit import Builder, Type, Value
-from headrace.kernels.cpu.target import HAS_FMA, HAS_PAIR_PRODUCTS, LANES, PAIR_PRODUCTS
+from headrace.kernels.cpu.target import HAS_FMA, HAS_PAIR_PRODUCTS, LANES, PAIR_PRODUCTS, WIDENS_FLOAT16
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 FLOATS, WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+SHORTS, BYTES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(I8, 4 * LANES)
 
 
 def call(builder: Builder, name: str, result: Type, *args: Value) -> Value:
@@ -35,6 +36,18 @@ def load(builder: Builder, pointer: Value, vector: Type = FLOATS) -> Value:
 
 def store(builder: Builder, pointer: Value, value: Value) -> None:
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def widen_halves(builder: Builder, bits: Value) -> Value:
+    """SHORTS that hold finite float16."""
+    if WIDENS_FLOAT16:
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+    moved = builder.and_(builder.shl(builder.sext(bits, WORDS), words(13)), words(~0x70000000))
+    return builder.fmul(builder.bitcast(moved, FLOATS), FLOATS([2.0**112] * LANES))
+
+
+def load_halves(builder: Builder, pointer: Value) -> Value:
+    return widen_halves(builder, load(builder, pointer, SHORTS))
 
 
 def fma(builder: Builder, left: Value, right: Value, addend: Value) -> Value:

@@ -122,6 +122,11 @@ def is_set(_: Context, pointer: Type) -> Definition:
 
 
 @primitive
+def address_of(_: Context, pointer: Type) -> Definition:
+    return types.int64(pointer), lambda context, builder, _, args: builder.ptrtoint(args[0], I64)
+
+
+@primitive
 def call_address(_: Context, address: Type, *args: Type) -> Definition:
     """Call a C function that takes and returns int64s."""
 

@@ -97,7 +97,7 @@ def _linear_of(op: ExpertLinear, expert: int) -> Linear:
         format=whole.format,
         step_bytes=whole.step_bytes,
         group_size=whole.group_size,
-        is_mxfp4=whole.is_mxfp4,
+        kind=whole.kind,
         panel_bytes=whole.panel_bytes,
         panels=whole.panels,
         inputs=whole.inputs,
@@ -116,15 +116,21 @@ def count_expert_linear(op: ExpertLinear) -> int:
     return tasks
 
 
-@native
-def run_expert_linear(op: ExpertLinear, task: int, scratch: Floats) -> None:
-    expert, end = 0, op.num_experts
+@inline
+def expert_of_task(first_tasks: Longs, num_experts: int, task: int) -> int:
+    expert, end = 0, num_experts
     while end - expert > 1:
         middle = (expert + end) // 2
-        if op.first_tasks[middle] <= task:
+        if first_tasks[middle] <= task:
             expert = middle
         else:
             end = middle
+    return expert
+
+
+@native
+def run_expert_linear(op: ExpertLinear, task: int, scratch: Floats) -> None:
+    expert = expert_of_task(op.first_tasks, op.num_experts, task)
     matmul.run_linear(_linear_of(op, expert), task - op.first_tasks[expert], scratch)
 
 

@@ -5,6 +5,7 @@ The word is the scale as a float32, with the zero in low bits that a float16 lea
 byte k of word i is for the quad's column k: output i in its low half, and output LANES + i in its high half. So a load
 from k bytes into the quad and two masks give a column's codes, the high ones times 16, with no shift or shuffle.
 An MXFP4 panel has the same quads, and a header of one byte for each output, which is its exponent.
+FP8 panels, which `fp8` describes, take the same loops.
 
 (code - zero) * scale is exact in float32, and every sum is the tile's chain of FMAs. So a layer gives the same bits
 whether its weights are widened in registers, for a few rows, or a piece at a time into L1, for many.
@@ -28,9 +29,10 @@ from headrace.kernels.cpu.codegen.jit import (
     native,
     primitive,
 )
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats
-from headrace.kernels.cpu.codegen.vector import VECTOR, Vector, broadcast, fma, prefetch, store
-from headrace.kernels.cpu.ops import mxfp4
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, as_floats
+from headrace.kernels.cpu.codegen.vector import VECTOR, Vector, broadcast, fma, load, prefetch, store
+from headrace.kernels.cpu.ops import fp8, mxfp4
+from headrace.kernels.cpu.ops.packing import FP8, INT4, MXFP4
 from headrace.kernels.cpu.target import LANES, PANEL
 
 Header: TypeAlias = Any  # native code only: the factor and the addend of the low codes, then of the high ones
@@ -42,19 +44,19 @@ _PREFETCH_BYTES = 1024
 
 
 @inline
-def header_bytes(is_mxfp4: int) -> int:
-    return PANEL if is_mxfp4 else 4 * PANEL
+def header_bytes(kind: int) -> int:
+    return PANEL if kind == MXFP4 else 4 * PANEL
 
 
 @inline
-def group_bytes(group_size: int, is_mxfp4: int) -> int:
-    return header_bytes(is_mxfp4) + group_size * LANES
+def group_bytes(group_size: int, kind: int) -> int:
+    return header_bytes(kind) + column_offset(group_size, kind)
 
 
 @inline
-def column_offset(column: int) -> int:
+def column_offset(column: int, kind: int) -> int:
     """From the end of a header to that column's first byte."""
-    return column // QUAD * QUAD * LANES + column % QUAD
+    return column * PANEL if kind == FP8 else column // QUAD * QUAD * LANES + column % QUAD
 
 
 def _vectors(count: int, source: Type, body: Callable[[Builder, Value], list[Value]]) -> Definition:
@@ -87,16 +89,20 @@ def _load_codes(_: Context, step: Type) -> Definition:
 
 
 @inline
-def _load_header(group: Bytes, is_mxfp4: int) -> Header:
-    if is_mxfp4:
-        nothing = broadcast(0.0)
+def _load_header(group: Bytes, kind: int) -> Header:
+    nothing = broadcast(0.0)
+    if kind == FP8:
+        return load(as_floats(group)), nothing, load(as_floats(group) + LANES), nothing
+    if kind == MXFP4:
         return mxfp4.load_factors(group), nothing, mxfp4.load_factors(group + LANES), nothing
     return _load_scales_and_zeros(group)
 
 
 @inline
-def _widen(step: Bytes, header: Header, is_mxfp4: int) -> tuple[Vector, Vector]:
-    if is_mxfp4:
+def _widen(step: Bytes, header: Header, kind: int) -> tuple[Vector, Vector]:
+    if kind == FP8:
+        return fp8.load_codes(step) * header[0], fp8.load_codes(step + LANES) * header[2]
+    if kind == MXFP4:
         return mxfp4.load_low_codes(step) * header[0], mxfp4.load_high_codes(step) * header[2]
     low, high = _load_codes(step)
     return fma(low, header[0], header[1]), fma(high, header[2], header[3])
@@ -115,38 +121,37 @@ def _store_step(out: Floats, step: tuple[Vector, Vector]) -> None:
 
 @inline
 def _sum_one_row(
-    x: Floats, columns: int, group_size: int, is_mxfp4: int, first: Bytes, second: Bytes, sums: Floats
+    x: Floats, columns: int, group_size: int, kind: int, first: Bytes, second: Bytes, sums: Floats
 ) -> None:
     first_sums = second_sums = broadcast(0.0), broadcast(0.0)
     for _ in range(columns // group_size):
-        first_header, second_header = _load_header(first, is_mxfp4), _load_header(second, is_mxfp4)
-        first, second = first + header_bytes(is_mxfp4), second + header_bytes(is_mxfp4)
+        first_header, second_header = _load_header(first, kind), _load_header(second, kind)
+        first, second = first + header_bytes(kind), second + header_bytes(kind)
         for _ in range(group_size // QUAD):
             prefetch(first + _PREFETCH_BYTES)
             prefetch(second + _PREFETCH_BYTES)
             for k in range(QUAD):
-                first_sums = _add_products(x[k], _widen(first + k, first_header, is_mxfp4), first_sums)
-                second_sums = _add_products(x[k], _widen(second + k, second_header, is_mxfp4), second_sums)
-            x, first, second = x + QUAD, first + QUAD * LANES, second + QUAD * LANES
+                at = column_offset(k, kind)
+                first_sums = _add_products(x[k], _widen(first + at, first_header, kind), first_sums)
+                second_sums = _add_products(x[k], _widen(second + at, second_header, kind), second_sums)
+            x, first, second = x + QUAD, first + column_offset(QUAD, kind), second + column_offset(QUAD, kind)
     _store_step(sums, first_sums)
     _store_step(sums + PANEL, second_sums)
 
 
 @inline
-def _sum_few_rows(
-    x: Floats, rows: int, columns: int, group_size: int, is_mxfp4: int, panel: Bytes, sums: Floats
-) -> None:
+def _sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, kind: int, panel: Bytes, sums: Floats) -> None:
     x1, x2, x3 = x + columns, x + min(2, rows - 1) * columns, x + (rows - 1) * columns
     sums0 = sums1 = sums2 = sums3 = broadcast(0.0), broadcast(0.0)
     for group in range(columns // group_size):
-        header, panel = _load_header(panel, is_mxfp4), panel + header_bytes(is_mxfp4)
+        header, panel = _load_header(panel, kind), panel + header_bytes(kind)
         for first in range(group * group_size, (group + 1) * group_size, QUAD):
             prefetch(panel + _PREFETCH_BYTES)
             for index in range(QUAD):
-                k, weights = first + index, _widen(panel + index, header, is_mxfp4)
+                k, weights = first + index, _widen(panel + column_offset(index, kind), header, kind)
                 sums0, sums1 = _add_products(x[k], weights, sums0), _add_products(x1[k], weights, sums1)
                 sums2, sums3 = _add_products(x2[k], weights, sums2), _add_products(x3[k], weights, sums3)
-            panel = panel + QUAD * LANES
+            panel = panel + column_offset(QUAD, kind)
     _store_step(sums, sums0)
     _store_step(sums + PANEL, sums1)
     _store_step(sums + 2 * PANEL, sums2)
@@ -154,16 +159,14 @@ def _sum_few_rows(
 
 
 @inline
-def _widen_piece(
-    panel: Bytes, group_size: int, is_mxfp4: int, start: int, depth: int, ahead: Bytes, out: Floats
-) -> None:
-    ahead_step = ceil_div(group_bytes(group_size, is_mxfp4), group_size)
+def _widen_piece(panel: Bytes, group_size: int, kind: int, start: int, depth: int, ahead: Bytes, out: Floats) -> None:
+    ahead_step = ceil_div(group_bytes(group_size, kind), group_size)
     for index in range(start // group_size, ceil_div(start + depth, group_size)):
-        group, first = panel + index * group_bytes(group_size, is_mxfp4), index * group_size
-        header = _load_header(group, is_mxfp4)
+        group, first = panel + index * group_bytes(group_size, kind), index * group_size
+        header = _load_header(group, kind)
         for k in range(max(start - first, 0), min(start + depth - first, group_size)):
             prefetch(ahead)
-            _store_step(out, _widen(group + header_bytes(is_mxfp4) + column_offset(k), header, is_mxfp4))
+            _store_step(out, _widen(group + header_bytes(kind) + column_offset(k, kind), header, kind))
             ahead, out = ahead + ahead_step, out + PANEL
 
 
@@ -171,33 +174,33 @@ def _widen_piece(
 
 
 @native
-def sum_one_row(
-    x: Floats, columns: int, group_size: int, is_mxfp4: int, first: Bytes, second: Bytes, sums: Floats
-) -> None:
+def sum_one_row(x: Floats, columns: int, group_size: int, kind: int, first: Bytes, second: Bytes, sums: Floats) -> None:
     """Two panels at once, for enough independent sums to hide an FMA's latency. `sums` is [2, PANEL]."""
-    if is_mxfp4:
-        _sum_one_row(x, columns, group_size, 1, first, second, sums)
+    if kind == FP8:
+        _sum_one_row(x, columns, group_size, FP8, first, second, sums)
+    elif kind == MXFP4:
+        _sum_one_row(x, columns, group_size, MXFP4, first, second, sums)
     else:
-        _sum_one_row(x, columns, group_size, 0, first, second, sums)
+        _sum_one_row(x, columns, group_size, INT4, first, second, sums)
 
 
 @native
-def sum_few_rows(
-    x: Floats, rows: int, columns: int, group_size: int, is_mxfp4: int, panel: Bytes, sums: Floats
-) -> None:
+def sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, kind: int, panel: Bytes, sums: Floats) -> None:
     """`sums` is [FEW_ROWS, PANEL]. Fewer rows would only wait on their FMAs, so the last one is repeated."""
-    if is_mxfp4:
-        _sum_few_rows(x, rows, columns, group_size, 1, panel, sums)
+    if kind == FP8:
+        _sum_few_rows(x, rows, columns, group_size, FP8, panel, sums)
+    elif kind == MXFP4:
+        _sum_few_rows(x, rows, columns, group_size, MXFP4, panel, sums)
     else:
-        _sum_few_rows(x, rows, columns, group_size, 0, panel, sums)
+        _sum_few_rows(x, rows, columns, group_size, INT4, panel, sums)
 
 
 @native
-def widen_piece(
-    panel: Bytes, group_size: int, is_mxfp4: int, start: int, depth: int, ahead: Bytes, out: Floats
-) -> None:
+def widen_piece(panel: Bytes, group_size: int, kind: int, start: int, depth: int, ahead: Bytes, out: Floats) -> None:
     """Write the panel's columns from `start` on as float32 steps, and prefetch as long a piece at `ahead`."""
-    if is_mxfp4:
-        _widen_piece(panel, group_size, 1, start, depth, ahead, out)
+    if kind == FP8:
+        _widen_piece(panel, group_size, FP8, start, depth, ahead, out)
+    elif kind == MXFP4:
+        _widen_piece(panel, group_size, MXFP4, start, depth, ahead, out)
     else:
-        _widen_piece(panel, group_size, 0, start, depth, ahead, out)
+        _widen_piece(panel, group_size, INT4, start, depth, ahead, out)

@@ -11,10 +11,11 @@ from headrace.kernels.cpu.codegen.formats import format_index
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, as_ints, as_shorts
 from headrace.kernels.cpu.ops.int4 import QUAD, column_offset, group_bytes, header_bytes
-from headrace.kernels.cpu.ops.packing import PackedMatrix, pack_biases
+from headrace.kernels.cpu.ops.packing import INT4, MXFP4, PackedMatrix, pack_biases
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.target import LANES, PANEL
 from headrace.kernels.interface import MXFP4_GROUP, Int4Weight, Mxfp4Weight
+from headrace.kernels.layer_rows import are_alike
 
 
 class PackInt4(NamedTuple):
@@ -26,7 +27,7 @@ class PackInt4(NamedTuple):
     outputs: int
     groups: int
     group_size: int
-    is_mxfp4: int
+    kind: int
     first_column: int
     width: int
 
@@ -54,10 +55,10 @@ def plan_mxfp4_packing(parts: Sequence[Mxfp4Weight], arena: Arena) -> tuple[Pack
 def _plan(
     parts: Sequence[Int4Weight | Mxfp4Weight], headers: Sequence[Tensor], group_size: int, arena: Arena
 ) -> tuple[PackedMatrix, list[PackInt4]]:
-    (outputs, groups), is_mxfp4 = headers[0].shape, isinstance(parts[0], Mxfp4Weight)
+    (outputs, groups), kind = headers[0].shape, MXFP4 if isinstance(parts[0], Mxfp4Weight) else INT4
     width = PANEL // len(parts)
     panels = ceil_div(outputs, width)
-    weights = arena.take(panels * groups * group_bytes(group_size, is_mxfp4))
+    weights = arena.take(panels * groups * group_bytes(group_size, kind))
     ops = [
         PackInt4(
             Bytes(part.codes.contiguous()),
@@ -66,7 +67,7 @@ def _plan(
             outputs,
             groups,
             group_size,
-            is_mxfp4,
+            kind,
             side * width,
             width,
         )
@@ -81,7 +82,7 @@ def _plan(
         groups * group_size,
         gated=len(parts) == 2,
         group_size=group_size,
-        is_mxfp4=is_mxfp4,
+        kind=kind,
     )
     return matrix, ops
 
@@ -97,7 +98,7 @@ def _check(parts: Sequence[Int4Weight]) -> None:
         raise ValueError(f"a group size must be a multiple of 32 that divides {columns}, not {first.group_size}")
     groups = (outputs, columns // first.group_size)
     for part in parts:
-        if part.group_size != first.group_size or not _same_order(part.order, first.order):
+        if not are_alike(first, part):
             raise ValueError("the halves of a quantised gated layer must have the same group size and column order")
         if 0 in groups or (part.codes.shape, part.zeros.shape, part.scales.shape) != (
             first.codes.shape,
@@ -109,10 +110,6 @@ def _check(parts: Sequence[Int4Weight]) -> None:
         raise ValueError(f"expected an order of {columns} columns, got {list(first.order.shape)}")
 
 
-def _same_order(left: Tensor | None, right: Tensor | None) -> bool:
-    return left is right if left is None or right is None else torch.equal(left, right)
-
-
 @inline
 def count_pack_int4(op: PackInt4) -> int:
     return ceil_div(op.outputs, op.width)
@@ -121,15 +118,15 @@ def count_pack_int4(op: PackInt4) -> int:
 @native
 def run_pack_int4(op: PackInt4, panel: int, scratch: Floats) -> None:
     for index in range(op.groups):
-        group = op.target + (panel * op.groups + index) * group_bytes(op.group_size, op.is_mxfp4)
+        group = op.target + (panel * op.groups + index) * group_bytes(op.group_size, op.kind)
         for row in range(min(op.width, op.outputs - panel * op.width)):
             column, stored = op.first_column + row, (panel * op.width + row) * op.groups + index
-            if op.is_mxfp4:
+            if op.kind == MXFP4:
                 group[column] = op.headers[stored]
             else:
                 as_ints(group)[column] = as_ints(op.headers)[stored]
             pairs, shift = op.codes + stored * (op.group_size // 2), column // LANES * 4
-            lane = group + header_bytes(op.is_mxfp4) + column % LANES * QUAD
+            lane = group + header_bytes(op.kind) + column % LANES * QUAD
             for pair in range(op.group_size // 2):
-                both = as_shorts(lane + column_offset(2 * pair))
+                both = as_shorts(lane + column_offset(2 * pair, op.kind))
                 both[0] |= (pairs[pair] & 15 | pairs[pair] >> 4 << 8) << shift

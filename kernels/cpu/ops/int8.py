@@ -24,8 +24,8 @@ from headrace.kernels.interface import Int8Weight, Weight
 
 MOST_UNITS = 32767  # in one activation
 MOST_ROW_UNITS = 16e6  # in a whole row: times 127, that fits an int32
-_LEAST_UNIT = 1e-30
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+LEAST_UNIT = 1e-30
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 class Round(NamedTuple):
@@ -81,7 +81,7 @@ def run_round(op: Round, task: int, scratch: Floats) -> None:
             sizes = maximum(values, 0.0 - values)
             peak, total = maximum(sizes, peak), total + sizes
         # A sum, not the larger of the two, so that a NaN reaches the outputs.
-        op.units[row] = lane_max(peak) / MOST_UNITS + lane_sum(total) / MOST_ROW_UNITS + _LEAST_UNIT
+        op.units[row] = lane_max(peak) / MOST_UNITS + lane_sum(total) / MOST_ROW_UNITS + LEAST_UNIT
         per_unit = broadcast(1.0 / op.units[row])
         for i in range(0, op.width, LANES):
-            _store_low_halves(codes + i, fma(load_up_to(x + i, op.width - i, 0.0), per_unit, _ROUNDER))
+            _store_low_halves(codes + i, fma(load_up_to(x + i, op.width - i, 0.0), per_unit, ROUNDER))

@@ -6,7 +6,7 @@ from headrace.kernels.cpu.codegen.formats import FORMATS
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Longs, as_bytes, is_set
 from headrace.kernels.cpu.codegen.tile import define_tile
-from headrace.kernels.cpu.codegen.vector import load, store_up_to
+from headrace.kernels.cpu.codegen.vector import Vector, load, store_up_to
 from headrace.kernels.cpu.ops import int4
 from headrace.kernels.cpu.ops.gating import apply_gate
 from headrace.kernels.cpu.ops.int8 import from_int32_bits
@@ -48,8 +48,8 @@ class Linear(NamedTuple):
     wanted: Bytes  # if set: for each panel, whether to compute it; and then whether that is so for all
     format: int
     step_bytes: int
-    group_size: int  # of int4 panels, which are widened to `format`; 0 for dense ones
-    is_mxfp4: int  # the int4 panels' codes are floats
+    group_size: int  # of grouped panels, which are widened to `format`; 0 for dense ones
+    kind: int  # of their codes
     panel_bytes: int
     panels: int
     inputs: int
@@ -94,6 +94,16 @@ def count_linear(op: Linear) -> int:
     return ceil_div(rows, _BLOCK_ROWS) * ceil_div(op.panels, _panels_per_task(op))
 
 
+@inline
+def write_outputs(out: Floats, room: int, gate: int, left: Vector, right: Vector) -> None:
+    """A row's sums of one panel."""
+    if gate == UNGATED:
+        store_up_to(out, room, left)
+        store_up_to(out + LANES, room - LANES, right)
+    else:
+        store_up_to(out, room, apply_gate(gate, left, right))
+
+
 @native
 def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats, sums_stride: int) -> None:
     column = panel * (PANEL if op.gate == UNGATED else LANES)
@@ -107,11 +117,7 @@ def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats
             left += load(op.bias + panel * PANEL)
             right += load(op.bias + panel * PANEL + LANES)
         out = op.out + (first_row + row) * op.outputs + column
-        if op.gate == UNGATED:
-            store_up_to(out, room, left)
-            store_up_to(out + LANES, room - LANES, right)
-        else:
-            store_up_to(out, room, apply_gate(op.gate, left, right))
+        write_outputs(out, room, op.gate, left, right)
 
 
 @native
@@ -131,9 +137,9 @@ def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
             (sums, streams * PANEL, False),
         )
     elif rows == 1:
-        int4.sum_one_row(op.x, op.inputs, op.group_size, op.is_mxfp4, a, b, sums)
+        int4.sum_one_row(op.x, op.inputs, op.group_size, op.kind, a, b, sums)
     else:
-        int4.sum_few_rows(op.x, rows, op.inputs, op.group_size, op.is_mxfp4, a, sums)
+        int4.sum_few_rows(op.x, rows, op.inputs, op.group_size, op.kind, a, sums)
     for stream in range(streams):
         if task + stream * apart < op.panels:
             _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, streams * PANEL)
@@ -195,7 +201,7 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
                 next_piece = weights + panels * panel_bytes
             if op.group_size:
                 codes, widened = weights + panel * panel_bytes, sums + _MOST_SUMS
-                int4.widen_piece(codes, op.group_size, op.is_mxfp4, k, depth, next_piece, widened)
+                int4.widen_piece(codes, op.group_size, op.kind, k, depth, next_piece, widened)
                 piece = next_piece = as_bytes(widened)
             _multiply_piece(op, x, rows, depth, piece, next_piece, sums + panel * rows * PANEL, k > 0)
     for panel in range(panels):

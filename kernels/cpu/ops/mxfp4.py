@@ -5,16 +5,14 @@ from typing import Any
 from llvmlite import ir
 
 from headrace.kernels.cpu.codegen import emit
-from headrace.kernels.cpu.codegen.emit import FLOATS, I64, WORDS
+from headrace.kernels.cpu.codegen.emit import BYTES, FLOATS, I8, I64, WORDS
 from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
 from headrace.kernels.cpu.codegen.vector import VECTOR
 from headrace.kernels.cpu.target import BYTE_LOOKUP, HAS_BYTE_LOOKUP, LANES
-from headrace.kernels.interface import MXFP4_VALUES
+from headrace.kernels.integer_weights import TABLES
 
-_I8 = ir.IntType(8)
-_BYTES = ir.VectorType(_I8, 4 * LANES)
 # A code is widened through twice its value, which is an integer, in the top byte of a word.
-_DOUBLED = tuple(int(2 * sign * value) for sign in (1, -1) for value in MXFP4_VALUES)
+_DOUBLED = TABLES["fp4"]
 _WIDENED_BITS = 25
 
 
@@ -23,7 +21,7 @@ def load_factors(_: Context, exponents: Type) -> Definition:
     """What to multiply the widened codes of LANES outputs by. A scale of 2 ** -102 or less counts as 0."""
 
     def body(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
-        stored = builder.zext(emit.load(builder, args[0], ir.VectorType(_I8, LANES)), WORDS)
+        stored = builder.zext(emit.load(builder, args[0], ir.VectorType(I8, LANES)), WORDS)
         lowered = _larger(builder, builder.sub(stored, emit.words(_WIDENED_BITS)), emit.words(0))
         return builder.bitcast(builder.shl(lowered, emit.words(23)), FLOATS)
 
@@ -49,9 +47,9 @@ def _widen(builder: Builder, step: Value, shift: int) -> Value:
 
 def _look_up(builder: Builder, words: Value) -> Value:
     """The other bytes of a word become code 0, whose entry is 0."""
-    codes = builder.bitcast(builder.and_(words, emit.words(15 << 24)), _BYTES)
-    table = _BYTES(list(_DOUBLED) * (LANES // 4))
-    return builder.bitcast(emit.call(builder, f"llvm.x86.{BYTE_LOOKUP}", _BYTES, table, codes), WORDS)
+    codes = builder.bitcast(builder.and_(words, emit.words(15 << 24)), BYTES)
+    table = BYTES(list(_DOUBLED) * (LANES // 4))
+    return builder.bitcast(emit.call(builder, f"llvm.x86.{BYTE_LOOKUP}", BYTES, table, codes), WORDS)
 
 
 def _calculate(builder: Builder, words: Value) -> Value:

@@ -16,6 +16,8 @@ from headrace.kernels.interface import Weight
 
 Elements = TypeVar("Elements", Shorts, Ints)
 
+INT4, MXFP4, FP8 = range(3)
+
 _BLOCK_DEPTH = 256  # steps written together, which stay in L1
 
 
@@ -23,15 +25,15 @@ _BLOCK_DEPTH = 256  # steps written together, which stay in L1
 class PackedMatrix:
     weights: Tensor  # bytes; the last panel is padded with zeros
     bias: Tensor | None  # [panels, PANEL]
-    format: int  # an index into FORMATS; for int4 panels, the one that they are widened to
+    format: int  # an index into FORMATS; for grouped panels, the one that they are widened to
     panels: int
     outputs: int
     inputs: int
     gated: bool
-    group_size: int = 0  # of int4 panels; 0 for dense ones
+    group_size: int = 0  # of grouped panels; 0 for dense ones
     order: Tensor | None = None  # as in `Int4Weight`, whose columns are `inputs` here
     scales: Tensor | None = None  # [panels, PANEL] for int8 panels, whose `inputs` are pairs
-    is_mxfp4: bool = False  # the int4 panels' codes are floats
+    kind: int = INT4  # of the codes in grouped panels
     # If not 0, so many layers lie end to end in `weights`, and the other tensors have a first dimension for them.
     num_experts: int = 0
 
@@ -75,6 +77,14 @@ def plan_packing(parts: Sequence[Weight], arena: Arena, index: int | None = None
         )
     bias = pack_biases([part.bias for part in parts], panels)
     return PackedMatrix(weights, bias, index, panels, outputs, inputs, len(parts) == 2), ops
+
+
+def in_panels(parts: Sequence[Tensor]) -> Tensor:
+    """One tensor with a row for each output, or a gate's and its up's, as [panels, PANEL, ...]. Zeros pad the last."""
+    width = PANEL // len(parts)
+    if padding := -len(parts[0]) % width:
+        parts = [torch.cat([part, part.new_zeros(padding, *part.shape[1:])]) for part in parts]
+    return torch.cat([part.unflatten(0, (-1, width)) for part in parts], dim=1)
 
 
 def pack_biases(biases: Sequence[Tensor | None], panels: int) -> Tensor | None:

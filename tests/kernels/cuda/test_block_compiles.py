@@ -11,6 +11,7 @@ import torch
 from headrace.kernels.cuda import TritonKernels
 from headrace.kernels.interface import (
     Batch,
+    ByteWeight,
     Convolution,
     Count,
     DeltaRule,
@@ -37,6 +38,7 @@ class Experts(NamedTuple):
 MODELS = {
     "Qwen3-30B-A3B": Experts(128, 8, 2048, 768),
     "Qwen3-30B-A3B-GPTQ": Experts(128, 8, 2048, 768, "int4"),
+    "Qwen3-30B-A3B-FP8": Experts(128, 8, 2048, 768, "fp8"),
     "Mixtral-8x7B in int8": Experts(8, 2, 4096, 14336, "int8"),
     "gpt-oss-20b": Experts(32, 4, 2880, 2880, "mxfp4", "clamped_silu"),
 }
@@ -52,6 +54,8 @@ def layer(kind, outputs, inputs):
         return Weight(empty(outputs, inputs))
     if kind == "int8":
         return Int8Weight(empty(outputs, inputs, dtype=torch.int8), empty(outputs))
+    if kind == "fp8":
+        return ByteWeight(empty(outputs, inputs, dtype=torch.float8_e4m3fn), empty(outputs, inputs // 128), 128)
     codes = empty(outputs, inputs // 2, dtype=torch.uint8)
     if kind == "mxfp4":
         return Mxfp4Weight(codes, empty(outputs, inputs // 32, dtype=torch.uint8), empty(outputs))

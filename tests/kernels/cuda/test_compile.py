@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import Count, Int4Weight, Int8Weight, Norm, Weight
+from headrace.kernels.interface import ByteWeight, Count, Int4Weight, Int8Weight, Norm, Weight
 from support.triton_compile import CARDS, compile_for_cards, compile_launches
 
 
@@ -149,6 +149,24 @@ def test_an_int8_decode_compiles():
 def test_int8_compiles_for_every_card(dtype, row_counts, gates):
     for sm, kernels in compile_for_cards(launch_int8, CARDS, dtype, row_counts, gates).items():
         assert {kernel.name for kernel in kernels} == {"int8_matmul"}
+        for kernel in kernels:
+            assert_sound(kernel, sm)
+
+
+def launch_bytes(row_counts):
+    kernels = TritonKernels("meta", torch.bfloat16)
+    for dtype, group_size in ((torch.float8_e4m3fn, 128), (torch.float8_e4m3fn, 4096), (torch.int8, 16)):
+        scales = empty(4096, 4096 // group_size, dtype=torch.float32)
+        half = ByteWeight(empty(4096, 4096, dtype=dtype), scales, group_size)
+        for rows in row_counts:
+            x = empty(rows, 4096, dtype=kernels.dtype)
+            kernels.gated_linear(Count(rows), x, kernels.pack_gated(half, half), "silu", x)
+
+
+@pytest.mark.full
+def test_fp8_and_grouped_int8_compile_for_every_card():
+    for sm, kernels in compile_for_cards(launch_bytes, CARDS, [1, 2048]).items():
+        assert {kernel.name for kernel in kernels} == {"byte_matmul"}
         for kernel in kernels:
             assert_sound(kernel, sm)
 

@@ -9,7 +9,8 @@ import torch
 from headrace.kernels.cuda import TritonKernels, card, int4, int8, matmul
 from headrace.kernels.cuda.tiles import DENSE_TILES, INT4_TILES, INT8_TILES, ROW_THRESHOLDS, choose_tile
 from headrace.kernels.interface import Count, Int4Weight, Weight
-from headrace.kernels.reference import ReferenceKernels, dequantize, stack
+from headrace.kernels.layer_rows import join
+from headrace.kernels.reference import ReferenceKernels, dequantize
 from support.kernel_cases import (
     blank,
     buffer_of,
@@ -83,7 +84,7 @@ def test_int8_layers_of_any_shape_match_their_dequantised_weights(kernels, seed)
     expected = run(ReferenceKernels(), x, dense, activation)
     for back_end in (kernels, ReferenceKernels()):
         torch.testing.assert_close(run(back_end, x, halves, activation), expected, atol=tolerance, rtol=tolerance)
-    assert torch.equal(kernels.unpack(kernels.pack_gated(*halves)).codes.cpu(), stack(*halves).codes)
+    assert torch.equal(kernels.unpack(kernels.pack_gated(*halves)).codes.cpu(), join(halves).codes)
 
 
 def test_int4_codes_mean_what_the_interface_says(kernels):
@@ -195,7 +196,7 @@ def test_a_dense_layer_is_copied_in_and_unpacked_as_a_view(kernels):
 def test_an_int4_layer_unpacks_to_what_was_packed(kernels, monkeypatch, sm, outputs, inputs, group_size):
     monkeypatch.setattr(card, "STAND_IN", CARDS[sm])
     gate, up = (random_int4(outputs, inputs, group_size, padding=10, seed=seed) for seed in (1, 2))
-    for packed, expected in ((kernels.pack(gate), gate), (kernels.pack_gated(gate, up), stack(gate, up))):
+    for packed, expected in ((kernels.pack(gate), gate), (kernels.pack_gated(gate, up), join([gate, up]))):
         layer = kernels.unpack(packed)
         assert torch.equal(dequantize(layer).cpu(), dequantize(expected))
         assert torch.equal(layer.order.cpu(), gate.order)

@@ -19,6 +19,7 @@ from support.checkpoints import write_tiny_model
 from support.family_layouts import WINDOW, every_family
 from support.steps import (
     BACK_ENDS,
+    ThreadRank,
     generate,
     load_oracle,
     make_load,
@@ -131,21 +132,6 @@ def test_the_bits_are_the_same_alone_and_in_other_chunks(tmp_path, family):
     _, together = generate(open_runner(folder), PROMPTS, 3)
     _, alone = generate(open_runner(folder, max_batch_tokens=7, threads=1), PROMPTS[-1:], 3)
     assert torch.equal(together[-1], alone[0])
-
-
-class ThreadRank:
-    def __init__(self, rank, parts, barrier):
-        self._rank, self._parts, self._barrier = rank, parts, barrier
-
-    def gather(self, x):
-        self._parts[self._rank] = x
-        self._barrier.wait()
-        gathered = torch.stack(self._parts)
-        self._barrier.wait()
-        return gathered
-
-    def sum(self, x):
-        x.copy_(self.gather(x).sum(0))
 
 
 @pytest.mark.parametrize("size", [pytest.param(2, marks=pytest.mark.full), 4])

@@ -1,0 +1,101 @@
+"""From layers as they are stored to a back end's matrices, with the rounding that the settings ask for."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, Self, TypeGuard, cast
+
+import torch
+
+from headrace.engine.checkpoints.spec import DecoderSpec
+from headrace.engine.worker.weights.linear import Layer, check_fusable, stacked
+from headrace.kernels import conversions
+from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, IntegerMatmuls, IntegerWeight
+from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Mxfp4Weight, Weight
+from headrace.kernels.layer_rows import are_alike
+
+Round = Callable[[Weight], Layer]
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What is done to layers at load. Tables and precise layers are left alone."""
+
+    layers: Round | None = None  # to dense ones
+    output: Round | None = None  # to a dense output layer
+    multiplies_int4_as_integers: bool = False  # where the back end can
+
+    @classmethod
+    def of(cls, quantization: str | None, spec: DecoderSpec) -> Self:
+        to_eight_bits = partial(conversions.round_to_integers, format=EIGHT_BITS)
+        match quantization:
+            case "int8":
+                return cls(Int8Weight.of, Int8Weight.of)
+            case "w8a8":
+                return cls(to_eight_bits, to_eight_bits, multiplies_int4_as_integers=True)
+            case "int4":  # what an int4 release left dense is likely to be sensitive, and so is any output layer
+                to_four_bits = partial(conversions.round_to_integers, format=FOUR_BITS)
+                return cls(None if spec.quantization else to_four_bits, to_eight_bits, multiplies_int4_as_integers=True)
+            case _:
+                return cls()
+
+
+class Packer:
+    def __init__(self, kernels: Kernels[Any, Any], rounding: Rounding) -> None:
+        self._kernels = kernels
+        self._integers = kernels if isinstance(kernels, IntegerMatmuls) else None
+        self._rounding = rounding
+
+    def linear(self, parts: Sequence[Layer], *, is_gated: bool = False) -> Any:
+        """Layers of one input, or a gate and its up."""
+        parts = self._rounded(parts)
+        if self._integers and _are_integers(parts, must_be_alike=is_gated):
+            return self._integers.pack_integers(parts, is_gated=is_gated)
+        ready = cast(list[AnyWeight], self._for_floats(parts))
+        check_fusable(ready)
+        return self._kernels.pack_gated(*ready) if is_gated else self._kernels.pack(stacked(ready))
+
+    def precise(self, parts: Sequence[Layer]) -> Any:
+        """Its inputs are never rounded to 8 bits."""
+        return self._kernels.pack(stacked(cast(list[AnyWeight], [self._dense(part) for part in parts])))
+
+    def experts(self, experts: Iterable[Sequence[Layer]], count: int) -> Any:
+        rounded = map(self._rounded, experts)
+        first = next(rounded)
+        if self._integers and _are_integers(first, must_be_alike=True):
+            return self._integers.pack_integer_experts(cast(Any, chain([first], rounded)), count)
+        return self._kernels.pack_experts(map(self._expert_for_floats, chain([first], rounded)), count)
+
+    def table(self, rows: Weight | IntegerWeight) -> Any:
+        if self._integers and isinstance(rows, IntegerWeight):
+            return self._integers.pack_integers([rows])
+        return self._kernels.pack(cast(Weight, self._dense(rows)))
+
+    def _rounded(self, parts: Sequence[Layer]) -> list[Layer]:
+        if round_dense := self._rounding.layers:
+            parts = [round_dense(part) if isinstance(part, Weight) else part for part in parts]
+        if self._integers and self._rounding.multiplies_int4_as_integers:
+            check_fusable(parts)
+            return [conversions.as_integers(p) if isinstance(p, Int4Weight | Mxfp4Weight) else p for p in parts]
+        return list(parts)
+
+    def _for_floats(self, parts: Sequence[Layer]) -> Sequence[Layer]:
+        if not self._integers and _are_integers(parts, must_be_alike=True):
+            return conversions.for_float_matmuls(parts, self._kernels.dtype)
+        return [self._dense(part) for part in parts]
+
+    def _expert_for_floats(self, parts: Sequence[Layer]) -> Any:
+        if not self._integers and _are_integers(parts, must_be_alike=True):
+            return conversions.expert_for_float_matmuls(parts, self._kernels.dtype)
+        return self._for_floats(parts)
+
+    def _dense(self, part: Layer) -> Layer:
+        """An integer layer has fewer bits than float16, which is how the CPU then keeps it."""
+        if not isinstance(part, IntegerWeight):
+            return part
+        return Weight(part.widened(torch.float16 if self._integers else self._kernels.dtype), part.bias)
+
+
+def _are_integers(parts: Sequence[Layer], *, must_be_alike: bool) -> TypeGuard[Sequence[IntegerWeight]]:
+    return all(isinstance(part, IntegerWeight) and (not must_be_alike or are_alike(parts[0], part)) for part in parts)

@@ -1,0 +1,92 @@
+"""The ops of an integer layer, once its input has the layer's columns."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu.codegen.integer_tile import HALF_SUMS, RECORD_BYTES, SUM, UNIT
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, check_width
+from headrace.kernels.cpu.ops import integer
+from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix
+from headrace.kernels.cpu.runtime.program import Program
+from headrace.kernels.integer_weights import GROUP
+from headrace.kernels.interface import Count
+
+
+class ExpertRows(NamedTuple):
+    """Which rows of an input belong to which expert. The fields are those of `SortRoutes`."""
+
+    row_experts: Tensor
+    starts: Longs
+    sizes: Longs
+
+
+def record_bytes(x: Tensor) -> int:
+    return x.numel() // GROUP * RECORD_BYTES
+
+
+def add_integer_linear(
+    program: Program,
+    rows: Count,
+    x: Tensor,
+    records: Tensor,
+    matrix: IntegerMatrix,
+    gate: int,
+    out: Tensor,
+    experts: ExpertRows | None,
+) -> None:
+    parts = [matrix]
+    while (rest := parts[-1].rest) is not None:
+        parts.append(rest)
+    check_width(matrix.inputs, x=x)
+    check_width(sum(part.outputs for part in parts), out=out)
+    live, groups, count = program.live(rows, x, out), matrix.inputs // GROUP, max(matrix.num_experts, 1)
+    program.add(integer.RoundGroups(live, Floats(x), Bytes(records), groups))
+    starts, first_tasks = map(Longs, torch.zeros(2, count, dtype=torch.int64))
+    column = 0
+    for part in parts:
+        op = integer.IntegerLinear(
+            rows=live,
+            records=Bytes(records),
+            out=Floats(out.view(-1)[column:]),
+            weights=Bytes(part.weights),
+            bias=Floats(part.bias),
+            starts=experts.starts if experts else starts,
+            sizes=experts.sizes if experts else live,
+            first_tasks=first_tasks,
+            num_experts=count,
+            tile=integer.compiled_tile(part.format).address,
+            panel_bytes=part.panel_bytes,
+            panels=part.panels,
+            groups=groups,
+            outputs=part.outputs,
+            out_stride=out.shape[1],
+            gate=gate,
+        )
+        program.add(op, integer.SCRATCH_BYTES)
+        column += part.outputs
+
+
+def add_integer_embed(
+    program: Program, rows: Count, token_ids: Tensor, table: IntegerMatrix, scale: float, out: Tensor
+) -> None:
+    if table.order is not None or table.rest is not None:
+        raise TypeError("an embedding table must be of one format, with its columns in order")
+    check_width(table.inputs, out=out)
+    identity = torch.eye(GROUP, RECORD_BYTES, dtype=torch.uint8)
+    fields = identity.view(torch.float32)
+    fields[:, [UNIT, SUM]] = fields[: GROUP // 2, HALF_SUMS] = fields[GROUP // 2 :, HALF_SUMS + 1] = 1
+    op = integer.IntegerEmbed(
+        rows=program.live(rows, token_ids, out),
+        token_ids=Ints(token_ids),
+        out=Floats(out),
+        table=Bytes(table.weights),
+        identity=Bytes(identity),
+        tile=integer.compiled_tile(table.format).address,
+        panel_bytes=table.panel_bytes,
+        vocabulary=table.outputs,
+        groups=table.inputs // GROUP,
+        scale=scale,
+    )
+    program.add(op, integer.SCRATCH_BYTES)
