@@ -18,7 +18,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The settings that shape an engine. Callers that agree on all of them share one."""
 
-    model: Annotated[str, Meta(min_length=1, description="A Hugging Face name or a folder.")] = DEFAULT_MODEL
+    model: Annotated[str, Meta(min_length=1, description="A hub name, folder or GGUF file.")] = DEFAULT_MODEL
     revision: Annotated[
         Annotated[str, Meta(min_length=1, max_length=255)] | None,
         Meta(

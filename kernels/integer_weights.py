@@ -102,8 +102,11 @@ class IntegerMatmuls(Protocol):
     What it packs serves `linear`, `gated_linear`, `embed` and `run_experts` like any other matrix.
     """
 
-    def pack_integers(self, parts: Sequence[IntegerWeight], *, is_gated: bool = False) -> Any:
-        """A gate and its up of one format, or else layers of one input whose outputs follow each other."""
+    def pack_integers(self, parts: Sequence[IntegerWeight]) -> Any:
+        """One layer, or a gate and its up of one format."""
+
+    def side_by_side(self, matrices: Sequence[Any]) -> Any:
+        """For `linear`: packed layers of one input and any formats, as one whose outputs follow each other."""
 
     def pack_integer_experts(self, experts: Iterable[Sequence[IntegerWeight]], count: int) -> Any:
         """Like `pack_experts`."""

@@ -58,7 +58,8 @@ def fetch_snapshot(
     name, _, tag = name.partition(":")
     try:
         folder = None if tag else _complete_snapshot(name, revision)
-        folder = folder or gguf_hub.downloaded_file(name, tag or DEFAULT_TAG, revision)
+        if not folder and (tag or constants.HF_HUB_OFFLINE):  # without a tag, the hub may have safetensors too
+            folder = gguf_hub.downloaded_file(name, tag or DEFAULT_TAG, revision)
         folder = folder or with_retries(name, report, partial(_download, name, tag, revision, report, check_config))
         remove_abandoned_drafts((snapshot_of(folder) or folder).parents[1])
         return folder
@@ -113,6 +114,8 @@ def _download(name: str, tag: str, revision: str | None, report: Report, check_c
 def _download_gguf(
     name: str, tag: str, revision: str | None, report: Report, check_config: Callable[[Path], None]
 ) -> Path:
+    if path := gguf_hub.downloaded_file(name, tag, revision):
+        return path
     sizes = _list_files(name, revision)
     first, *others = gguf_hub.files_to_download(name, tag, sizes)
     check_config(Path(first))

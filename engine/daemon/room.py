@@ -6,12 +6,14 @@ from pathlib import Path
 from headrace.bridge.settings import EngineSettings
 from headrace.engine import host_memory
 from headrace.engine.checkpoints.describe import describe_model
+from headrace.engine.checkpoints.gguf_paths import is_gguf
 from headrace.engine.checkpoints.identity import stamps_of
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.daemon.gpus import gpu_memory
 
 HOST_WORKER_BYTES = 512 << 20  # a worker's libraries and buffers
 GPU_WORKER_BYTES = 4 << 30  # its context, buffers and graphs
+GGUF_GROWTH_ON_GPU = 4  # where some of its types are widened to 16 bits
 
 
 class MemoryNeed:
@@ -38,6 +40,7 @@ class MemoryNeed:
         if not settings.kv_cache_bytes:
             return free_bytes >= settings.gpu_memory_utilization * total_bytes
         weight_bytes = await self._weights(report) // settings.tensor_parallel
+        weight_bytes *= GGUF_GROWTH_ON_GPU if is_gguf(await _folder_of(settings.model, settings, report)) else 1
         return free_bytes >= weight_bytes + settings.kv_cache_bytes + GPU_WORKER_BYTES
 
     async def _weights(self, report: Report) -> int:

@@ -97,7 +97,7 @@ def doubtful_settings(settings: EngineSettings, spec: DecoderSpec, device: torch
         yield f"dtype is {settings.dtype}, but the CPU computes in float32."
     if choose_dtype(settings, spec, device) == torch.float16 and spec.family.startswith(OVERFLOWING_FAMILIES):
         yield f"A {spec.family} model's activations can overflow float16, which fails requests. Set dtype to bfloat16."
-    if spec.gguf and (warning := widening_warning(spec.gguf)):
+    if spec.gguf and (warning := widening_warning(spec.gguf, has_integers=device.type == "cpu")):
         yield warning
     if len(settings.devices) > settings.num_workers:
         used = ", ".join(f"cuda:{index}" for index in settings.gpu_indices)

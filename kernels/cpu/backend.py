@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,7 +12,7 @@ from headrace.kernels.cpu import recurrence_plan
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Op, check_width, pointer_fields
 from headrace.kernels.cpu.expert_plan import ExpertPlanner, add_route, stack_experts
 from headrace.kernels.cpu.integer_plan import add_integer_embed
-from headrace.kernels.cpu.linear_plan import AnyMatrix, LinearPlanner
+from headrace.kernels.cpu.linear_plan import AnyMatrix, LinearPlanner, SideBySide
 from headrace.kernels.cpu.ops import attention, gating, int8, matmul, rowwise
 from headrace.kernels.cpu.ops.fp8 import plan_fp8_packing
 from headrace.kernels.cpu.ops.int4_packing import plan_int4_packing, plan_mxfp4_packing
@@ -52,7 +50,6 @@ from headrace.kernels.interface import (
     Scores,
     Weight,
 )
-from headrace.kernels.layer_rows import join
 
 _NO_WINDOW = 1 << 40
 
@@ -94,14 +91,11 @@ class CpuKernels:
         matrices = [self._pack(parts, arena) for parts in experts]
         return stack_experts(matrices, count, arena.block)
 
-    def pack_integers(self, parts: Sequence[IntegerWeight], *, is_gated: bool = False) -> IntegerMatrix:
-        if is_gated or len(parts) == 1:
-            return pack_integers(parts, self._arena)
-        runs = [list(run) for _, run in groupby(parts, lambda part: part.format)]
-        *earlier, matrix = (pack_integers([join(run)], self._arena) for run in runs)
-        for each in reversed(earlier):
-            matrix = replace(each, rest=matrix)
-        return matrix
+    def pack_integers(self, parts: Sequence[IntegerWeight]) -> IntegerMatrix:
+        return pack_integers(parts, self._arena)
+
+    def side_by_side(self, matrices: Sequence[AnyMatrix]) -> AnyMatrix | SideBySide:
+        return SideBySide(matrices[0], self.side_by_side(matrices[1:])) if matrices[1:] else matrices[0]
 
     def pack_integer_experts(self, experts: Iterable[Sequence[IntegerWeight]], count: int) -> IntegerMatrix:
         arena = StackArena(self._arena, count)
@@ -191,8 +185,11 @@ class CpuKernels:
     def soft_cap(self, rows: Count, logits: Tensor, cap: float) -> None:
         self._curve(rows, logits, cap)
 
-    def linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, out: Tensor) -> None:
+    def linear(self, rows: Count, x: Tensor, matrix: AnyMatrix | SideBySide, out: Tensor) -> None:
         with self._program() as program:
+            while isinstance(matrix, SideBySide):
+                self._linears.add(program, rows, x, matrix.first, matmul.UNGATED, out[:, : matrix.first.outputs])
+                matrix, out = matrix.rest, out[:, matrix.first.outputs :]
             self._linears.add(program, rows, x, matrix, matmul.UNGATED, out)
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, activation: Activation, out: Tensor) -> None:

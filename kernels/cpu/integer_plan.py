@@ -8,6 +8,7 @@ from torch import Tensor
 from headrace.kernels.cpu.codegen.integer_tile import HALF_SUMS, RECORD_BYTES, SUM, UNIT
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, check_width
 from headrace.kernels.cpu.ops import integer
+from headrace.kernels.cpu.ops.gating import columns_of
 from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix
 from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.integer_weights import GROUP
@@ -36,43 +37,36 @@ def add_integer_linear(
     out: Tensor,
     experts: ExpertRows | None,
 ) -> None:
-    parts = [matrix]
-    while (rest := parts[-1].rest) is not None:
-        parts.append(rest)
     check_width(matrix.inputs, x=x)
-    check_width(sum(part.outputs for part in parts), out=out)
+    check_width(matrix.outputs, out=out)
     live, groups, count = program.live(rows, x, out), matrix.inputs // GROUP, max(matrix.num_experts, 1)
     program.add(integer.RoundGroups(live, Floats(x), Bytes(records), groups))
     starts, first_tasks = map(Longs, torch.zeros(2, count, dtype=torch.int64))
-    column = 0
-    for part in parts:
-        op = integer.IntegerLinear(
-            rows=live,
-            records=Bytes(records),
-            out=Floats(out.view(-1)[column:]),
-            weights=Bytes(part.weights),
-            bias=Floats(part.bias),
-            starts=experts.starts if experts else starts,
-            sizes=experts.sizes if experts else live,
-            first_tasks=first_tasks,
-            num_experts=count,
-            tile=integer.compiled_tile(part.format).address,
-            panel_bytes=part.panel_bytes,
-            panels=part.panels,
-            groups=groups,
-            outputs=part.outputs,
-            out_stride=out.shape[1],
-            gate=gate,
-        )
-        program.add(op, integer.SCRATCH_BYTES)
-        column += part.outputs
+    op = integer.IntegerLinear(
+        rows=live,
+        records=Bytes(records),
+        out=columns_of(out),
+        weights=Bytes(matrix.weights),
+        bias=Floats(matrix.bias),
+        starts=experts.starts if experts else starts,
+        sizes=experts.sizes if experts else live,
+        first_tasks=first_tasks,
+        num_experts=count,
+        tile=integer.compiled_tile(matrix.format).address,
+        panel_bytes=matrix.panel_bytes,
+        panels=matrix.panels,
+        groups=groups,
+        outputs=matrix.outputs,
+        gate=gate,
+    )
+    program.add(op, integer.SCRATCH_BYTES)
 
 
 def add_integer_embed(
     program: Program, rows: Count, token_ids: Tensor, table: IntegerMatrix, scale: float, out: Tensor
 ) -> None:
-    if table.order is not None or table.rest is not None:
-        raise TypeError("an embedding table must be of one format, with its columns in order")
+    if table.order is not None:
+        raise TypeError("an embedding table must have its columns in order")
     check_width(table.inputs, out=out)
     identity = torch.eye(GROUP, RECORD_BYTES, dtype=torch.uint8)
     fields = identity.view(torch.float32)

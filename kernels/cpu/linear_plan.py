@@ -1,6 +1,7 @@
 """The ops of a linear layer: what its format needs done to the input, and then the multiplication."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,12 +10,21 @@ from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, ch
 from headrace.kernels.cpu.integer_plan import ExpertRows, add_integer_linear, record_bytes
 from headrace.kernels.cpu.ops import int8, matmul, rowwise
 from headrace.kernels.cpu.ops.experts import ExpertLinear
+from headrace.kernels.cpu.ops.gating import columns_of
 from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix
 from headrace.kernels.cpu.ops.packing import PackedMatrix
 from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.interface import Count
 
 AnyMatrix = PackedMatrix | IntegerMatrix
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """Layers of one input and of different formats, whose outputs follow each other."""
+
+    first: AnyMatrix
+    rest: "AnyMatrix | SideBySide"
 
 
 class SharedBuffer:
@@ -80,7 +90,7 @@ class LinearPlanner:
         return matmul.Linear(
             rows=program.live(rows, x, out),
             x=Floats(x),
-            out=Floats(out),
+            out=columns_of(out),
             weights=Bytes(matrix.weights),
             bias=Floats(matrix.bias),
             scales=Floats(matrix.scales),

@@ -116,7 +116,7 @@ def _multiply(kernels: Kernels[Any, Any], shape: LinearShape, rows: int, x: Tens
 def _packed(kernels: Kernels[Any, Any], parts: list[Any]) -> Any:
     if isinstance(parts[0], IntegerWeight):
         if isinstance(kernels, IntegerMatmuls):
-            return kernels.pack_integers(parts, is_gated=len(parts) == 2)
+            return kernels.pack_integers(parts)
         parts = for_float_matmuls(parts, kernels.dtype)
     return kernels.pack(*parts) if len(parts) == 1 else kernels.pack_gated(*parts)
 

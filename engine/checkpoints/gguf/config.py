@@ -77,8 +77,8 @@ def _rope_scaling(header: Header) -> Config | None:
         return None
     if kind != "yarn":
         return {"rope_type": kind, "factor": factor}
-    names = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attention_factor": "attn_factor"}
-    options = {ours: header.get(f"rope.scaling.yarn_{theirs}") for ours, theirs in names.items()}
+    # Not yarn_attn_factor, which the converter fills from two keys of different meanings.
+    options = {name: header.get(f"rope.scaling.yarn_{name}") for name in ("beta_fast", "beta_slow")}
     if log_multiplier := header.get("rope.scaling.yarn_log_multiplier"):
         options |= {"mscale": 1.0, "mscale_all_dim": log_multiplier}
     options["truncate"] = header.get("rope.scaling.yarn_truncate", header.architecture != "gpt-oss")
@@ -192,8 +192,15 @@ def _later_gemma(header: Header, common: Config) -> Config:
         "final_logit_softcapping": header.get("final_logit_softcapping"),
         **_windows(header, common, 2 if is_second else 6),
     }
-    local = {"rope_local_base_freq": header.get("rope.freq_base_swa", 10_000.0)}
-    return own | ({"model_type": "gemma2"} if is_second else {"model_type": "gemma3_text", **local})
+    if is_second:
+        return own | {"model_type": "gemma2"}
+    # Ollama's converter has keys of its own, and leaves out some.
+    return own | {
+        "model_type": "gemma3_text",
+        "rms_norm_eps": common["rms_norm_eps"] or 1e-6,
+        "rope_theta": header.get("rope.freq_base") or header.get("rope.global.freq_base", 1e6),
+        "rope_local_base_freq": header.get("rope.freq_base_swa") or header.get("rope.local.freq_base", 10_000.0),
+    }
 
 
 def _gemma4(header: Header, common: Config) -> Config:

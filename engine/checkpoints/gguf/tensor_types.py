@@ -1,6 +1,7 @@
 """What becomes of each of GGUF's tensor types in memory."""
 
 import math
+import re
 from collections import Counter
 from types import MappingProxyType
 from typing import TYPE_CHECKING
@@ -35,8 +36,15 @@ INTEGER_FORMATS = MappingProxyType(
 
 def gguf_sizes(header: "Header") -> GgufSizes:
     weights: Counter[str] = Counter()
-    for tensor in header.tensors.values():
-        weights[tensor.kind] += math.prod(tensor.shape)
+    for name, tensor in header.tensors.items():
+        # One matmul computes a gate and its up, so two of different types are widened.
+        partner = header.tensors.get(
+            re.sub(r"(?<=ffn_)(gate|up)", lambda half: "up" if half[0] == "gate" else "gate", name)
+        )
+        is_unlike = partner and partner.kind != tensor.kind and tensor.kind in INTEGER_FORMATS
+        weights[f"{tensor.kind} (in a gate and up of two types)" if is_unlike else tensor.kind] += math.prod(
+            tensor.shape
+        )
     tables = (tensor for name, tensor in header.tensors.items() if name.endswith("token_embd.weight"))
     return GgufSizes(
         weights=dict(weights.most_common()),
@@ -64,11 +72,15 @@ def gguf_memory_bytes(sizes: GgufSizes, item_bytes: int, *, has_integers: bool) 
     return tables + round(sum(count * bits(kind) for kind, count in sizes.weights.items()) / 8)
 
 
-def widening_warning(sizes: GgufSizes) -> str | None:
-    if not (kinds := [kind for kind in sizes.weights if kind not in FLOAT_BYTES and kind not in INTEGER_FORMATS]):
+def widening_warning(sizes: GgufSizes, *, has_integers: bool) -> str | None:
+    def stays_packed(kind: str) -> bool:
+        return kind in INTEGER_FORMATS and (has_integers or not INTEGER_FORMATS[kind].has_floors)
+
+    if not (kinds := [kind for kind in sizes.weights if kind not in FLOAT_BYTES and not stays_packed(kind)]):
         return None
+    held_bytes = gguf_memory_bytes(sizes, 2, has_integers=has_integers)
     return (
-        f"The tensors of the type {', '.join(kinds)} have no kernels and are widened to 16 bits, so the weights of "
-        f"this {sizes.file_bytes / 1e6:,.0f} MB file take {gguf_memory_bytes(sizes, 2, has_integers=True) / 1e6:,.0f} "
-        "MB of memory or more. A Q4_K_M, Q4_0 or Q8_0 file stays packed."
+        f"The tensors of the type {', '.join(kinds)} have no kernels here and are widened to 16 bits, so the weights "
+        f"of this {sizes.file_bytes / 1e6:,.0f} MB file take about {held_bytes / 1e6:,.0f} MB of memory. "
+        f"A {'Q4_K_M, ' if has_integers else ''}Q4_0 or Q8_0 file stays packed."
     )

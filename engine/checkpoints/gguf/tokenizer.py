@@ -84,6 +84,9 @@ def _read(header: Header, family: str) -> tuple[TokenizerSpec, list[int]]:
         tokenizer.post_processor = processors.TemplateProcessing(
             single="BOS $A", special_tokens=[{"id": "BOS", "ids": [bos_id], "tokens": [tokens[bos_id]]}]
         )
+    # The converter takes some end tokens for ordinary text.
+    named_ends = [*turn_end_ids(tokenizer, family), tokenizer.token_to_id("<eos>") if "gemma" in family else None]
+    tokenizer.add_special_tokens([tokens[id_] for id_ in {*named_ends} - {None, *tokenizer.get_added_tokens_decoder()}])
     ids = {variable: keys.get(f"{key}_token_id", -1) for variable, key in _VARIABLES.items()}
     template = header.metadata.get("tokenizer.chat_template")
     spec = TokenizerSpec(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, Self, TypeGuard, cast
 
 import torch
@@ -13,7 +13,7 @@ from headrace.engine.worker.weights.linear import Layer, check_fusable, stacked
 from headrace.kernels import conversions
 from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, IntegerMatmuls, IntegerWeight
 from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Mxfp4Weight, Weight
-from headrace.kernels.layer_rows import are_alike
+from headrace.kernels.layer_rows import are_alike, join
 
 Round = Callable[[Weight], Layer]
 
@@ -50,8 +50,12 @@ class Packer:
     def linear(self, parts: Sequence[Layer], *, is_gated: bool = False) -> Any:
         """Layers of one input, or a gate and its up."""
         parts = self._rounded(parts)
-        if self._integers and _are_integers(parts, must_be_alike=is_gated):
-            return self._integers.pack_integers(parts, is_gated=is_gated)
+        if (kernels := self._integers) and not is_gated and any(isinstance(part, IntegerWeight) for part in parts):
+            # A GGUF file gives each tensor a type of its own.
+            runs = (join(list(run)) for _, run in groupby(parts, lambda part: getattr(part, "format", None)))
+            return kernels.side_by_side([self._pack_one(run) for run in runs])
+        if self._integers and _are_like_integers(parts):
+            return self._integers.pack_integers(parts)
         ready = cast(list[AnyWeight], self._for_floats(parts))
         check_fusable(ready)
         return self._kernels.pack_gated(*ready) if is_gated else self._kernels.pack(stacked(ready))
@@ -63,14 +67,17 @@ class Packer:
     def experts(self, experts: Iterable[Sequence[Layer]], count: int) -> Any:
         rounded = map(self._rounded, experts)
         first = next(rounded)
-        if self._integers and _are_integers(first, must_be_alike=True):
+        if self._integers and _are_like_integers(first):
             return self._integers.pack_integer_experts(cast(Any, chain([first], rounded)), count)
         return self._kernels.pack_experts(map(self._expert_for_floats, chain([first], rounded)), count)
 
     def table(self, rows: Weight | IntegerWeight) -> Any:
-        if self._integers and isinstance(rows, IntegerWeight):
-            return self._integers.pack_integers([rows])
-        return self._kernels.pack(cast(Weight, self._dense(rows)))
+        return self._pack_one(rows)
+
+    def _pack_one(self, layer: Layer) -> Any:
+        if self._integers and isinstance(layer, IntegerWeight):
+            return self._integers.pack_integers([layer])
+        return self._kernels.pack(cast(AnyWeight, self._dense(layer)))
 
     def _rounded(self, parts: Sequence[Layer]) -> list[Layer]:
         if round_dense := self._rounding.layers:
@@ -81,12 +88,12 @@ class Packer:
         return list(parts)
 
     def _for_floats(self, parts: Sequence[Layer]) -> Sequence[Layer]:
-        if not self._integers and _are_integers(parts, must_be_alike=True):
+        if not self._integers and _are_like_integers(parts):
             return conversions.for_float_matmuls(parts, self._kernels.dtype)
         return [self._dense(part) for part in parts]
 
     def _expert_for_floats(self, parts: Sequence[Layer]) -> Any:
-        if not self._integers and _are_integers(parts, must_be_alike=True):
+        if not self._integers and _are_like_integers(parts):
             return conversions.expert_for_float_matmuls(parts, self._kernels.dtype)
         return self._for_floats(parts)
 
@@ -97,5 +104,5 @@ class Packer:
         return Weight(part.widened(torch.float16 if self._integers else self._kernels.dtype), part.bias)
 
 
-def _are_integers(parts: Sequence[Layer], *, must_be_alike: bool) -> TypeGuard[Sequence[IntegerWeight]]:
-    return all(isinstance(part, IntegerWeight) and (not must_be_alike or are_alike(parts[0], part)) for part in parts)
+def _are_like_integers(parts: Sequence[Layer]) -> TypeGuard[Sequence[IntegerWeight]]:
+    return all(isinstance(part, IntegerWeight) and are_alike(parts[0], part) for part in parts)

@@ -9,6 +9,7 @@ from headrace.kernels.cpu.codegen.jit import inline, native
 from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, is_set
 from headrace.kernels.cpu.codegen.vector import broadcast, fma, load_up_to, store_up_to
 from headrace.kernels.cpu.ops import matmul
+from headrace.kernels.cpu.ops.gating import Strided
 from headrace.kernels.cpu.ops.matmul import Linear
 from headrace.kernels.cpu.ops.rowwise import task_rows
 from headrace.kernels.cpu.target import LANES, PANEL
@@ -88,7 +89,7 @@ def _linear_of(op: ExpertLinear, expert: int) -> Linear:
     return Linear(
         rows=op.sizes + expert,
         x=whole.x + first_row * whole.inputs,
-        out=whole.out + first_row * whole.outputs,
+        out=Strided(whole.out.first + first_row * whole.out.stride, whole.out.stride),
         weights=whole.weights + expert * whole.panels * whole.panel_bytes,
         bias=_skip(whole.bias, expert * whole.panels * PANEL),
         scales=_skip(whole.scales, expert * whole.panels * PANEL),

@@ -44,6 +44,7 @@ from headrace.kernels.cpu.codegen.vector import (
     store,
 )
 from headrace.kernels.cpu.ops.experts import expert_of_task
+from headrace.kernels.cpu.ops.gating import Strided
 from headrace.kernels.cpu.ops.int8 import LEAST_UNIT, ROUNDER
 from headrace.kernels.cpu.ops.matmul import UNGATED, write_outputs
 from headrace.kernels.cpu.ops.rowwise import task_rows
@@ -67,7 +68,7 @@ class IntegerLinear(NamedTuple):
 
     rows: Longs
     records: Bytes
-    out: Floats  # at the layer's first column
+    out: Strided
     weights: Bytes
     bias: Floats
     starts: Longs  # as in `ExpertLinear`
@@ -79,7 +80,6 @@ class IntegerLinear(NamedTuple):
     panels: int
     groups: int
     outputs: int
-    out_stride: int
     gate: int
 
 
@@ -195,7 +195,7 @@ def run_integer_linear(op: IntegerLinear, task: int, sums: Floats) -> None:
             if is_set(op.bias):
                 left += load(op.bias + (expert * op.panels + panel) * PANEL)
                 right += load(op.bias + (expert * op.panels + panel) * PANEL + LANES)
-            out = op.out + (first_row + row) * op.out_stride + column
+            out = op.out.first + (first_row + row) * op.out.stride + column
             write_outputs(out, op.outputs - column, op.gate, left, right)
 
 

@@ -29,7 +29,6 @@ class IntegerMatrix:
     gated: bool
     order: Tensor | None
     num_experts: int = 0
-    rest: "IntegerMatrix | None" = None  # more outputs of the same input, in another format
 
     @property
     def panel_bytes(self) -> int:

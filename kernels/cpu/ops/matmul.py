@@ -8,7 +8,7 @@ from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Longs, as_bytes
 from headrace.kernels.cpu.codegen.tile import define_tile
 from headrace.kernels.cpu.codegen.vector import Vector, load, store_up_to
 from headrace.kernels.cpu.ops import int4
-from headrace.kernels.cpu.ops.gating import apply_gate
+from headrace.kernels.cpu.ops.gating import Strided, apply_gate
 from headrace.kernels.cpu.ops.int8 import from_int32_bits
 from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 
@@ -40,7 +40,7 @@ _wide_tile = define_tile(_FEW_ROWS, *(format.widen for format in FORMATS), varia
 class Linear(NamedTuple):
     rows: Longs
     x: Floats
-    out: Floats
+    out: Strided
     weights: Bytes
     bias: Floats  # in the panels' order
     scales: Floats  # likewise, for int8 panels: x is then pairs of int16, and the sums are int32
@@ -116,7 +116,7 @@ def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats
         if is_set(op.bias):
             left += load(op.bias + panel * PANEL)
             right += load(op.bias + panel * PANEL + LANES)
-        out = op.out + (first_row + row) * op.outputs + column
+        out = op.out.first + (first_row + row) * op.out.stride + column
         write_outputs(out, room, op.gate, left, right)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import random
 import struct
 import unicodedata
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -22,7 +23,7 @@ from headrace.engine.checkpoints.inspection import inspect_folder
 from support.checkpoints import CHAT_TEMPLATE, write_tiny_llama
 from support.faults import rig
 from support.gguf_files import CONVERTER, WIDE, convert, rewrite
-from support.hub import only_hub
+from support.hub import files_of, only_hub
 from support.servers import wait_until
 
 TEXT = "In 1234567 it's 3.14:   the 🦦 river 你好，世界\n\n\t two    <|im_end|> cafe\u0301 "
@@ -215,6 +216,25 @@ def test_a_hub_name_fetches_the_shards_of_its_tag_alone_and_then_needs_no_networ
         monkeypatch.setenv("HF_HUB_OFFLINE", "1")
         assert describe("owner/m:q4_k_m") == by_default
     assert by_default.folder.endswith("/Q4_K_M/m-Q4_K_M-00001-of-00002.gguf")
+
+
+@pytest.mark.full
+def test_a_name_without_a_tag_takes_safetensors_whatever_is_in_the_cache(file, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with only_hub(tmp_path, monkeypatch) as hub:
+        hub.files = files_of(folder) | {"m-Q4_K_M.gguf": file.read_bytes()}
+        assert describe("owner/m:Q4_K_M").decoder.gguf
+        assert not describe("owner/m").decoder.gguf
+
+
+def test_gemmas_eos_ends_an_answer_unseen_even_where_the_file_calls_it_text(file):
+    header = read_file_header(file)
+    tokens = [*header.metadata["tokenizer.ggml.tokens"]]
+    tokens[5] = "<eos>"
+    spec, ends = read_gguf_tokenizer(
+        replace(header, metadata=header.metadata | {"tokenizer.ggml.tokens": tokens}), "gemma4"
+    )
+    assert 5 in ends and Tokenizer.from_str(spec.definition).decode([5]) == ""
 
 
 def test_a_quantised_file_chats_and_keeps_its_bits_from_the_cache_and_after_a_killed_worker(file, tmp_path):

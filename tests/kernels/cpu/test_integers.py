@@ -99,11 +99,13 @@ def test_a_gated_layer_and_layers_of_different_types_side_by_side(cpu):
     x = rounded(cases.noise(5, 256))
     layers = [random_layer(kind, 37, 256, seed) for seed, kind in enumerate(["Q4_K", "Q4_K", "Q6_K", "Q8_0"])]
     weights, products = [weight for weight, _ in layers], [x @ values.T for _, values in layers]
-    assert_close(multiply(cpu, x, cpu.pack_integers(weights), 148), torch.cat(products, dim=1))
-    gated = multiply(cpu, x, cpu.pack_integers(weights[:2], is_gated=True), 37, "silu")
+    matrices = [cpu.pack_integers([weight]) for weight in weights]
+    matrices[1] = cpu.pack(Weight(layers[1][1]))
+    assert_close(multiply(cpu, x, cpu.side_by_side(matrices), 148), torch.cat(products, dim=1))
+    gated = multiply(cpu, x, cpu.pack_integers(weights[:2]), 37, "silu")
     assert_close(gated, torch.nn.functional.silu(products[0]) * products[1])
     with pytest.raises(ValueError, match="same shape, format and column order"):
-        cpu.pack_integers(weights[1:3], is_gated=True)
+        cpu.pack_integers(weights[1:3])
 
 
 def test_an_experts_rows_are_those_of_its_layers_alone(cpu):
@@ -114,7 +116,7 @@ def test_an_experts_rows_are_those_of_its_layers_alone(cpu):
     stacks = cpu.pack_integer_experts(ups, 5), cpu.pack_integer_experts(downs, 5)
     cpu.run_experts(Count(150), x, Routes(chosen[:, None], torch.ones(150, 1)), 0, *stacks, "silu", out)
     for expert in (0, 1, 3, 4):
-        channels = multiply(cpu, x[chosen == expert], cpu.pack_integers(ups[expert], is_gated=True), 64, "silu")
+        channels = multiply(cpu, x[chosen == expert], cpu.pack_integers(ups[expert]), 64, "silu")
         assert torch.equal(out[:150][chosen == expert], multiply(cpu, channels, cpu.pack_integers(downs[expert]), 256))
 
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,11 +12,15 @@ import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from headrace.bridge.errors import ModelError
+from headrace.engine.checkpoints.download import fetch_snapshot
 from headrace.engine.checkpoints.gguf.config import ARCHITECTURES
 from headrace.engine.checkpoints.gguf.container import read_model_header
 from headrace.engine.checkpoints.gguf.tensor_types import INTEGER_FORMATS
+from headrace.engine.checkpoints.inspection import inspect_folder
 from headrace.engine.doctor.blanks import load_blank_weights
 from headrace.engine.worker import model_runner as runner_module
 from headrace.engine.worker.model.loader import read_weights
@@ -23,9 +29,9 @@ from headrace.engine.worker.ranks import Group
 from headrace.engine.worker.weights.opening import checkpoint_at
 from headrace.engine.worker.weights.packed_file import Contents
 from headrace.kernels.cpu import CpuKernels
-from support.checkpoints import write_tiny_model
+from support.checkpoints import SMOLLM, write_tiny_model
 from support.family_layouts import FULL, SLIDING
-from support.gguf_files import WIDE, convert, rewrite
+from support.gguf_files import CONVERTER, WIDE, convert, rewrite
 from support.steps import ThreadRank, generate, make_load, open_runner, random_prompt
 
 PROMPTS = [random_prompt(length, seed=length) for length in (1, 45)]
@@ -174,14 +180,34 @@ def test_ranks_may_cut_through_blocks(files, tmp_path, monkeypatch, name, kernel
 
 def test_a_type_without_kernels_is_widened_with_a_warning_that_gives_the_cost(files, tmp_path):
     def types(name):
-        return "Q4_K" if "attn_v" in name else "IQ3_S"
+        return "Q4_K" if "ffn_up" in name else "IQ3_S"
 
     path = rewrite(files / "wide.gguf", tmp_path / "model.gguf", types=types, twin=tmp_path / "twin.gguf")
     runner = open_runner(path)
     (warning,) = runner.ready.warnings
-    assert "IQ3_S have no kernels" in warning and "this 1 MB file take 2 MB" in warning
+    assert "IQ3_S, Q4_K (in a gate and up of two types) have no kernels" in warning
+    assert "this 1 MB file take about 2 MB" in warning
     expected = logits_of(tmp_path / "twin.gguf", num_tokens=1)
     assert (generate(runner, PROMPTS, 1)[1] - expected).norm() < 0.003 * expected.norm()
+
+
+def test_a_dense_tensor_beside_quantised_ones_widens_none_of_them(files, tmp_path):
+    def types(name):
+        return None if "attn_k" in name else "Q4_K"
+
+    path = rewrite(files / "wide.gguf", tmp_path / "model.gguf", types=types, twin=tmp_path / "twin.gguf")
+    load, expected = make_load(path), logits_of(tmp_path / "twin.gguf", num_tokens=1)
+    held = read_weights(CpuKernels(1), load.decoder, checkpoint_at(path, print))
+    assert Contents(held).num_bytes == pytest.approx(load.decoder.gguf.file_bytes, rel=0.03)
+    assert (logits_of(path, num_tokens=1) - expected).norm() < 0.03 * expected.norm()
+
+
+def test_gemma_3_as_ollama_converts_it(files, tmp_path):
+    keys = {"gemma3.rope.freq_base": None, "gemma3.rope.global.freq_base": 50_000.0}
+    path = rewrite(
+        files / "gemma3.gguf", tmp_path / "blob", keys=keys | {"gemma3.attention.layer_norm_rms_epsilon": None}
+    )
+    assert torch.equal(logits_of(path), logits_of(files / "gemma3.gguf"))
 
 
 @pytest.mark.parametrize("given", ["00001", "00003"])
@@ -211,3 +237,20 @@ def test_only_an_unquantised_file_can_be_rounded_at_load(files):
     assert torch.equal(*rounded)
     with pytest.raises(ModelError, match=r"already quantised \(GGUF Q8_0\)"):
         open_runner(files / "llama-Q8_0.gguf", quantization="int8")
+
+
+@pytest.mark.full
+def test_a_real_models_float32_file_has_its_tokenizer_and_gives_its_tokens(tmp_path):
+    folder, path = fetch_snapshot(SMOLLM, print, lambda folder: None), tmp_path / "model.gguf"
+    command = [sys.executable, CONVERTER / "convert_hf_to_gguf.py", folder, "--outtype", "f32", "--outfile", path]
+    subprocess.run(command, check=True, capture_output=True)
+    ours, theirs = (inspect_folder(each).tokenizer for each in (path, folder))
+    texts = [
+        "In 1234567 it's 3.14,   or  \t so\n\n",
+        "🦦👩‍👩‍👧 你好，世界 水は百度で",
+        "<|im_start|>user\nHi<|im_end|>",
+    ]
+    prompts = [Tokenizer.from_str(ours.definition).encode(text).ids for text in texts]
+    assert prompts == AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    assert ours.chat_template == theirs.chat_template
+    assert generate(open_runner(path), prompts, 32)[0] == generate(open_runner(folder), prompts, 32)[0]
