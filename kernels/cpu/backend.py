@@ -189,7 +189,7 @@ class CpuKernels:
         with self._program() as program:
             while isinstance(matrix, SideBySide):
                 self._linears.add(program, rows, x, matrix.first, matmul.UNGATED, out[:, : matrix.first.outputs])
-                matrix, out = matrix.rest, out[:, matrix.first.outputs :]
+                out, matrix = out[:, matrix.first.outputs :], matrix.rest
             self._linears.add(program, rows, x, matrix, matmul.UNGATED, out)
 
     def gated_linear(self, rows: Count, x: Tensor, matrix: AnyMatrix, activation: Activation, out: Tensor) -> None:

@@ -17,7 +17,7 @@ from headrace.engine.checkpoints.gguf.tensor_types import INTEGER_FORMATS
 from headrace.engine.checkpoints.spec import DecoderSpec, Report
 from headrace.engine.worker.weights.checkpoint import FLOATS, Checkpoint, Stored, transient_tensor
 from headrace.engine.worker.weights.gguf_blocks import decode_blocks
-from headrace.engine.worker.weights.gguf_names import GgufNames, Place
+from headrace.engine.worker.weights.gguf_names import GgufNames, TensorPlace
 from headrace.kernels.integer_weights import IntegerWeight
 from headrace.kernels.interface import Weight
 
@@ -57,8 +57,8 @@ class GgufCheckpoint(Checkpoint):
             name = f"blk.{layer}.ffn_{'gate_up' if is_fused else role}_exps"
             first, count = expert * stored_outputs + half * outputs * is_fused, spec.num_experts * stored_outputs
             rows = range(first, first + outputs)
-            weight = self._read_place(Place(f"{name}.weight"), (count, inputs), rows)
-            bias = cast(Weight, self._read_place(Place(f"{name}.bias"), (count,), rows)) if spec.bias else None
+            weight = self._read_place(TensorPlace(f"{name}.weight"), (count, inputs), rows)
+            bias = cast(Weight, self._read_place(TensorPlace(f"{name}.bias"), (count,), rows)) if spec.bias else None
             parts.append(replace(weight, bias=bias.matrix.view(-1) if bias else None))
         return parts
 
@@ -78,7 +78,7 @@ class GgufCheckpoint(Checkpoint):
         return {name: Stored(*tensor) for name, tensor in self._header.tensors.items()}
 
     def _read_place(
-        self, place: Place, shape: tuple[int, ...], rows: range | None, columns: range | None = None
+        self, place: TensorPlace, shape: tuple[int, ...], rows: range | None, columns: range | None = None
     ) -> Weight | IntegerWeight:
         tensor, num_rows = self._checked(place, shape)
         rows = range(shape[0]) if rows is None else rows
@@ -97,7 +97,7 @@ class GgufCheckpoint(Checkpoint):
         matrix = data.view(FLOATS[tensor.kind]) if tensor.kind in FLOATS else _widened(tensor, data)
         return Weight(matrix if _are_all(inputs, matrix.shape[1]) else matrix[:, inputs])
 
-    def _checked(self, place: Place, shape: tuple[int, ...]) -> tuple[GgufTensor, int]:
+    def _checked(self, place: TensorPlace, shape: tuple[int, ...]) -> tuple[GgufTensor, int]:
         """The tensor, and how many rows it has of the wanted width."""
         if (tensor := self._header.tensors.get(place.name)) is None:
             raise ModelError(f"{self.folder} lacks the tensor {place.name}. {DOWNLOAD_AGAIN}")

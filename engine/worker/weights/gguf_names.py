@@ -39,7 +39,7 @@ _FUSED = MappingProxyType(
 
 
 @dataclass(frozen=True)
-class Place:
+class TensorPlace:
     name: str
     rows: Tensor | None = None  # the stored row of each; None: the same
     columns: Tensor | None = None
@@ -63,8 +63,8 @@ class GgufNames:
             name = re.sub(pattern, replacement, name)
         return self._table.get_name(name, try_suffixes=(".weight", ".bias"))
 
-    def place(self, name: str, shape: tuple[int, ...]) -> Place:
-        header, place = self._header, Place(self.stored_name(name) or name)
+    def place(self, name: str, shape: tuple[int, ...]) -> TensorPlace:
+        header, place = self._header, TensorPlace(self.stored_name(name) or name)
         role = place.name.split(".")[2] if place.name.startswith("blk.") else place.name
         if header.architecture in _PAIRED_ROTARY and role in ("attn_q", "attn_k"):
             head_dim = (
@@ -79,7 +79,7 @@ class GgufNames:
             self._within_fused(place, role, shape[0]) if role in _FUSED and place.name not in header.tensors else place
         )
 
-    def _within_fused(self, place: Place, role: str, count: int) -> Place:
+    def _within_fused(self, place: TensorPlace, role: str, count: int) -> TensorPlace:
         fused_role, from_end = _FUSED[role]
         if (fused := self._header.tensors.get(name := place.name.replace(role, fused_role))) is None:
             return place
@@ -87,7 +87,7 @@ class GgufNames:
         rows = torch.arange(count) if place.rows is None else place.rows
         return replace(place, name=name, rows=first + rows, is_part=True)
 
-    def _in_delta_net(self, place: Place, role: str, shape: tuple[int, ...]) -> Place:
+    def _in_delta_net(self, place: TensorPlace, role: str, shape: tuple[int, ...]) -> TensorPlace:
         """The value heads are stored so that head j goes with key head j modulo their number."""
         header = self._header
         key_heads, value_heads = header["ssm.group_count"], header["ssm.time_step_rank"]

@@ -206,7 +206,7 @@ def test_a_revision_is_fetched_beside_main_and_then_needs_no_network(hub, reposi
 def test_a_revision_that_cannot_exist_is_named(hub, repository, tiny_model):
     with pytest.raises(ModelError, match="has no such revision"):
         describe(NAME, revision="v9")
-    with pytest.raises(ModelError, match="is a folder, which has none"):
+    with pytest.raises(ModelError, match="is a local path, which has none"):
         describe(tiny_model, revision="v1")
 
 

@@ -68,7 +68,7 @@ def test_an_early_config_gets_llamas_defaults(tmp_path):
     [
         ({"model_type": "mamba"}, r"^[^\n]*'mamba'.* is not supported. .* listed in docs/models.md.$"),
         ({"model_type": None}, "type None"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"'fp8'.*bfloat16"),
+        ({"quantization_config": {"quant_method": "hqq"}}, r"'hqq'.*unquantised"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, r"'dynamic'.*Supported: default, linear, llama3"),
         ({"rope_scaling": {"rope_type": "banana"}}, "banana"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "low_freq_factor"),

@@ -205,7 +205,7 @@ def test_an_int4_layer_unpacks_to_what_was_packed(kernels, monkeypatch, sm, outp
 @pytest.mark.parametrize(
     ("gate", "up", "message"),
     [
-        (random_weight(4, 64), random_int4(4, 64, 32), "both be quantised"),
+        (random_weight(4, 64), random_int4(4, 64, 32), "quantised alike"),
         (random_int4(4, 64, 64), random_int4(4, 64, 32), "same group size"),
         (random_int4(4, 64, 32), random_int4(4, 64, 32, padding=0), "column order"),
         (random_int4(4, 64, 16), random_int4(4, 64, 16), "multiple of 32"),

@@ -186,7 +186,7 @@ def test_a_type_without_kernels_is_widened_with_a_warning_that_gives_the_cost(fi
     runner = open_runner(path)
     (warning,) = runner.ready.warnings
     assert "IQ3_S, Q4_K (in a gate and up of two types) have no kernels" in warning
-    assert "this 1 MB file take about 2 MB" in warning
+    assert "this 1 MB file take about 3 MB" in warning
     expected = logits_of(tmp_path / "twin.gguf", num_tokens=1)
     assert (generate(runner, PROMPTS, 1)[1] - expected).norm() < 0.003 * expected.norm()
 

@@ -58,7 +58,7 @@ def test_a_config_is_parsed(stored, expected):
     [
         ("awq", "not an object"),
         ({"load_in_4bit": True}, "names no method"),
-        ({"quant_method": "fp8"}, "method 'fp8'"),
+        ({"quant_method": "hqq"}, "method 'hqq'"),
         (GPTQ | {"bits": 8}, "8 bits"),
         (GPTQ | {"group_size": 16}, "group size 16"),
         (GPTQ | {"group_size": 0}, "group size 0"),

@@ -107,4 +107,4 @@ def test_a_quantised_checkpoint_is_refused(tmp_path):
 
 def test_other_kinds_are_refused():
     with pytest.raises(InvalidSettings, match="quantization"):
-        Settings.load({"quantization": "int4"})
+        Settings.load({"quantization": "int2"})

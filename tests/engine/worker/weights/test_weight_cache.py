@@ -87,7 +87,7 @@ def test_a_second_worker_reads_no_tensor_and_gives_the_same_logits(tmp_path, mon
     settings = {"weight_cache_bytes": ROOM, "threads": 1, "quantization": "int8" if kind == "int8" else None}
     first = open_runner(folder, **settings)
     wait_for_writers()
-    monkeypatch.delattr(Checkpoint, "_read")
+    monkeypatch.delattr(Checkpoint, "_read_rows")
     second = open_runner(folder, **settings)
     (tokens, logits), (again, logits_again) = (generate(runner, PROMPTS, 3) for runner in (first, second))
     assert tokens == again and torch.equal(logits, logits_again)
