@@ -41,8 +41,12 @@ def used_bytes(cluster):
 
 def leave_room(cluster, num_bytes):
     """For stored work. Returns `maxmemory`."""
+    # An earlier upload lingers in its connection's buffer and in unlinked keys, which would later turn into more room.
+    client = cluster.redis.client
+    wait_until(lambda: all(int(each["tot-mem"]) < 256 << 10 for each in client.client_list()))
+    wait_until(lambda: client.info("memory")["lazyfree_pending_objects"] == 0)
     limit = int((used_bytes(cluster) + num_bytes) / 0.85)
-    cluster.redis.client.config_set("maxmemory", limit)
+    client.config_set("maxmemory", limit)
     return limit
 
 
@@ -105,8 +109,10 @@ def test_a_batch_keeps_its_room_until_it_is_cancelled(cluster):
     leave_room(cluster, 4 << 20)
     bodies = [{"prompt": "one", **LONG}] * 200  # 2.5 MB
     first = start_batch(http, bodies).json["id"]
-    assert start_batch(http, bodies).status_code == 503
-    http.post(f"/v1/batches/{first}/cancel")
+    second = start_batch(http, bodies)
+    for started in filter(None, (first, second.json.get("id"))):  # or a failure here would leave work to later tests
+        http.post(f"/v1/batches/{started}/cancel")
+    assert second.status_code == 503
     assert http.post(f"/v1/batches/{start_batch(http, bodies).json['id']}/cancel").status_code == 200
 
 
