@@ -39,14 +39,18 @@ def used_bytes(cluster):
     return memory["used_memory"] - memory["mem_not_counted_for_evict"]
 
 
-def leave_room(cluster, num_bytes):
-    """For stored work. Returns `maxmemory`."""
-    # An earlier upload lingers in its connection's buffer and in unlinked keys, which would later turn into more room.
+def wait_until_freed(cluster):
+    """An upload lingers for a moment, in its connection's buffer and in unlinked keys."""
     client = cluster.redis.client
     wait_until(lambda: all(int(each["tot-mem"]) < 256 << 10 for each in client.client_list()))
     wait_until(lambda: client.info("memory")["lazyfree_pending_objects"] == 0)
+
+
+def leave_room(cluster, num_bytes):
+    """For stored work. Returns `maxmemory`."""
+    wait_until_freed(cluster)
     limit = int((used_bytes(cluster) + num_bytes) / 0.85)
-    client.config_set("maxmemory", limit)
+    cluster.redis.client.config_set("maxmemory", limit)
     return limit
 
 
@@ -93,6 +97,7 @@ def test_what_does_not_fit_is_refused_and_leaves_nothing(cluster):
     bodies = [{"prompt": "one", "max_tokens": 2000}]  # 16 KB each
     assert [start_batch(http, bodies * count).status_code for count in (1000, 100)] == [413, 503]
     assert not [key for key in cluster.keys_of_work() if key.startswith("batch")]
+    wait_until_freed(cluster)
     assert len(batch_responses(http, start_batch(http, [SMALL] * 20).json["id"])) == 20
 
 
