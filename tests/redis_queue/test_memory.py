@@ -114,6 +114,7 @@ def test_a_batch_keeps_its_room_until_it_is_cancelled(cluster):
     leave_room(cluster, 4 << 20)
     bodies = [{"prompt": "one", **LONG}] * 200  # 2.5 MB
     first = start_batch(http, bodies).json["id"]
+    leave_room(cluster, 3_600_000)  # again, since Redis may have given back a megabyte from earlier tests by now
     second = start_batch(http, bodies)
     for started in filter(None, (first, second.json.get("id"))):  # or a failure here would leave work to later tests
         http.post(f"/v1/batches/{started}/cancel")
