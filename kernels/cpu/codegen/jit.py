@@ -93,7 +93,8 @@ def _load_or_compile(entry: Callable[..., Any]) -> Any:
     try:
         folder = _cache_folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (folder / "lock").open("w") as lock:
+        (folder / "lock").write_bytes(b"")  # its date is the folder's last use
+        with (folder / f"{entry.__code__.co_name}.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # of processes that start together, one compiles
             return _compile_cached(entry, folder)
     except (OSError, RuntimeError) as error:
@@ -112,8 +113,9 @@ def _cache_folder() -> Path:
 
 def _compile_cached(entry: Callable[..., Any], folder: Path) -> Any:
     # Numba files its cache by the entry's source path. With a stand-in for that, every installation shares it.
-    if not (source := folder / "entry.py").exists():
-        source.touch()
+    source = folder / "entry.py"
+    with suppress(FileExistsError):
+        source.touch(exist_ok=False)
     code = entry.__code__.replace(co_filename=str(source))
     dispatcher = _dispatcher(FunctionType(code, entry.__globals__))
     usual_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)

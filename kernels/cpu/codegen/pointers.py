@@ -3,27 +3,33 @@
 import itertools
 import operator
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, get_args
 
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.types.containers import BaseTuple, StarArgTuple
-from numba.core.types.misc import CPointer, unliteral
+from numba.core.types.misc import CPointer
 from numba.extending import lower_builtin, models, register_model, type_callable
 from torch import Tensor
 
-from headrace.kernels.cpu.codegen.emit import I64, when_equal
+from headrace.kernels.cpu.codegen.emit import I64
 from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
 
 Op: TypeAlias = tuple[Any, ...]  # a named tuple of pointers, ints, floats and other ops
+# What an op is compiled for: its class, then for each field `int`, `float`, a kind of pointer or another layout.
+Layout: TypeAlias = tuple[Any, ...]
 
 
 class Pointer:
-    """In Python, a tensor's address, which keeps the tensor alive. In native code, a C pointer."""
+    """In Python, a tensor's address, which keeps the tensor alive. In native code, a C pointer.
 
-    dtype: ClassVar[torch.dtype]
+    Each subclass is a kind of pointer with a Numba type of its own, whose `kind` tells a primitive which it is.
+    """
+
+    dtype: ClassVar[torch.dtype]  # of the tensor
+    element: ClassVar[torch.dtype | None] = None  # what native code reads instead, where Numba lacks `dtype`
 
     def __init__(self, tensor: Tensor | None) -> None:
         if tensor is not None and not (tensor.dtype == self.dtype and tensor.is_cpu and tensor.is_contiguous()):
@@ -71,13 +77,20 @@ def check_width(width: int, **buffers: Tensor | None) -> None:
             raise ValueError(f"{name} must be [rows, {width}], not {list(buffer.shape)}")
 
 
-# A subclass, so that pointer arithmetic is not switched on for other users of Numba.
-PointerType: Type = type("PointerType", (CPointer,), {})
+class PointerType(CPointer):  # type: ignore[misc]
+    """A subclass, so that pointer arithmetic is not switched on for other users of Numba."""
+
+    def __init__(self, kind: type[Pointer]) -> None:
+        super().__init__(getattr(types, str(kind.element or kind.dtype).removeprefix("torch.")))
+        self.kind = kind
+        self.name = kind.__name__  # the linker tells a function's versions apart by the names of their arguments' types
+
+    @property
+    def key(self) -> Any:
+        return self.kind
+
+
 register_model(PointerType)(models.PointerModel)
-
-
-def _pointer_type(kind: type[Pointer]) -> Type:
-    return PointerType(getattr(types, str(kind.dtype).removeprefix("torch.")))
 
 
 def _type_offset(_: Context) -> Any:
@@ -92,8 +105,9 @@ type_callable(operator.add)(_type_offset)
 lower_builtin(operator.add, PointerType, types.Integer)(_emit_offset)
 
 
-def _caster(kind: type[Pointer]) -> Any:
-    result = _pointer_type(kind)
+def define_cast(kind: type[Pointer]) -> Any:
+    """Return the primitive that makes this kind of pointer from an address or from another pointer."""
+    result = PointerType(kind)
 
     def cast_pointer(_: Context, source: Type) -> Definition:
         def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
@@ -105,9 +119,8 @@ def _caster(kind: type[Pointer]) -> Any:
     return primitive(cast_pointer)
 
 
-# Each takes an address or another pointer.
 as_bytes, as_shorts, as_ints, as_longs, as_floats, as_doubles = map(
-    _caster, (Bytes, Shorts, Ints, Longs, Floats, Doubles)
+    define_cast, (Bytes, Shorts, Ints, Longs, Floats, Doubles)
 )
 
 
@@ -144,64 +157,55 @@ def pointer_fields(op_class: type[Op], source: object) -> dict[str, Any]:
     return {name: kinds[name](tensor) for name, tensor in tensors.items() if name in kinds}
 
 
+def layout_of(op: Op) -> Layout:
+    """Numbers are taken as their fields are annotated, and pointers and ops as what they are."""
+    fields = (
+        kind if kind in (int, float) else layout_of(value) if isinstance(value, tuple) else type(value)
+        for value, kind in zip(op, type(op).__annotations__.values(), strict=True)
+    )
+    return (type(op), *fields)
+
+
 def encode_op(op: Op) -> list[int]:
     """One int64 for each field, and for each field of an op within it."""
     words = []
     for value, kind in zip(op, type(op).__annotations__.values(), strict=True):
         if kind is float:
             words.append(struct.unpack("q", struct.pack("d", value))[0])
-        elif issubclass(kind, tuple):
+        elif isinstance(value, tuple):
             words += encode_op(value)
         else:
             words.append(int(value) if kind is int else value.address)
     return words
 
 
-def count_words(op_class: type[Op]) -> int:
-    """The length of what `encode_op` gives."""
-    return sum(count_words(kind) if issubclass(kind, tuple) else 1 for kind in op_class.__annotations__.values())
+def count_words(field: Any) -> int:
+    """The most words that `encode_op` gives for an op or a field of this type."""
+    if choices := get_args(field):
+        return max(map(count_words, choices))
+    return sum(map(count_words, field.__annotations__.values())) if issubclass(field, tuple) else 1
 
 
-def define_dispatch(functions: Mapping[type[Op], Callable[..., Any]]) -> Callable[..., Any]:
-    """Return the primitive `dispatch(row, *args)`, which gives `functions[type(op)](op, *args)`.
+def define_decode(layout: Layout) -> Callable[..., Any]:
+    """Return the primitive that reads an op back from the `Longs` that `encode_op` wrote."""
+    op_type = _native_type(layout)
 
-    The row holds the place of the op's class in `functions`, then what `encode_op` wrote.
-    """
+    def decode(_: Context, words: Type) -> Definition:
+        def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
+            return _decode_op(context, builder, op_type, args[0], itertools.count())
 
-    def dispatch(typing: Context, row: Type, *args: Type) -> Definition:
-        callees = [typing.resolve_value_type(function) for function in functions.values()]
-        signatures = [
-            callee.get_call_type(typing, (_op_type(op_class), *args), {})
-            for op_class, callee in zip(functions, callees, strict=True)
-        ]
-        returned = unliteral(signatures[0].return_type)
+        return op_type(words), emit
 
-        def emit(context: Context, builder: Builder, _: Any, values: list[Value]) -> Value:
-            words, rest = values[0], cgutils.unpack_tuple(builder, values[1])
-            kind, result = builder.load(words), cgutils.alloca_once(builder, context.get_value_type(returned))
-            for index, (callee, signature) in enumerate(zip(callees, signatures, strict=True)):
-                with when_equal(builder, kind, index):
-                    op = _decode_op(context, builder, signature.args[0], words, itertools.count(1))
-                    value = context.get_function(callee, signature)(builder, [op, *rest])
-                    builder.store(context.cast(builder, value, signature.return_type, returned), result)
-            return builder.load(result)
-
-        return returned(row, StarArgTuple.from_types(args)), emit
-
-    return primitive(dispatch)
+    return primitive(decode)
 
 
-def _op_type(op_class: type[Op]) -> Type:
-    return BaseTuple.from_types([_field_type(kind) for kind in op_class.__annotations__.values()], op_class)
-
-
-def _field_type(kind: type) -> Type:
+def _native_type(field: Any) -> Type:
     """In native code, an op's floats are float32."""
-    if issubclass(kind, Pointer):
-        return _pointer_type(kind)
-    if issubclass(kind, tuple):
-        return _op_type(kind)
-    return types.float32 if kind is float else types.int64
+    if isinstance(field, tuple):
+        return BaseTuple.from_types([_native_type(inner) for inner in field[1:]], field[0])
+    if issubclass(field, Pointer):
+        return PointerType(field)
+    return types.float32 if field is float else types.int64
 
 
 def _decode_op(context: Context, builder: Builder, op_type: Type, row: Value, places: Iterator[int]) -> Value:

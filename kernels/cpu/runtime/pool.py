@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from headrace.kernels.cpu.codegen.jit import ceil_div, compile_entry
 from headrace.kernels.cpu.runtime import work_stealing
-from headrace.kernels.cpu.runtime.program import COMMON, Program, compiled_unit
+from headrace.kernels.cpu.runtime.program import Program
 
 
 @functools.cache
@@ -25,7 +25,6 @@ class Pool:
     """`threads` counts whichever thread calls `run`."""
 
     def __init__(self, threads: int) -> None:
-        compiled_unit(COMMON)
         self._work = _compiled_work()
         self._threads = threads
         self._lock = threading.Lock()

@@ -1,10 +1,11 @@
-"""A program is a table of ops, one row of int64 each: the address of the op's unit, its kind there, then its fields.
+"""A program is a table of ops, one row of int64 each: the address of the op's unit, then its fields.
 
-A unit is a set of ops that are compiled together, when a program first holds one of them. So a model's first start
-does not wait for the kernels of other kinds of model.
+A unit is the code of one class of op, for the kinds of pointer in its fields. It is compiled when a program first
+holds such an op, so a model's first start does not wait for kernels that the model never runs.
 """
 
 import functools
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
@@ -17,14 +18,16 @@ from torch import Tensor
 from headrace.kernels.cpu.codegen.jit import compile_callee, inline
 from headrace.kernels.cpu.codegen.pointers import (
     Floats,
+    Layout,
     Longs,
     Op,
     as_floats,
     as_longs,
     call_address,
     count_words,
-    define_dispatch,
+    define_decode,
     encode_op,
+    layout_of,
 )
 from headrace.kernels.cpu.ops import (
     attention,
@@ -49,7 +52,6 @@ from headrace.kernels.interface import Count
 
 OpType = TypeVar("OpType", bound=Op)
 
-COMMON = "common"  # the unit that every model needs
 _COUNT = -1  # in place of a task, asks a unit how many there are
 
 
@@ -58,7 +60,6 @@ class OpKind(Generic[OpType]):
     op: type[OpType]
     count: Callable[[OpType], int]  # into how many independent tasks it divides, given the rows that are live now
     run: Callable[[OpType, int, Floats], None]  # does one of them, with its thread's scratch
-    unit: str = COMMON
 
 
 OP_KINDS = (
@@ -78,20 +79,19 @@ OP_KINDS = (
     OpKind(rowwise.NormOp, count_row_tasks, rowwise.run_norm),
     OpKind(rowwise.Curve, count_row_tasks, rowwise.run_curve),
     OpKind(rowwise.Gather, count_row_tasks, rowwise.run_gather),
-    # Little more than a call to the linear layers' code, which another unit would have to compile again.
     OpKind(experts.ExpertLinear, experts.count_expert_linear, experts.run_expert_linear),
-    OpKind(routing.Route, count_row_tasks, routing.run_route, "experts"),
-    OpKind(experts.SortRoutes, experts.count_sort_routes, experts.run_sort_routes, "experts"),
-    OpKind(experts.MixExperts, count_row_tasks, experts.run_mix_experts, "experts"),
-    OpKind(integer.RoundGroups, count_row_tasks, integer.run_round_groups, "integers"),
-    OpKind(integer.IntegerLinear, integer.count_integer_linear, integer.run_integer_linear, "integers"),
-    OpKind(integer.IntegerEmbed, count_row_tasks, integer.run_integer_embed, "integers"),
-    OpKind(gating.NormParts, count_row_tasks, gating.run_norm_parts, "gating"),
-    OpKind(gating.MultiplyAdd, count_row_tasks, gating.run_multiply_add, "gating"),
-    OpKind(convolution.Convolve, convolution.count_convolve, convolution.run_convolve, "recurrence"),
-    OpKind(delta_rule.DeltaRuleOp, delta_rule.count_delta_rule, delta_rule.run_delta_rule, "recurrence"),
+    OpKind(routing.Route, count_row_tasks, routing.run_route),
+    OpKind(experts.SortRoutes, experts.count_sort_routes, experts.run_sort_routes),
+    OpKind(experts.MixExperts, count_row_tasks, experts.run_mix_experts),
+    OpKind(integer.RoundGroups, count_row_tasks, integer.run_round_groups),
+    OpKind(integer.IntegerLinear, integer.count_integer_linear, integer.run_integer_linear),
+    OpKind(integer.IntegerEmbed, count_row_tasks, integer.run_integer_embed),
+    OpKind(gating.NormParts, count_row_tasks, gating.run_norm_parts),
+    OpKind(gating.MultiplyAdd, count_row_tasks, gating.run_multiply_add),
+    OpKind(convolution.Convolve, convolution.count_convolve, convolution.run_convolve),
+    OpKind(delta_rule.DeltaRuleOp, delta_rule.count_delta_rule, delta_rule.run_delta_rule),
 )
-_ROW_WORDS = 2 + max(count_words(kind.op) for kind in OP_KINDS)
+_ROW_WORDS = 1 + max(count_words(kind.op) for kind in OP_KINDS)
 ROW_BYTES = 8 * _ROW_WORDS
 
 
@@ -106,28 +106,28 @@ def run_task(row: int, task: int, scratch: int) -> None:
     call_address(as_longs(row)[0], row, task, scratch)
 
 
-def _kinds_of(unit: str) -> list[OpKind[Any]]:
-    return [kind for kind in OP_KINDS if kind.unit == unit]
-
-
 @functools.cache
-def compiled_unit(unit: str) -> Any:
-    """Its `address` is that of the function that counts and runs the tasks of the unit's ops."""
-    count = define_dispatch({kind.op: kind.count for kind in _kinds_of(unit)})
-    run = define_dispatch({kind.op: kind.run for kind in _kinds_of(unit)})
+def compiled_unit(layout: Layout) -> Any:
+    """Its `address` is that of the function that counts and runs the tasks of such an op."""
+    kind = next((kind for kind in OP_KINDS if kind.op is layout[0]), None)
+    if kind is None:
+        raise TypeError(f"{layout[0].__name__} has no row in OP_KINDS")
+    name = f"{kind.op.__name__}_{hashlib.sha256(repr(layout).encode()).hexdigest()[:12]}"
     # Numba would key its cache by a closure's contents, which differ in every process, so they are given as globals.
-    code = _enter_unit.__code__.replace(co_name=unit, co_qualname=unit)
-    return compile_callee(FunctionType(code, globals() | {"_count_in_unit": count, "_run_in_unit": run}))
+    parts = {"_decode": define_decode(layout), "_count": kind.count, "_run": kind.run}
+    return compile_callee(FunctionType(_enter_unit.__code__.replace(co_name=name, co_qualname=name), globals() | parts))
 
 
-_count_in_unit: Callable[[Longs], int]
-_run_in_unit: Callable[[Longs, int, Floats], None]
+_decode: Callable[[Longs], Op]
+_count: Callable[[Op], int]
+_run: Callable[[Op, int, Floats], None]
 
 
 def _enter_unit(row: int, task: int, scratch: int) -> int:
+    op = _decode(as_longs(row) + 1)  # noqa: F821
     if task == _COUNT:
-        return _count_in_unit(as_longs(row) + 1)  # noqa: F821
-    _run_in_unit(as_longs(row) + 1, task, as_floats(scratch))  # noqa: F821
+        return _count(op)  # noqa: F821
+    _run(op, task, as_floats(scratch))  # noqa: F821
     return 0
 
 
@@ -142,10 +142,7 @@ class Program:
         self._capacities: dict[Count, int] = {}
 
     def add(self, op: Op, scratch_bytes: int = 0) -> None:
-        kind = next((kind for kind in OP_KINDS if kind.op is type(op)), None)
-        if kind is None:
-            raise TypeError(f"{type(op).__name__} has no row in OP_KINDS")
-        words = [compiled_unit(kind.unit).address, _kinds_of(kind.unit).index(kind), *encode_op(op)]
+        words = [compiled_unit(layout_of(op)).address, *encode_op(op)]
         self.table = np.append(self.table, [words + [0] * (_ROW_WORDS - len(words))], axis=0)
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
         self._ops.append(op)

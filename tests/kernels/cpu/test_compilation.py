@@ -122,17 +122,27 @@ def test_the_kernels_pass_with_4_lanes_and_neither_fma_nor_float16():
 
 
 PRINT_MATMUL_ASSEMBLY = """
-import numba
-from headrace.kernels.cpu.ops.matmul import Linear, run_linear
-from headrace.kernels.cpu.codegen.pointers import as_floats, as_longs, define_dispatch
+import numba, torch
+from headrace.kernels.cpu.codegen.pointers import as_floats, as_longs, define_decode, layout_of
+from headrace.kernels.cpu.linear_plan import LinearPlanner
+from headrace.kernels.cpu.ops.matmul import UNGATED, run_linear
+from headrace.kernels.cpu.ops.packing import plan_packing
+from headrace.kernels.cpu.pages import Arena
+from headrace.kernels.cpu.runtime.program import Program
+from headrace.kernels.interface import Count, Weight
 
-run_task = define_dispatch({Linear: run_linear})
+layouts = set()
+Program.add = lambda self, op, *_: layouts.add(layout_of(op))
+for dtype in (torch.float32, torch.bfloat16, torch.float16):
+    matrix, _ = plan_packing([Weight(torch.zeros(64, 64, dtype=dtype))], Arena())
+    LinearPlanner().add(Program(), Count(), torch.zeros(1, 64), matrix, UNGATED, torch.zeros(1, 64))
 
-@numba.njit("void(int64, int64, int64)", error_model="numpy")
-def task(op, index, scratch):
-    run_task(as_longs(op), index, as_floats(scratch))
+for decode in map(define_decode, layouts):
+    @numba.njit("void(int64, int64, int64)", error_model="numpy")
+    def task(op, index, scratch):
+        run_linear(decode(as_longs(op)), index, as_floats(scratch))
 
-print(task.inspect_asm(task.signatures[0]))
+    print(task.inspect_asm(task.signatures[0]))
 """
 
 

@@ -1,18 +1,23 @@
-"""The table of ops, and the dispatch that is derived from it."""
+"""The table of ops, and the units that are compiled for them."""
 
 import importlib
 import pkgutil
 from typing import NamedTuple
 
-import numba
-import numpy as np
 import pytest
 import torch
+from numba.core import types
 
 from headrace.kernels.cpu import ops
-from headrace.kernels.cpu.codegen.jit import inline, native
-from headrace.kernels.cpu.codegen.pointers import Floats, Ints, as_longs, define_dispatch, encode_op
-from headrace.kernels.cpu.runtime.program import OP_KINDS, Program
+from headrace.kernels.cpu.codegen.jit import inline, native, primitive
+from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Pointer, Shorts
+from headrace.kernels.cpu.runtime import program as programs
+from headrace.kernels.cpu.runtime.pool import Pool
+from headrace.kernels.cpu.runtime.program import OP_KINDS, OpKind, Program
+
+
+class HalfBits(Pointer):
+    dtype, element = torch.float16, torch.int16
 
 
 class Fill(NamedTuple):
@@ -20,30 +25,42 @@ class Fill(NamedTuple):
     value: float
 
 
-class Add(NamedTuple):
-    amount: int
-    out: Ints
+class Source(NamedTuple):
+    values: Shorts | HalfBits | Ints
+    index: int
 
 
-@native
-def fill(op, index):
-    op.out[index] = op.value
-    return 1
+class Inspect(NamedTuple):
+    source: Source
+    fill: Fill
+
+
+@primitive
+def is_half(_, pointer):
+    return types.int64(pointer), lambda context, *_: context.get_constant(types.int64, int(pointer.kind is HalfBits))
 
 
 @inline
-def add(op, index):
-    op.out[index] += op.amount
-    return 2
+def count_inspect(op):
+    return 1
 
 
-def test_a_row_reaches_the_function_of_its_own_op_with_its_fields():
-    dispatch = define_dispatch({Fill: fill, Add: add})
-    call = numba.njit(lambda address, index: dispatch(as_longs(address), index))
-    floats, ints = torch.zeros(3), torch.ones(3, dtype=torch.int32)
-    rows = np.array([[0, *encode_op(Fill(Floats(floats), 2.5))], [1, *encode_op(Add(-7, Ints(ints)))]])
-    assert [call(rows[0].ctypes.data, 2), call(rows[1].ctypes.data, 1)] == [1, 2]
-    assert (floats.tolist(), ints.tolist()) == ([0, 0, 2.5], [1, -6, 1])
+@native
+def run_inspect(op, task, scratch):
+    op.fill.out[0] = op.fill.value
+    op.fill.out[1] = op.source.values[op.source.index]
+    op.fill.out[2] = is_half(op.source.values + 1)
+
+
+def test_an_op_is_compiled_for_the_kinds_of_pointer_that_it_holds(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(programs, "OP_KINDS", (OpKind(Inspect, count_inspect, run_inspect),))
+    program, outs, pool = Program(), torch.zeros(3, 3), Pool(1)
+    for kind, out in zip((Shorts, HalfBits, Ints), outs, strict=True):
+        program.add(Inspect(Source(kind(torch.tensor([0, 1], dtype=kind.dtype)), 1), Fill(Floats(out), 2.5)))
+    pool.run(program)
+    pool.close()
+    assert outs.tolist() == [[2.5, 1, 0], [2.5, 0x3C00, 1], [2.5, 1, 0]]
 
 
 def test_an_op_without_a_row_is_refused():
