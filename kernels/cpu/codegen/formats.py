@@ -1,11 +1,10 @@
 """How weights lie in memory, and how they are widened in registers.
 
 A matrix is cut into panels of PANEL outputs. A panel is a run of steps, one for each input, and a step
-holds that input's weight for each of the panel's outputs. A new format is an entry in FORMATS with a
-`widen` for its steps, and a way to write them in `packing`.
+holds that input's weight for each of the panel's outputs. A new format is an entry in FORMATS, whose kind
+of pointer can `widen` its steps, and a way to write them in `packing`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,20 +15,50 @@ from numba.core import types
 from headrace.kernels.cpu.codegen import emit
 from headrace.kernels.cpu.codegen.emit import FLOATS, I32, I64, PAIRS, WORDS
 from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
+from headrace.kernels.cpu.codegen.pointers import Bytes, define_cast
 from headrace.kernels.cpu.target import LANES, PANEL, WIDENS_FLOAT16
 
-Widen = Callable[[Builder, Value], list[Value]]  # from a step's address to its vectors
+
+class Panels(Bytes):
+    """Each format has a subclass, so that a kernel is compiled only for the formats that it meets."""
+
+    @staticmethod
+    def widen(builder: Builder, step: Value) -> list[Value]:
+        """From a step's address to its vectors."""
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class Format:
-    dtype: torch.dtype
-    widen: Widen
-    paired: bool = False  # outputs i and i + LANES are neighbours
+class Float32Panels(Panels):
+    @staticmethod
+    def widen(builder: Builder, step: Value) -> list[Value]:
+        return _load_two(builder, step, FLOATS)
 
-    @property
-    def step_bytes(self) -> int:
-        return PANEL * self.dtype.itemsize
+
+class Float16Panels(Panels):
+    @staticmethod
+    def widen(builder: Builder, step: Value) -> list[Value]:
+        return [builder.fpext(half, FLOATS) for half in _load_two(builder, step, ir.VectorType(ir.HalfType(), LANES))]
+
+
+class Bfloat16Panels(Panels):
+    @staticmethod
+    def widen(builder: Builder, step: Value) -> list[Value]:
+        """A bfloat16 is the top half of a float32, so a shift and a mask split each pair."""
+        pairs = emit.load(builder, step, WORDS)
+        with builder.goto_entry_block():
+            # LLVM turns a mask that it knows into a blend, which on AMD takes a quarter of the FMA throughput.
+            top_half = emit.splat(builder, emit.opaque(builder, I32(-1 << 16)))
+        halves = builder.shl(pairs, emit.words(16)), builder.and_(pairs, top_half)
+        return [builder.bitcast(half, FLOATS) for half in halves]
+
+
+class Int8PairPanels(Panels):
+    @staticmethod
+    def widen(builder: Builder, step: Value) -> list[Value]:
+        return [builder.sext(codes, PAIRS) for codes in _load_two(builder, step, ir.VectorType(emit.I8, 2 * LANES))]
+
+
+as_float32_panels = define_cast(Float32Panels)
 
 
 def _load_two(builder: Builder, step: Value, vector: Type) -> list[Value]:
@@ -37,33 +66,22 @@ def _load_two(builder: Builder, step: Value, vector: Type) -> list[Value]:
     return [emit.load(builder, builder.gep(first, [I64(side)]), vector) for side in range(2)]
 
 
-def widen_float32(builder: Builder, step: Value) -> list[Value]:
-    return _load_two(builder, step, FLOATS)
+@dataclass(frozen=True)
+class Format:
+    dtype: torch.dtype
+    pointer: type[Panels]
+    paired: bool = False  # outputs i and i + LANES are neighbours
 
-
-def _widen_float16(builder: Builder, step: Value) -> list[Value]:
-    return [builder.fpext(half, FLOATS) for half in _load_two(builder, step, ir.VectorType(ir.HalfType(), LANES))]
-
-
-def _widen_bfloat16(builder: Builder, step: Value) -> list[Value]:
-    """A bfloat16 is the top half of a float32, so a shift and a mask split each pair."""
-    pairs = emit.load(builder, step, WORDS)
-    with builder.goto_entry_block():
-        # LLVM turns a mask that it knows into a blend, which on AMD takes a quarter of the FMA throughput.
-        top_half = emit.splat(builder, emit.opaque(builder, I32(-1 << 16)))
-    halves = builder.shl(pairs, emit.words(16)), builder.and_(pairs, top_half)
-    return [builder.bitcast(half, FLOATS) for half in halves]
-
-
-def _widen_int8_pairs(builder: Builder, step: Value) -> list[Value]:
-    return [builder.sext(codes, PAIRS) for codes in _load_two(builder, step, ir.VectorType(ir.IntType(8), 2 * LANES))]
+    @property
+    def step_bytes(self) -> int:
+        return PANEL * self.dtype.itemsize
 
 
 FORMATS = (
-    Format(torch.float32, widen_float32),
-    Format(torch.bfloat16, _widen_bfloat16, paired=True),
-    *([Format(torch.float16, _widen_float16)] if WIDENS_FLOAT16 else []),
-    Format(torch.int16, _widen_int8_pairs),  # two neighbouring inputs count as one
+    Format(torch.float32, Float32Panels),
+    Format(torch.bfloat16, Bfloat16Panels, paired=True),
+    *([Format(torch.float16, Float16Panels)] if WIDENS_FLOAT16 else []),
+    Format(torch.int16, Int8PairPanels),  # two neighbouring inputs count as one
 )
 INT8_PAIRS = len(FORMATS) - 1
 
@@ -76,13 +94,11 @@ def format_index(*dtypes: torch.dtype) -> int:
 
 
 @primitive
-def widen_step(_: Context, format: Type, step: Type, out: Type) -> Definition:
+def widen_step(_: Context, step: Type, out: Type) -> Definition:
     """Write a step's PANEL weights to `out`."""
 
     def body(context: Context, builder: Builder, signature: Any, args: list[Value]) -> None:
-        for index, candidate in enumerate(FORMATS[:INT8_PAIRS]):
-            with emit.when_equal(builder, args[0], index):
-                for side, vector in enumerate(candidate.widen(builder, args[1])):
-                    emit.store(builder, builder.gep(args[2], [I64(side * LANES)]), vector)
+        for side, vector in enumerate(step.kind.widen(builder, args[0])):
+            emit.store(builder, builder.gep(args[1], [I64(side * LANES)]), vector)
 
-    return types.void(types.int64, step, out), body
+    return types.void(step, out), body

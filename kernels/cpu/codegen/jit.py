@@ -15,7 +15,7 @@ import llvmlite
 import numba
 from numba.core.compiler import Compiler
 from numba.core.types.function_type import CompileResultWAP
-from numba.extending import intrinsic, register_jitable
+from numba.extending import intrinsic, overload, register_jitable
 
 from headrace.kernels.cpu import target
 from headrace.sources import source_digest
@@ -64,6 +64,18 @@ def native(function: Function) -> Function:
 def inline(function: Function) -> Function:
     """Like `native`, for a helper that must melt into its caller's loop."""
     return cast(Function, register_jitable(forceinline=True, **_INNER_OPTIONS)(function))
+
+
+def by_kind(choose: Callable[[Any], Callable[..., Any]]) -> Callable[..., Any]:
+    """Like `inline`, for the function that `choose` gives for the kind of pointer that is the first argument."""
+
+    def chosen(*args: Any) -> Any:
+        raise NotImplementedError("only native code calls this")
+
+    overload(chosen, jit_options=_INNER_OPTIONS | {"forceinline": True}, strict=False)(
+        lambda *args: choose(args[0].kind)
+    )
+    return chosen
 
 
 def primitive(define: Callable[..., Definition]) -> Callable[..., Any]:

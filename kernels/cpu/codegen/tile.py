@@ -14,43 +14,50 @@ from numba.core import cgutils, types
 
 from headrace.kernels.cpu.codegen import emit
 from headrace.kernels.cpu.codegen.emit import FLOATS, I64
-from headrace.kernels.cpu.codegen.formats import Widen
 from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
 from headrace.kernels.cpu.target import CACHE_LINE, LANES, TILE_ROWS
 
 PAGE_WORDS = 3
 
+Widen = Callable[[Builder, Value], list[Value]]  # from a step's address to its vectors
+
 
 def define_tile(
-    most_rows: int, *widens: Widen, variable_stride: bool = False, prefetches_near: bool = True
+    heights: range,
+    widen_of: Callable[[Any], Widen],
+    *,
+    variable_stride: bool = False,
+    prefetches_near: bool = True,
+    unroll: int = 1,
 ) -> Callable[..., Any]:
     """Return the primitive `tile(shape, x, weights, ahead, sums)`. Strides count the pointer's own elements.
 
-    shape    (which of `widens`, rows, depth); or for weights in pages, (which, rows, pages, pointer), where each
-             page has PAGE_WORDS int64: its depth, and what to add to the pointers of `weights` and of `ahead`
+    shape    (rows, depth); or for weights in pages, (rows, pages, pointer), where each page has PAGE_WORDS int64:
+             its depth, and what to add to the pointers of `weights` and of `ahead`
     x        (pointer, stride of a row, stride of k)
     weights  (stride of k, pointer, ...): side by side, as many of the pointers as the registers have room for
     ahead    (stride of k, pointer, ...): for each of those, memory to prefetch along the way
     sums     (pointer, stride of a row, whether to go on from what is there rather than from zero)
 
+    `rows` must be one of `heights`. `widen_of` is asked once, for the weights' kind of pointer.
     With `variable_stride`, each row of x gets its own register, or LLVM would add up their addresses at every k.
     """
 
     def tile(_: Context, shape: Type, x: Type, weights: Type, ahead: Type, sums: Type) -> Definition:
+        widen = widen_of(weights[1].kind)
+
         def body(context: Context, builder: Builder, signature: Any, args: list[Value]) -> None:
-            (choice, rows, *extent), (first, row_stride, k_stride), weights, ahead, sums = (
+            (rows, *extent), (first, row_stride, k_stride), weights, ahead, sums = (
                 cgutils.unpack_tuple(builder, arg) for arg in args
             )
-            for index, widen in enumerate(widens):
-                with emit.when_equal(builder, choice, index):
-                    for height in range(1, most_rows + 1):
-                        with emit.when_equal(builder, rows, height):
-                            starts = [_offset(builder, first, row_stride, I64(row)) for row in range(height)]
-                            if variable_stride:
-                                starts = [emit.opaque(builder, start) for start in starts]
-                            tile = _Tile(builder, widen, starts, k_stride, weights, ahead, prefetches_near)
-                            with tile.holding(*sums):
-                                (tile.multiply if len(extent) == 1 else tile.multiply_pages)(*extent)
+            for height in heights:
+                with emit.when_equal(builder, rows, height):
+                    starts = [_offset(builder, first, row_stride, I64(row)) for row in range(height)]
+                    if variable_stride:
+                        starts = [emit.opaque(builder, start) for start in starts]
+                    tile = _Tile(builder, widen, starts, k_stride, weights, ahead, prefetches_near, unroll)
+                    with tile.holding(*sums):
+                        (tile.multiply if len(extent) == 1 else tile.multiply_pages)(*extent)
 
         return types.void(shape, x, weights, ahead, sums), body
 
@@ -73,9 +80,10 @@ class _Tile:
         weights: list[Value],
         ahead: list[Value],
         prefetches_near: bool,
+        unroll: int,
     ) -> None:
         self._builder, self._widen, self._prefetches_near = builder, widen, prefetches_near
-        self._x_rows, self._x_stride = x_rows, x_stride
+        self._x_rows, self._x_stride, self._unroll = x_rows, x_stride, unroll
         self._vectors_each = len(widen(builder, weights[1]))  # LLVM drops these loads
         self._stride, self._sources = weights[0], weights[1:][: 2 * TILE_ROWS // (len(x_rows) * self._vectors_each)]
         self._ahead_stride, self._ahead = ahead[0], ahead[1:][: len(self._sources)]
@@ -117,19 +125,28 @@ class _Tile:
             )
 
     def _multiply(self, depth: Value, x_rows: list[Value], sources: list[Value], ahead: list[Value]) -> None:
+        builder, unroll = self._builder, I64(self._unroll)
+        unrolled = builder.sub(depth, builder.urem(depth, unroll))
+        with cgutils.for_range_slice(builder, I64(0), unrolled, unroll) as (first, _):
+            for offset in range(self._unroll):
+                self._step(builder.add(first, I64(offset)), x_rows, sources, ahead)
+        if self._unroll > 1:
+            with cgutils.for_range_slice(builder, unrolled, depth, I64(1)) as (k, _):
+                self._step(k, x_rows, sources, ahead)
+
+    def _step(self, k: Value, x_rows: list[Value], sources: list[Value], ahead: list[Value]) -> None:
         builder = self._builder
-        with cgutils.for_range(builder, depth) as loop:
-            for pointer in ahead:
-                self._prefetch(_offset(builder, pointer, self._ahead_stride, loop.index))
-            # Whichever operands are fewer stay in registers, or the sums would be spilled.
-            together = len(sources) if len(self._registers[0]) <= len(x_rows) else 1
-            for first in range(0, len(sources), together):
-                steps = [_offset(builder, source, self._stride, loop.index) for source in sources[first:][:together]]
-                vectors = [vector for step in steps for vector in self._widen(builder, step)]
-                for x_row, registers in zip(x_rows, self._registers, strict=True):
-                    factor = emit.splat(builder, builder.load(_offset(builder, x_row, self._x_stride, loop.index)))
-                    for vector, register in zip(vectors, registers[first * self._vectors_each :], strict=False):
-                        builder.store(emit.multiply_add(builder, factor, vector, builder.load(register)), register)
+        for pointer in ahead:
+            self._prefetch(_offset(builder, pointer, self._ahead_stride, k))
+        # Whichever operands are fewer stay in registers, or the sums would be spilled.
+        together = len(sources) if len(self._registers[0]) <= len(x_rows) else 1
+        for first in range(0, len(sources), together):
+            steps = [_offset(builder, source, self._stride, k) for source in sources[first:][:together]]
+            vectors = [vector for step in steps for vector in self._widen(builder, step)]
+            for x_row, registers in zip(x_rows, self._registers, strict=True):
+                factor = emit.splat(builder, builder.load(_offset(builder, x_row, self._x_stride, k)))
+                for vector, register in zip(vectors, registers[first * self._vectors_each :], strict=False):
+                    builder.store(emit.multiply_add(builder, factor, vector, builder.load(register)), register)
 
     def _prefetch(self, pointer: Value) -> None:
         is_float = pointer.type.pointee == FLOATS.element

@@ -9,24 +9,31 @@ form a cohort, which folds in the spans of a prefix that they share together, an
 
 from typing import NamedTuple
 
+from headrace.kernels.cpu.codegen.cached import Cached
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, as_longs, is_set
-from headrace.kernels.cpu.ops import span as folding
+from headrace.kernels.cpu.ops import softmax
+from headrace.kernels.cpu.ops import span as products
+from headrace.kernels.cpu.ops.softmax import state_floats
 from headrace.kernels.cpu.ops.span import (
+    MOST_HEAD_DIM,
     PAGES,
+    QUERY_STRIDE,
     SCORES_STRIDE,
     SPAN,
     SPAN_BLOCKS,
     STATES,
     Context,
     Scratch,
-    state_floats,
+    Tile,
 )
 from headrace.kernels.cpu.target import PANEL, TILE_ROWS
 from headrace.kernels.interface import BLOCK_SIZE
 
-_TASK_ROWS = 48
-_COHORT_ROWS = 12
+# More rows in a task read a span from memory less often, and fewer let the threads finish together.
+_LEAST_TASK_ROWS, _MOST_TASK_ROWS = 12, 96
+_TASKS_PER_THREAD = 8
+_COHORTS_PER_THREAD = 3
 
 
 class Attend(NamedTuple):
@@ -35,7 +42,7 @@ class Attend(NamedTuple):
     context_lens: Ints
     block_tables: Ints
     qkv: Floats
-    cache: Floats
+    cache: Cached
     sinks: Floats
     out: Floats
     table_width: int
@@ -43,6 +50,7 @@ class Attend(NamedTuple):
     num_kv_heads: int
     head_dim: int
     window: int
+    threads: int
     scale: float
     soft_cap: float  # 0: none
 
@@ -53,32 +61,41 @@ class _Range(NamedTuple):
 
 
 def scratch_bytes(group: int, head_dim: int) -> int:
-    return 4 * (STATES + max(_TASK_ROWS, group) * (state_floats(head_dim) + head_dim))
+    if head_dim > MOST_HEAD_DIM:
+        raise ValueError(f"a head may have at most {MOST_HEAD_DIM} dimensions, not {head_dim}")
+    return 4 * (STATES + max(_MOST_TASK_ROWS, group) * (state_floats(head_dim) + QUERY_STRIDE))
+
+
+@native
+def _queries_for(op: Attend, tokens: int, tasks_per_thread: int) -> int:
+    """How many of so many tokens a task takes, in whole tiles where the group allows it."""
+    rows = tokens * op.group * op.num_kv_heads // (op.threads * tasks_per_thread)
+    return max(1, min(ceil_div(max(rows, 1), _LEAST_TASK_ROWS) * _LEAST_TASK_ROWS, _MOST_TASK_ROWS) // op.group)
 
 
 @inline
 def _task_queries(op: Attend) -> int:
-    return max(1, _TASK_ROWS // op.group)
+    return _queries_for(op, op.query_starts[op.sequences[0]], _TASKS_PER_THREAD)
 
 
 @inline
-def _first_task(op: Attend, sequence: int) -> int:
+def _first_task(op: Attend, sequence: int, task_queries: int) -> int:
     """Leaves each sequence enough tasks, and at most one idle, without a sum over the sequences before it."""
     start: int = op.query_starts[sequence]
-    return start // _task_queries(op) + sequence
+    return start // task_queries + sequence
 
 
 @inline
 def count_attend(op: Attend) -> int:
-    return op.num_kv_heads * _first_task(op, op.sequences[0]) if op.sequences[0] else 0
+    return op.num_kv_heads * _first_task(op, op.sequences[0], _task_queries(op)) if op.sequences[0] else 0
 
 
 @inline
-def _find_sequence(op: Attend, task: int) -> int:
+def _find_sequence(op: Attend, task: int, task_queries: int) -> int:
     low, high = 0, op.sequences[0]
     while high - low > 1:
         middle = (low + high) // 2
-        if _first_task(op, middle) <= task:
+        if _first_task(op, middle, task_queries) <= task:
             low = middle
         else:
             high = middle
@@ -93,7 +110,7 @@ def _table(op: Attend, sequence: int) -> Ints:
 @native
 def _shared_positions(op: Attend, sequence: int, most: int) -> int:
     """In whole spans, how much it shares with the sequence before it, if they may be in one cohort."""
-    if sequence % max(_COHORT_ROWS // op.group, 1) == 0 or sequence >= op.sequences[0]:
+    if sequence >= op.sequences[0] or sequence % _queries_for(op, op.sequences[0], _COHORTS_PER_THREAD) == 0:
         return 0
     lengths = op.context_lens + sequence
     if op.query_starts[sequence + 1] - op.query_starts[sequence - 1] != 2 or max(lengths[-1], lengths[0]) > op.window:
@@ -118,8 +135,20 @@ def _cohort(op: Attend, first: int) -> tuple[int, int]:
 
 
 @native
+def _weigh(op: Attend, scratch: Scratch, tile: Tile, scores: Floats, skipped: int, position: int, advance: int) -> None:
+    """In two passes over the rows, so that no row's weights wait for its peak."""
+    start, end, state_size = tile.start // PANEL * PANEL, ceil_div(tile.end, PANEL) * PANEL, state_floats(op.head_dim)
+    states = scratch.states + tile.row * state_size
+    for row in range(tile.rows):
+        own, line = position + (skipped + row) // op.group * advance, scores + row * SCORES_STRIDE
+        softmax.raise_peak(line, start, end, own, op.window, op.soft_cap, states + row * state_size, op.head_dim)
+    for row in range(tile.rows):
+        softmax.weigh(scores + row * SCORES_STRIDE, start, end, states + row * state_size)
+
+
+@native
 def _fold(
-    op: Attend, scratch: Scratch, cache: Floats, sequence: int, rows: _Range, position: int, advance: int, seen: _Range
+    op: Attend, scratch: Scratch, cache: Cached, sequence: int, rows: _Range, position: int, advance: int, seen: _Range
 ) -> None:
     """Fold the spans of `seen` into the rows. Their first query is at `position`, and each is `advance` further."""
     context = Context(cache, _table(op, sequence), op.num_kv_heads * 2 * BLOCK_SIZE * op.head_dim, op.head_dim)
@@ -130,41 +159,45 @@ def _fold(
         if left <= 0:
             successor = min(sequence + 1, op.sequences[0] - 1)
             following, left = _table(op, successor), max(op.context_lens[successor], 1)
-        for tile in range(rows.start, rows.stop, TILE_ROWS):
-            height, skipped = min(TILE_ROWS, rows.stop - tile), tile - rows.start
+        for row in range(rows.start, rows.stop, TILE_ROWS):
+            height, skipped = min(TILE_ROWS, rows.stop - row), row - rows.start
             start = max(span, position + skipped // op.group * advance + 1 - op.window)
             end = min(span + SPAN, position + (skipped + height - 1) // op.group * advance + 1)
             if start >= end:
                 continue
-            folding.score(context, scratch, tile, height, start, end, scores)
-            panels_start, panels_end = start // PANEL * PANEL, ceil_div(end, PANEL) * PANEL
-            for row in range(height):
-                own = position + (skipped + row) // op.group * advance
-                state, line = scratch.states + (tile + row) * state_floats(op.head_dim), scores + row * SCORES_STRIDE
-                folding.weigh(line, panels_start, panels_end, own, op.window, op.soft_cap, state, op.head_dim)
-            folding.mix(context, scratch, tile, height, start, end, scores, following, (left - 1) // BLOCK_SIZE)
+            tile = Tile(row, height, start, end)
+            if skipped and height == TILE_ROWS:
+                products.score_later(context, scratch, tile, scores)
+                _weigh(op, scratch, tile, scores, skipped, position, advance)
+                products.mix_later(context, scratch, tile, scores)
+            else:
+                products.score(context, scratch, tile, scores)
+                _weigh(op, scratch, tile, scores, skipped, position, advance)
+                products.mix(context, scratch, tile, scores, following, (left - 1) // BLOCK_SIZE)
 
 
 @native
 def run_attend(op: Attend, task: int, memory: Floats) -> None:
     # Ordered by head, so that a thread finds a prefix that sequences share still in its cache.
-    kv_head, task = divmod(task, _first_task(op, op.sequences[0]))
-    sequence = _find_sequence(op, task)
-    first_token = op.query_starts[sequence] + (task - _first_task(op, sequence)) * _task_queries(op)
+    task_queries = _task_queries(op)
+    kv_head, task = divmod(task, _first_task(op, op.sequences[0], task_queries))
+    sequence = _find_sequence(op, task, task_queries)
+    first_token = op.query_starts[sequence] + (task - _first_task(op, sequence, task_queries)) * task_queries
     tokens_left = op.query_starts[sequence + 1] - first_token
     if tokens_left <= 0 or _shared_positions(op, sequence, SPAN):  # then its cohort's first takes it
         return
     members, shared = _cohort(op, sequence)
-    num_queries = max(members, min(tokens_left, _task_queries(op)))
+    num_queries = max(members, min(tokens_left, task_queries))
     group, head_dim, rows, state_size = op.group, op.head_dim, num_queries * op.group, state_floats(op.head_dim)
     cache, states = op.cache + kv_head * 2 * BLOCK_SIZE * head_dim, memory + STATES
-    scratch = Scratch(memory, as_longs(memory + PAGES), states, states + rows * state_size, rows)
+    scratch = Scratch(memory, as_longs(memory + PAGES), states, states + rows * state_size)
 
     for row in range(rows):
         head = (first_token + row // group) * (group + 2) * op.num_kv_heads + kv_head * group + row % group
-        folding.begin_row(op.qkv + head * head_dim, head_dim, op.scale, op.soft_cap, row, scratch)
+        scaled, state = scratch.queries + row * QUERY_STRIDE, states + row * state_size
+        softmax.begin_row(op.qkv + head * head_dim, head_dim, op.scale, op.soft_cap, scaled, state)
         if is_set(op.sinks):
-            folding.begin_with_sink(states + row * state_size, op.sinks[kv_head * group + row % group])
+            softmax.begin_with_sink(state, op.sinks[kv_head * group + row % group])
     if members == 1:
         position = op.context_lens[sequence] - tokens_left
         _fold(op, scratch, cache, sequence, _Range(0, rows), position, 1, _Range(0, position + num_queries))
@@ -175,4 +208,4 @@ def run_attend(op: Attend, task: int, memory: Floats) -> None:
             _fold(op, scratch, cache, sequence + member, own, length - 1, 0, _Range(shared, length))
     for row in range(rows):
         head = ((first_token + row // group) * op.num_kv_heads + kv_head) * group + row % group
-        folding.finish_row(states + row * state_size, head_dim, op.out + head * head_dim)
+        softmax.finish_row(states + row * state_size, head_dim, op.out + head * head_dim)

@@ -14,6 +14,7 @@ whether its weights are widened in registers, for a few rows, or a piece at a ti
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from numba.core import types
 from numba.core.types.containers import UniTuple
 
 from headrace.kernels.cpu.codegen import emit
@@ -32,7 +33,7 @@ from headrace.kernels.cpu.codegen.jit import (
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, as_floats
 from headrace.kernels.cpu.codegen.vector import VECTOR, Vector, broadcast, fma, load, prefetch, store
 from headrace.kernels.cpu.ops import fp8, mxfp4
-from headrace.kernels.cpu.ops.packing import FP8, INT4, MXFP4
+from headrace.kernels.cpu.ops.packing import FP8, MXFP4, GroupedPanels
 from headrace.kernels.cpu.target import LANES, PANEL
 
 Header: TypeAlias = Any  # native code only: the factor and the addend of the low codes, then of the high ones
@@ -57,6 +58,12 @@ def group_bytes(group_size: int, kind: int) -> int:
 def column_offset(column: int, kind: int) -> int:
     """From the end of a header to that column's first byte."""
     return column * PANEL if kind == FP8 else column // QUAD * QUAD * LANES + column % QUAD
+
+
+@primitive
+def _kind_of_codes(_: Context, panels: Type) -> Definition:
+    """A constant, so that no loop tests it."""
+    return types.int64(panels), lambda *_: emit.I64(panels.kind.codes)
 
 
 def _vectors(count: int, source: Type, body: Callable[[Builder, Value], list[Value]]) -> Definition:
@@ -119,10 +126,10 @@ def _store_step(out: Floats, step: tuple[Vector, Vector]) -> None:
     store(out + LANES, step[1])
 
 
-@inline
-def _sum_one_row(
-    x: Floats, columns: int, group_size: int, kind: int, first: Bytes, second: Bytes, sums: Floats
-) -> None:
+@native
+def sum_one_row(x: Floats, columns: int, group_size: int, first: GroupedPanels, second: Bytes, sums: Floats) -> None:
+    """Two panels at once, for enough independent sums to hide an FMA's latency. `sums` is [2, PANEL]."""
+    kind = _kind_of_codes(first)
     first_sums = second_sums = broadcast(0.0), broadcast(0.0)
     for _ in range(columns // group_size):
         first_header, second_header = _load_header(first, kind), _load_header(second, kind)
@@ -139,8 +146,10 @@ def _sum_one_row(
     _store_step(sums + PANEL, second_sums)
 
 
-@inline
-def _sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, kind: int, panel: Bytes, sums: Floats) -> None:
+@native
+def sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, panel: GroupedPanels, sums: Floats) -> None:
+    """`sums` is [FEW_ROWS, PANEL]. Fewer rows would only wait on their FMAs, so the last one is repeated."""
+    kind = _kind_of_codes(panel)
     x1, x2, x3 = x + columns, x + min(2, rows - 1) * columns, x + (rows - 1) * columns
     sums0 = sums1 = sums2 = sums3 = broadcast(0.0), broadcast(0.0)
     for group in range(columns // group_size):
@@ -158,8 +167,10 @@ def _sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, kind: int
     _store_step(sums + 3 * PANEL, sums3)
 
 
-@inline
-def _widen_piece(panel: Bytes, group_size: int, kind: int, start: int, depth: int, ahead: Bytes, out: Floats) -> None:
+@native
+def widen_piece(panel: GroupedPanels, group_size: int, start: int, depth: int, ahead: Bytes, out: Floats) -> None:
+    """Write the panel's columns from `start` on as float32 steps, and prefetch as long a piece at `ahead`."""
+    kind = _kind_of_codes(panel)
     ahead_step = ceil_div(group_bytes(group_size, kind), group_size)
     for index in range(start // group_size, ceil_div(start + depth, group_size)):
         group, first = panel + index * group_bytes(group_size, kind), index * group_size
@@ -168,39 +179,3 @@ def _widen_piece(panel: Bytes, group_size: int, kind: int, start: int, depth: in
             prefetch(ahead)
             _store_step(out, _widen(group + header_bytes(kind) + column_offset(k, kind), header, kind))
             ahead, out = ahead + ahead_step, out + PANEL
-
-
-# Each loop is inlined once for each kind of code, so that it does not test the kind at every step.
-
-
-@native
-def sum_one_row(x: Floats, columns: int, group_size: int, kind: int, first: Bytes, second: Bytes, sums: Floats) -> None:
-    """Two panels at once, for enough independent sums to hide an FMA's latency. `sums` is [2, PANEL]."""
-    if kind == FP8:
-        _sum_one_row(x, columns, group_size, FP8, first, second, sums)
-    elif kind == MXFP4:
-        _sum_one_row(x, columns, group_size, MXFP4, first, second, sums)
-    else:
-        _sum_one_row(x, columns, group_size, INT4, first, second, sums)
-
-
-@native
-def sum_few_rows(x: Floats, rows: int, columns: int, group_size: int, kind: int, panel: Bytes, sums: Floats) -> None:
-    """`sums` is [FEW_ROWS, PANEL]. Fewer rows would only wait on their FMAs, so the last one is repeated."""
-    if kind == FP8:
-        _sum_few_rows(x, rows, columns, group_size, FP8, panel, sums)
-    elif kind == MXFP4:
-        _sum_few_rows(x, rows, columns, group_size, MXFP4, panel, sums)
-    else:
-        _sum_few_rows(x, rows, columns, group_size, INT4, panel, sums)
-
-
-@native
-def widen_piece(panel: Bytes, group_size: int, kind: int, start: int, depth: int, ahead: Bytes, out: Floats) -> None:
-    """Write the panel's columns from `start` on as float32 steps, and prefetch as long a piece at `ahead`."""
-    if kind == FP8:
-        _widen_piece(panel, group_size, FP8, start, depth, ahead, out)
-    elif kind == MXFP4:
-        _widen_piece(panel, group_size, MXFP4, start, depth, ahead, out)
-    else:
-        _widen_piece(panel, group_size, INT4, start, depth, ahead, out)

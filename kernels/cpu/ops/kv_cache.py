@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from headrace.kernels.cpu.codegen.cached import CACHED_KINDS, Cached, store_cached
 from headrace.kernels.cpu.codegen.jit import inline, native
 from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, as_longs, is_set
 from headrace.kernels.cpu.codegen.system import compare_and_swap
@@ -26,11 +27,18 @@ class KvCache:
     head_dim: int
 
     @classmethod
-    def allocate(cls, num_blocks: int, num_kv_heads: int, head_dim: int) -> "KvCache":
+    def allocate(
+        cls, num_blocks: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype = torch.float32
+    ) -> "KvCache":
+        if dtype not in CACHED_KINDS:
+            raise ValueError(f"keys and values can be kept as float32, float16 or bfloat16, not {dtype}")
         size = num_blocks * num_kv_heads * 2 * BLOCK_SIZE * head_dim
         # Attention reads values in whole panels, so it may read, and then ignore, a little past the last.
-        floats = map_pages(4 * (size + 2 * PANEL)).view(torch.float32)
-        return cls(floats[:size].view(num_blocks, num_kv_heads, 2, BLOCK_SIZE * head_dim), num_kv_heads, head_dim)
+        numbers = map_pages(dtype.itemsize * (size + 2 * PANEL)).view(dtype)
+        return cls(numbers[:size].view(num_blocks, num_kv_heads, 2, BLOCK_SIZE * head_dim), num_kv_heads, head_dim)
+
+    def pointer(self) -> Cached:
+        return CACHED_KINDS[self.blocks.dtype](self.blocks)
 
 
 class Touch(NamedTuple):
@@ -65,7 +73,7 @@ class RotaryStore(NamedTuple):
     positions: Ints
     slots: Ints
     qkv: Floats
-    cache: Floats
+    cache: Cached
     cos: Floats
     sin: Floats
     q_norm: Floats
@@ -103,10 +111,10 @@ def _store_token(op: RotaryStore, keys: Floats, slot: int) -> None:
         key, value = keys + head * op.head_dim, keys + (op.num_kv_heads + head) * op.head_dim
         cached_keys = op.cache + (block * op.num_kv_heads + head) * 2 * BLOCK_SIZE * op.head_dim
         cached_value = cached_keys + (BLOCK_SIZE + offset) * op.head_dim
-        for i in range(op.head_dim):
-            cached_keys[i * BLOCK_SIZE + offset] = key[i]
         for i in range(0, op.head_dim, LANES):
-            store_up_to(cached_value + i, op.head_dim - i, load_up_to(value + i, op.head_dim - i, 0.0))
+            left = op.head_dim - i
+            store_cached(cached_keys + i * BLOCK_SIZE + offset, BLOCK_SIZE, left, load_up_to(key + i, left, 0.0))
+            store_cached(cached_value + i, 1, left, load_up_to(value + i, left, 0.0))
 
 
 @native

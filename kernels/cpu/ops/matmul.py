@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from headrace.kernels.cpu.codegen.formats import FORMATS
-from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Longs, as_bytes, is_set
+from headrace.kernels.cpu.codegen.formats import Float32Panels, Panels, as_float32_panels
+from headrace.kernels.cpu.codegen.jit import by_kind, ceil_div, inline, native
+from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Longs, is_set
 from headrace.kernels.cpu.codegen.tile import define_tile
 from headrace.kernels.cpu.codegen.vector import Vector, load, store_up_to
 from headrace.kernels.cpu.ops import int4
 from headrace.kernels.cpu.ops.gating import Strided, apply_gate
 from headrace.kernels.cpu.ops.int8 import from_int32_bits
+from headrace.kernels.cpu.ops.packing import GroupedPanels
 from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 
 UNGATED = -1  # in place of a curve
@@ -33,23 +34,22 @@ _ALIASING_TILE_ROWS = min(TILE_ROWS, 7)
 _MOST_SUMS = _BLOCK_ROWS * _MOST_PANELS * PANEL
 SCRATCH_BYTES = 4 * (_MOST_SUMS + _WIDENED_DEPTH * PANEL)
 
-_tall_tile = define_tile(TILE_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
-_wide_tile = define_tile(_FEW_ROWS, *(format.widen for format in FORMATS), variable_stride=True)
+_tall_tile, _wide_tile = (
+    define_tile(range(1, rows + 1), lambda kind: kind.widen, variable_stride=True) for rows in (TILE_ROWS, _FEW_ROWS)
+)
 
 
 class Linear(NamedTuple):
     rows: Longs
     x: Floats
     out: Strided
-    weights: Bytes
+    weights: Panels
     bias: Floats  # in the panels' order
     scales: Floats  # likewise, for int8 panels: x is then pairs of int16, and the sums are int32
     units: Floats  # of each row of such an x
     wanted: Bytes  # if set: for each panel, whether to compute it; and then whether that is so for all
-    format: int
     step_bytes: int
-    group_size: int  # of grouped panels, which are widened to `format`; 0 for dense ones
-    kind: int  # of their codes
+    group_size: int  # of grouped panels, which are widened to float32; 0 for dense ones
     panel_bytes: int
     panels: int
     inputs: int
@@ -81,7 +81,7 @@ def _streams(op: Linear) -> int:
 
 
 @inline
-def _panel(op: Linear, index: int) -> Bytes:
+def _panel(op: Linear, index: int) -> Panels:
     """Past the end, the last panel again."""
     return op.weights + min(index, op.panels - 1) * op.panel_bytes
 
@@ -120,26 +120,34 @@ def _write_panel(op: Linear, panel: int, first_row: int, rows: int, sums: Floats
         write_outputs(out, room, op.gate, left, right)
 
 
+def _sum_few_dense(a: Panels, op: Linear, task: int, apart: int, sums: Floats) -> None:
+    b, c, d = _panel(op, task + apart), _panel(op, task + 2 * apart), _panel(op, task + 3 * apart)
+    e, f, lead = _panel(op, task + 4 * apart), _panel(op, task + 5 * apart), _STREAM_PREFETCH_BYTES
+    _wide_tile(
+        (op.rows[0], op.inputs),
+        (op.x, op.inputs, 1),
+        (op.step_bytes, a, b, c, d, e, f)[:_STREAM_ARGUMENTS],
+        (op.step_bytes, a + lead, b + lead, c + lead, d + lead, e + lead, f + lead),
+        (sums, _streams(op) * PANEL, False),
+    )
+
+
+def _sum_few_grouped(first: GroupedPanels, op: Linear, task: int, apart: int, sums: Floats) -> None:
+    if op.rows[0] == 1:
+        int4.sum_one_row(op.x, op.inputs, op.group_size, first, _panel(op, task + apart), sums)
+    else:
+        int4.sum_few_rows(op.x, op.rows[0], op.inputs, op.group_size, first, sums)
+
+
+_sum_few = by_kind(lambda kind: _sum_few_grouped if issubclass(kind, GroupedPanels) else _sum_few_dense)
+
+
 @native
 def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
     """One panel from each part of the matrix, so that consecutive tasks continue the same streams."""
     rows, streams = op.rows[0], _streams(op)
     apart = ceil_div(op.panels, streams)
-    a, b, c = _panel(op, task), _panel(op, task + apart), _panel(op, task + 2 * apart)
-    d, e, f = _panel(op, task + 3 * apart), _panel(op, task + 4 * apart), _panel(op, task + 5 * apart)
-    lead = _STREAM_PREFETCH_BYTES
-    if not op.group_size:
-        _wide_tile(
-            (op.format, rows, op.inputs),
-            (op.x, op.inputs, 1),
-            (op.step_bytes, a, b, c, d, e, f)[:_STREAM_ARGUMENTS],
-            (op.step_bytes, a + lead, b + lead, c + lead, d + lead, e + lead, f + lead),
-            (sums, streams * PANEL, False),
-        )
-    elif rows == 1:
-        int4.sum_one_row(op.x, op.inputs, op.group_size, op.kind, a, b, sums)
-    else:
-        int4.sum_few_rows(op.x, rows, op.inputs, op.group_size, op.kind, a, sums)
+    _sum_few(_panel(op, task), op, task, apart, sums)
     for stream in range(streams):
         if task + stream * apart < op.panels:
             _write_panel(op, task + stream * apart, 0, rows, sums + stream * PANEL, streams * PANEL)
@@ -147,7 +155,7 @@ def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
 
 @native
 def _multiply_piece(
-    op: Linear, x: Floats, rows: int, depth: int, piece: Bytes, next_piece: Bytes, sums: Floats, resume: bool
+    op: Linear, x: Floats, rows: int, depth: int, piece: Panels, next_piece: Panels, sums: Floats, resume: bool
 ) -> None:
     """Each tile prefetches its share of the next piece, so memory is busy for as long as the arithmetic is."""
     tiles = ceil_div(rows, TILE_ROWS if op.inputs % _ALIASING_INPUTS else _ALIASING_TILE_ROWS)
@@ -157,13 +165,30 @@ def _multiply_piece(
     for tile in range(tiles):
         height = short + (tile < num_taller)
         _tall_tile(
-            (op.format, height, depth),
+            (height, depth),
             (x + row * op.inputs, op.inputs, 1),
             (op.step_bytes, piece),
             (ahead_step, next_piece + tile * depth * ahead_step),
             (sums + row * PANEL, PANEL, resume),
         )
         row += height
+
+
+def _dense_steps(
+    panel: Panels, op: Linear, start: int, depth: int, ahead: Panels, room: Floats
+) -> tuple[Panels, Panels]:
+    return panel + start * op.step_bytes, ahead
+
+
+def _widened_steps(
+    panel: GroupedPanels, op: Linear, start: int, depth: int, ahead: Panels, room: Floats
+) -> tuple[Float32Panels, Float32Panels]:
+    int4.widen_piece(panel, op.group_size, start, depth, ahead, room)
+    return as_float32_panels(room), as_float32_panels(room)
+
+
+# A piece of a panel as the tile can read it, and what is still to be prefetched.
+_steps_of = by_kind(lambda kind: _widened_steps if issubclass(kind, GroupedPanels) else _dense_steps)
 
 
 @native
@@ -199,11 +224,8 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
                 next_piece = weights + end
             else:
                 next_piece = weights + panels * panel_bytes
-            if op.group_size:
-                codes, widened = weights + panel * panel_bytes, sums + _MOST_SUMS
-                int4.widen_piece(codes, op.group_size, op.kind, k, depth, next_piece, widened)
-                piece = next_piece = as_bytes(widened)
-            _multiply_piece(op, x, rows, depth, piece, next_piece, sums + panel * rows * PANEL, k > 0)
+            steps, ahead = _steps_of(weights + panel * panel_bytes, op, k, depth, next_piece, sums + _MOST_SUMS)
+            _multiply_piece(op, x, rows, depth, steps, ahead, sums + panel * rows * PANEL, k > 0)
     for panel in range(panels):
         _write_panel(op, first_panel + panel, first_row, rows, sums + panel * rows * PANEL, PANEL)
 

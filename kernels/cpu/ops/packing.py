@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.codegen.formats import FORMATS, format_index
+from headrace.kernels.cpu.codegen.formats import FORMATS, Panels, format_index
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Shorts, as_ints, as_shorts
 from headrace.kernels.cpu.pages import Arena
@@ -19,6 +19,24 @@ Elements = TypeVar("Elements", Shorts, Ints)
 INT4, MXFP4, FP8 = range(3)
 
 _BLOCK_DEPTH = 256  # steps written together, which stay in L1
+
+
+class GroupedPanels(Panels):
+    """Those that `int4` describes."""
+
+    codes: ClassVar[int]
+
+
+class Int4Panels(GroupedPanels):
+    codes = INT4
+
+
+class Mxfp4Panels(GroupedPanels):
+    codes = MXFP4
+
+
+class Fp8Panels(GroupedPanels):
+    codes = FP8
 
 
 @dataclass(frozen=True)
@@ -44,6 +62,11 @@ class PackedMatrix:
     @property
     def panel_bytes(self) -> int:
         return len(self.weights) // (self.panels * max(self.num_experts, 1))
+
+    def pointer(self) -> Panels:
+        if self.group_size:
+            return (Int4Panels, Mxfp4Panels, Fp8Panels)[self.kind](self.weights)
+        return FORMATS[self.format].pointer(self.weights)
 
 
 class Pack(NamedTuple):

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple, Protocol
 
-from headrace.kernels.cpu.codegen.formats import widen_step
+from headrace.kernels.cpu.codegen.formats import Panels, widen_step
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, is_set
+from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, is_set
 from headrace.kernels.cpu.codegen.vector import broadcast, fma, lane_sum, load_up_to, sigmoid, store_up_to
 from headrace.kernels.cpu.target import LANES, PANEL
 
@@ -22,8 +22,7 @@ class Embed(NamedTuple):
     rows: Longs
     token_ids: Ints
     out: Floats
-    table: Bytes
-    format: int
+    table: Panels
     step_bytes: int
     vocabulary: int
     width: int
@@ -96,7 +95,7 @@ def run_embed(op: Embed, task: int, step: Floats) -> None:
         if 0 <= token < op.vocabulary:
             panel = op.table + token // PANEL * op.width * op.step_bytes
             for k in range(op.width):
-                widen_step(op.format, panel + k * op.step_bytes, step)
+                widen_step(panel + k * op.step_bytes, step)
                 out[k] = step[token % PANEL] * op.scale
         else:  # spoils this row alone, and sampling reports it
             for k in range(op.width):

@@ -1,49 +1,47 @@
-"""What a tile of query rows does with one span of cached positions: score it, weigh it, and mix in its values."""
+"""The two products of a tile of query rows with one span of cached positions: its scores, and its mix of the values.
 
-import math
+The first tile to pass over a span waits for memory. Its scoring prefetches the span's values, and its mixing the keys
+that come next, so memory is never idle. Later tiles find the span in L2, and are bound by arithmetic.
+"""
+
 from typing import NamedTuple
 
-from numpy import float32
-
-from headrace.kernels.cpu.codegen import emit
-from headrace.kernels.cpu.codegen.formats import widen_float32
+from headrace.kernels.cpu.codegen.cached import Cached
+from headrace.kernels.cpu.codegen.emit import I64
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs
-from headrace.kernels.cpu.codegen.tile import PAGE_WORDS, define_tile
-from headrace.kernels.cpu.codegen.vector import (
-    LOG2_E,
-    broadcast,
-    exp2,
-    fma,
-    keep_lanes,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    sigmoid,
-    store,
-    store_up_to,
-)
+from headrace.kernels.cpu.codegen.tile import PAGE_WORDS, Widen, define_tile
+from headrace.kernels.cpu.ops.softmax import MIX, state_floats
 from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 from headrace.kernels.interface import BLOCK_SIZE
 
 SPAN = 256  # positions; their keys and values stay in L2 while a task's tiles pass over them
-SCORES_STRIDE = SPAN + 16  # keeps the rows in different cache sets
 SPAN_BLOCKS = SPAN // BLOCK_SIZE
+MOST_HEAD_DIM = 1024
+# Constant strides spare a tile a register for each row, and the 16 keeps the rows in different cache sets.
+SCORES_STRIDE, QUERY_STRIDE = SPAN + 16, MOST_HEAD_DIM + 16
 _WIDE_ROWS = TILE_ROWS // 2  # so few take two panels at once, for enough independent sums to hide an FMA's latency
 
-# Scoring prefetches the span's values, and mixing the keys that come next, so memory is never idle.
-_keys_tile, _wide_keys_tile = (
-    define_tile(rows, lambda builder, step: [emit.load(builder, step)], prefetches_near=False)
-    for rows in (TILE_ROWS, _WIDE_ROWS)
-)
-_values_tile = define_tile(TILE_ROWS, widen_float32, prefetches_near=False)
+
+def _load_keys(kind: type[Cached]) -> Widen:
+    return lambda builder, step: [kind.load(builder, step)]
+
+
+def _load_values(kind: type[Cached]) -> Widen:
+    return lambda builder, step: [kind.load(builder, builder.gep(step, [I64(lane)])) for lane in (0, LANES)]
+
+
+_wide_keys_tile = define_tile(range(1, _WIDE_ROWS + 1), _load_keys, prefetches_near=False)
+_keys_tile = define_tile(range(_WIDE_ROWS + 1, TILE_ROWS + 1), _load_keys, prefetches_near=False)
+_values_tile = define_tile(range(1, TILE_ROWS + 1), _load_values, prefetches_near=False)
+_later_keys_tile = define_tile(range(TILE_ROWS, TILE_ROWS + 1), _load_keys, unroll=4)
+_later_values_tile = define_tile(range(TILE_ROWS, TILE_ROWS + 1), _load_values, unroll=4)
 
 
 class Context(NamedTuple):
     """One sequence's blocks of one KV head."""
 
-    cache: Floats
+    cache: Cached
     table: Ints
     block_stride: int
     head_dim: int
@@ -53,26 +51,20 @@ class Scratch(NamedTuple):
     scores: Floats  # [TILE_ROWS, SCORES_STRIDE]
     pages: Longs
     states: Floats
-    queries: Floats  # [head_dim, rows]
+    queries: Floats  # [rows, QUERY_STRIDE]
+
+
+class Tile(NamedTuple):
+    """Some rows of a task, and the positions of a span that any of them sees."""
+
+    row: int
     rows: int
+    start: int
+    end: int
 
 
-# A row's running state: the largest score so far (in every lane), the sum of the weights (by lane), and
-# the weighted sum of the values.
-_PEAK, _TOTAL, _MIX = 0, LANES, 2 * LANES
 PAGES = TILE_ROWS * SCORES_STRIDE
 STATES = PAGES + 2 * PAGE_WORDS * SPAN_BLOCKS
-
-
-@inline
-def state_floats(head_dim: int) -> int:
-    return _MIX + ceil_div(head_dim, 2 * PANEL) * 2 * PANEL
-
-
-@inline
-def _keys(context: Context, position: int) -> Floats:
-    block: int = context.table[position // BLOCK_SIZE]
-    return context.cache + block * context.block_stride
 
 
 @inline
@@ -81,123 +73,73 @@ def _tile_width(rows: int) -> int:
 
 
 @inline
-def _key_vector(context: Context, position: int, start: int, end: int) -> Floats:
-    """Where the keys of LANES positions begin. Outside start to end, those of some block that exists."""
-    return _keys(context, max(start, min(position, end - 1))) + position % BLOCK_SIZE
+def _key_vector(context: Context, tile: Tile, position: int) -> Cached:
+    """Where the keys of LANES positions begin. Outside the tile's positions, those of some block that exists."""
+    block: int = context.table[max(tile.start, min(position, tile.end - 1)) // BLOCK_SIZE]
+    return context.cache + block * context.block_stride + position % BLOCK_SIZE
 
 
 @native
-def score(context: Context, scratch: Scratch, row: int, rows: int, start: int, end: int, scores: Floats) -> None:
-    """scores[row, position] for the whole panels that cover start to end. Past those two they may be anything."""
-    shape, x, apart = (
-        (0, rows, context.head_dim),
-        (scratch.queries + row, 1, scratch.rows),
-        BLOCK_SIZE * context.head_dim,
-    )
-    step = _tile_width(rows)
-    for position in range(start // step * step, end, step):
-        a, b = _key_vector(context, position, start, end), _key_vector(context, position + LANES, start, end)
-        c, d = (
-            _key_vector(context, position + PANEL, start, end),
-            _key_vector(context, position + 3 * LANES, start, end),
-        )
-        ahead = (BLOCK_SIZE, a + apart, b + apart, c + apart, d + apart)
+def score(context: Context, scratch: Scratch, tile: Tile, scores: Floats) -> None:
+    """scores[row, position] for the whole panels that cover the tile's positions. Past those they may be anything."""
+    shape, x = (tile.rows, context.head_dim), (scratch.queries + tile.row * QUERY_STRIDE, QUERY_STRIDE, 1)
+    step, to_values = _tile_width(tile.rows), BLOCK_SIZE * context.head_dim
+    for position in range(tile.start // step * step, tile.end, step):
+        a, b = _key_vector(context, tile, position), _key_vector(context, tile, position + LANES)
+        c, d = _key_vector(context, tile, position + 2 * LANES), _key_vector(context, tile, position + 3 * LANES)
+        ahead = (BLOCK_SIZE, a + to_values, b + to_values, c + to_values, d + to_values)
         sums = (scores + position, SCORES_STRIDE, False)
-        if rows <= _WIDE_ROWS:
+        if tile.rows <= _WIDE_ROWS:
             _wide_keys_tile(shape, x, (BLOCK_SIZE, a, b, c, d), ahead, sums)
         else:
             _keys_tile(shape, x, (BLOCK_SIZE, a, b), ahead, sums)
 
 
 @native
-def mix(
-    context: Context,
-    scratch: Scratch,
-    row: int,
-    rows: int,
-    start: int,
-    end: int,
-    weights: Floats,
-    following: Ints,
-    last: int,
-) -> None:
-    """Add weights[row, position] * values[position], from start to end exactly: a slot past it may hold NaN.
-
-    Meanwhile prefetch the keys of the blocks following[0] to following[last].
-    """
-    head_dim, state_size, count = context.head_dim, state_floats(context.head_dim), 0
-    for block in range(start // BLOCK_SIZE, ceil_div(end, BLOCK_SIZE)):
-        page, skipped = scratch.pages + count * PAGE_WORDS, max(start - block * BLOCK_SIZE, 0)
-        page[0] = min(end - block * BLOCK_SIZE, BLOCK_SIZE) - skipped
-        page[1] = context.table[block] * context.block_stride + (BLOCK_SIZE + skipped) * head_dim
-        page[2] = following[min(count, last)] * context.block_stride
-        count += 1
-    for column in range(0, head_dim, _tile_width(rows)):
-        columns = (head_dim, context.cache + column, context.cache + column + PANEL)
-        sums = (scratch.states + row * state_size + _MIX + column, state_size, True)
-        _values_tile((0, rows, count, scratch.pages), (weights + start, SCORES_STRIDE, 1), columns, columns, sums)
+def score_later(context: Context, scratch: Scratch, tile: Tile, scores: Floats) -> None:
+    """Like `score`, for a later tile of TILE_ROWS rows. Keys lie in the order of their use, and need no prefetch."""
+    shape, x = (TILE_ROWS, context.head_dim), (scratch.queries + tile.row * QUERY_STRIDE, QUERY_STRIDE, 1)
+    for position in range(tile.start // PANEL * PANEL, tile.end, PANEL):
+        keys = (BLOCK_SIZE, _key_vector(context, tile, position), _key_vector(context, tile, position + LANES))
+        _later_keys_tile(shape, x, keys, (0,), (scores + position, SCORES_STRIDE, False))
 
 
 @inline
-def _hide(scores: Floats, start: int, end: int, seen_start: int, seen_end: int) -> None:
-    """Of the vectors from start to end, set what lies outside the seen range to minus infinity."""
-    for i in range(start, min(seen_start, end), LANES):
-        store(scores + i, keep_lanes(load(scores + i), -1 << min(seen_start - i, LANES), -math.inf))
-    for i in range(max(seen_end // LANES * LANES, start), end, LANES):
-        store(scores + i, keep_lanes(load(scores + i), (1 << max(seen_end - i, 0)) - 1, -math.inf))
+def _list_values(context: Context, tile: Tile, pages: Longs) -> int:
+    """Write a page for each block, all but what to prefetch, and return their count.
+
+    They cover the tile's positions exactly, since a slot past those may hold NaN.
+    """
+    count = 0
+    for block in range(tile.start // BLOCK_SIZE, ceil_div(tile.end, BLOCK_SIZE)):
+        page, skipped = pages + count * PAGE_WORDS, max(tile.start - block * BLOCK_SIZE, 0)
+        page[0] = min(tile.end - block * BLOCK_SIZE, BLOCK_SIZE) - skipped
+        page[1] = context.table[block] * context.block_stride + (BLOCK_SIZE + skipped) * context.head_dim
+        count += 1
+    return count
 
 
 @native
-def weigh(
-    scores: Floats, start: int, end: int, position: int, window: int, soft_cap: float, state: Floats, head_dim: int
-) -> None:
-    """Turn the scores of the row at `position` into weights, and rescale its state if they raise its peak."""
-    if soft_cap:
-        for i in range(start, end, LANES):
-            tanh = fma(sigmoid(load(scores + i)), 2.0, -1.0)
-            store(scores + i, tanh * (soft_cap * LOG2_E))
-    _hide(scores, start, end, position + 1 - window, position + 1)
-    left = right = load(state + _PEAK)
-    for i in range(start, end, PANEL):
-        left, right = maximum(load(scores + i), left), maximum(load(scores + i + LANES), right)
-    highest = lane_max(maximum(left, right))
-    peak = broadcast(highest)
-    if highest > state[_PEAK]:
-        shrink = exp2(load(state + _PEAK) - peak)
-        store(state + _PEAK, peak)
-        for i in range(_TOTAL, state_floats(head_dim), LANES):
-            store(state + i, load(state + i) * shrink)
-    total = load(state + _TOTAL)
-    for i in range(start, end, PANEL):
-        left, right = exp2(load(scores + i) - peak), exp2(load(scores + i + LANES) - peak)
-        store(scores + i, left)
-        store(scores + i + LANES, right)
-        total += left + right
-    store(state + _TOTAL, total)
+def mix(context: Context, scratch: Scratch, tile: Tile, weights: Floats, following: Ints, last: int) -> None:
+    """Add weights[row, position] * values[position], and prefetch the keys of following[0] to following[last]."""
+    pages, count = scratch.pages, _list_values(context, tile, scratch.pages)
+    for page in range(count):
+        pages[page * PAGE_WORDS + 2] = following[min(page, last)] * context.block_stride
+    x, state_size = (weights + tile.start, SCORES_STRIDE, 1), state_floats(context.head_dim)
+    for column in range(0, context.head_dim, _tile_width(tile.rows)):
+        columns = (context.head_dim, context.cache + column, context.cache + column + PANEL)
+        sums = (scratch.states + tile.row * state_size + MIX + column, state_size, True)
+        _values_tile((tile.rows, count, pages), x, columns, columns, sums)
 
 
-@inline
-def begin_row(query: Floats, head_dim: int, scale: float, soft_cap: float, row: int, scratch: Scratch) -> None:
-    """Scale the query so that a score is the exponent of 2, or under a soft cap the sigmoid's argument."""
-    factor = float32(scale * (2 / soft_cap if soft_cap else LOG2_E))
-    state = scratch.states + row * state_floats(head_dim)
-    for i in range(head_dim):
-        scratch.queries[i * scratch.rows + row] = query[i] * factor
-    store(state + _PEAK, broadcast(-1e38))  # finite, so that a span with nothing to see gives zeros and not NaN
-    for i in range(_TOTAL, state_floats(head_dim), LANES):
-        store(state + i, broadcast(0.0))
-
-
-@inline
-def begin_with_sink(state: Floats, sink: float) -> None:
-    """A sink is a score with no value, so a row that has seen only that has it as its peak, and a total of 1."""
-    store(state + _PEAK, maximum(load(state + _PEAK), sink * LOG2_E))
-    state[_TOTAL] = 1.0
-
-
-@inline
-def finish_row(state: Floats, head_dim: int, out: Floats) -> None:
-    scale = 1.0 / broadcast(lane_sum(load(state + _TOTAL)))
-    for i in range(0, head_dim, LANES):
-        # Adding zero turns -0 into 0, as a neighbour's hidden positions would have.
-        store_up_to(out + i, head_dim - i, fma(load(state + _MIX + i), scale, 0.0))
+@native
+def mix_later(context: Context, scratch: Scratch, tile: Tile, weights: Floats) -> None:
+    """Like `mix`, for a later tile of TILE_ROWS rows. Each block brings the same columns of the next into L1."""
+    pages, count = scratch.pages, _list_values(context, tile, scratch.pages)
+    for page in range(count):
+        pages[page * PAGE_WORDS + 2] = pages[(page + 1) * PAGE_WORDS + 1] if page + 1 < count else pages[1] + PANEL
+    x, state_size = (weights + tile.start, SCORES_STRIDE, 1), state_floats(context.head_dim)
+    for column in range(0, context.head_dim, PANEL):
+        columns = (context.head_dim, context.cache + column)
+        sums = (scratch.states + tile.row * state_size + MIX + column, state_size, True)
+        _later_values_tile((TILE_ROWS, count, pages), x, columns, columns, sums)

@@ -17,7 +17,7 @@ LAYERS = {
     "grouped": cases.attention_layer(9, 3, 64),
     "ungrouped": cases.attention_layer(2, 2, 16),
     "one wide head": cases.attention_layer(7, 1, 256),
-    "group larger than a task": cases.attention_layer(50, 1, 6),
+    "group larger than a task": cases.attention_layer(100, 1, 6),
     "partial rotary": cases.attention_layer(4, 2, 80, rotary_dims=20),
     "interleaved with norms": cases.attention_layer(4, 2, 22, rotary_dims=12, interleaved=True, norms=True),
     "short window": cases.attention_layer(2, 2, 32, window=5),
