@@ -1,18 +1,20 @@
 #!/usr/bin/env python3
 """Perplexity on prose from Python's language reference.
 
-With --quantization, of the model rounded at load against the same one unquantised. With --gguf, of a GGUF file of the
-model against llama.cpp's on that file, by llama.cpp's method: the second half of every 512 tokens is scored.
+With --quantization, --kv-cache-dtype or --dtype, of the model under those settings against the same one under none.
+With --gguf, of a GGUF file of the model against llama.cpp's on that file, by llama.cpp's method: the second half of
+every 512 tokens is scored.
 """
 
 import argparse
 import math
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,10 +22,14 @@ import servers
 from tokenizers import Tokenizer
 
 from headrace import Headrace
+from headrace.bridge.settings import Settings
+from headrace.bridge.thread import ThreadTransport
 from headrace.engine.checkpoints.inspection import inspect_folder
+from headrace.kernels.cpu.multipliers import EMULATION_VARIABLE
 
 MOST_LOSS_BY_ROUNDING = 1.02
 MOST_GAP_TO_PEER = 1.01
+MODE_SETTINGS = ("quantization", "kv_cache_dtype", "dtype")
 PASSAGE_CHARS = 4000
 CHUNK_TOKENS = 512
 TOPICS = (
@@ -39,12 +45,14 @@ def passages() -> list[str]:
 
 
 @contextmanager
-def engine(model: str, quantization: str | None = None) -> Iterator[Headrace]:
-    with (
-        tempfile.TemporaryDirectory() as runtime_dir,
-        Headrace(model=model, quantization=quantization, bridge="thread", runtime_dir=runtime_dir) as llm,
-    ):
-        yield llm
+def engine(model: str, **mode: str) -> Iterator[Headrace]:
+    with tempfile.TemporaryDirectory() as runtime_dir:
+        transport = ThreadTransport(Settings.load({"model": model, "runtime_dir": runtime_dir, **mode}))
+        with closing(transport), Headrace(transport=transport) as llm:
+            llm.generate("Wait for the worker", max_tokens=1)
+            if "dtype" in mode and (status := transport.status()[0]).workers[0].dtype != mode["dtype"]:
+                sys.exit(f"{' '.join(status.warnings)} See --emulate.")
+            yield llm
 
 
 def score(llm: Headrace, prompt: str | list[int]) -> list[float]:
@@ -57,18 +65,19 @@ def perplexity(logprobs: list[float]) -> float:
     return math.exp(-sum(logprobs) / len(logprobs))
 
 
-def against_unquantised(model: str, quantization: str, texts: list[str]) -> bool:
-    def scores(kind: str | None) -> list[float]:
-        with engine(model, kind) as llm:
+def against_exact(model: str, mode: dict[str, str], texts: list[str]) -> bool:
+    def scores(settings: dict[str, str]) -> list[float]:
+        with engine(model, **settings) as llm:
             return [logprob for text in texts for logprob in score(llm, text)]
 
-    plain, rounded = scores(None), scores(quantization)
+    rounded, plain = scores(mode), scores({})
     before, after = perplexity(plain), perplexity(rounded)
     moved = sum(abs(one - other) for one, other in zip(plain, rounded, strict=True)) / len(plain)
-    print(f"{len(plain)} tokens: perplexity {before:.3f} unquantised, {after:.3f} in {quantization}")
+    named = ", ".join(f"{name}={value}" for name, value in mode.items())
+    print(f"{len(plain)} tokens: perplexity {before:.3f} exact, {after:.3f} with {named}")
     print(f"a token's log-probability moves by {moved:.4f} on average")
-    print(f"ratio {after / before:.4f} (target for 8 bits: at most {MOST_LOSS_BY_ROUNDING})")
-    return quantization == "int4" or after / before <= MOST_LOSS_BY_ROUNDING
+    print(f"ratio {after / before:.5f} (target for 8 bits or more: at most {MOST_LOSS_BY_ROUNDING})")
+    return mode.get("quantization") == "int4" or after / before <= MOST_LOSS_BY_ROUNDING
 
 
 def against_llama_cpp(model: str, kind: str, text: str) -> bool:
@@ -91,14 +100,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--passages", type=int, default=len(TOPICS), choices=range(1, len(TOPICS) + 1))
-    what = parser.add_mutually_exclusive_group()
-    what.add_argument("--quantization", default="int8", choices=["int8", "w8a8", "int4"])
-    what.add_argument("--gguf", metavar="KIND", help="such as Q4_K_M")
+    parser.add_argument("--quantization", choices=["int8", "w8a8", "int4"], help="int8 if nothing else is asked for")
+    parser.add_argument("--kv-cache-dtype", choices=["float16", "bfloat16"])
+    parser.add_argument("--dtype", choices=["bfloat16"])
+    parser.add_argument("--emulate", choices=["amx", "avx512"], help="for --dtype, on a CPU without these instructions")
+    parser.add_argument("--gguf", metavar="KIND", help="such as Q4_K_M")
     arguments = parser.parse_args()
+    mode = {name: value for name in MODE_SETTINGS if (value := getattr(arguments, name))}
+    if mode and arguments.gguf:
+        parser.error("--gguf scores a file as it is")
+    if arguments.emulate:
+        if not arguments.dtype:
+            parser.error("--emulate needs --dtype")
+        os.environ[EMULATION_VARIABLE] = arguments.emulate
     texts = passages()[: arguments.passages]
     if arguments.gguf:
         sys.exit(not against_llama_cpp(arguments.model, arguments.gguf, "\n\n".join(texts)))
-    sys.exit(not against_unquantised(arguments.model, arguments.quantization, texts))
+    sys.exit(not against_exact(arguments.model, mode or {"quantization": "int8"}, texts))
 
 
 if __name__ == "__main__":

@@ -239,6 +239,9 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     device: str
     pid: int
     host: str = "127.0.0.1"
+    # What those two settings came to, once the worker is ready.
+    dtype: str = ""
+    kv_cache_dtype: str = ""
 
 
 EngineState = Literal["starting", "ready", "recovering", "failed", "draining"]

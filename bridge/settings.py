@@ -46,7 +46,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     ray_timeout: Annotated[Seconds, Meta(description="Seconds to wait for the Ray cluster and for room on it.")] = 60.0
     dtype: Annotated[
         Literal["auto", "float16", "bfloat16"],
-        Meta(description="A GPU's number type. `auto` is bfloat16 for weights stored so, and otherwise float16."),
+        Meta(description="The matmuls' number type. `auto` is float32 on the CPU, and a GPU follows the weights."),
     ] = "auto"
     quantization: Annotated[
         Literal["int8", "w8a8", "int4"] | None,
@@ -76,6 +76,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         Positive | None,
         Meta(description="A worker's KV pool. Default on CPU: its share of 4 GiB, or of a quarter of free memory."),
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        Meta(description="The KV cache's number type. `auto` is float32 on the CPU, and `dtype` on a GPU."),
+    ] = "auto"
     weight_cache_bytes: Annotated[
         int, Meta(ge=0, lt=2**62, description="Disk space for packed weights, which speed up a CPU start. 0 is off.")
     ] = 16 << 30

@@ -129,6 +129,8 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     cache_windows: tuple[int | None, ...] = (None,)  # of each cache group
     arithmetic: str = ""  # all but the model that decides the bits of an answer
     num_states: int = 0  # slots for a hybrid's recurrent state
+    dtype: str = ""  # as in `WorkerStatus`
+    kv_cache_dtype: str = ""
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):

@@ -272,7 +272,8 @@ class Kernels(Protocol[Matrix, Cache]):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # of activations, keys and values; norm weights and logits are always float32
+    dtype: torch.dtype  # of activations; norm weights and logits are always float32
+    cache_dtype: torch.dtype  # of stored keys and values
 
     def pack(self, weight: AnyWeight) -> Matrix:
         """Copy a layer of any shape to the device. The result keeps no reference to `weight`."""
@@ -366,7 +367,11 @@ class Kernels(Protocol[Matrix, Cache]):
         """
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Cache) -> None:
-        """Norm and rotate queries in place and keys likewise, and write keys and values to their slots."""
+        """Norm and rotate queries in place and keys likewise, and write keys and values to their slots.
+
+        A cache of a narrower type than `dtype` gets the nearest value, the even one in a tie. Float16 then saturates at
+        ±65504, and NaN stays NaN. `attend` reads only the cache, so prefill and decode see the same rounded values.
+        """
 
     def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Cache, out: Tensor) -> None:
         """Causal attention of the queries to the cache, into [tokens, heads * head_dim].

@@ -70,9 +70,15 @@ class ReferenceKernels:
 
     name = "reference"
 
-    def __init__(self, device: str | torch.device = "cpu", dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+        cache_dtype: torch.dtype | None = None,
+    ) -> None:
         self.device = torch.device(device)
         self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
         self._calls = 0
 
     def pack(self, weight: AnyWeight) -> AnyWeight:
@@ -103,7 +109,7 @@ class ReferenceKernels:
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> Slots:
         shape = (2, num_blocks * BLOCK_SIZE, num_kv_heads, head_dim)
-        keys, values = torch.empty(shape, dtype=self.dtype, device=self.device)
+        keys, values = torch.empty(shape, dtype=self.cache_dtype, device=self.device)
         return Slots(keys, values)
 
     def embed(self, rows: Count, token_ids: Tensor, table: AnyWeight, scale: float, out: Tensor) -> None:
@@ -214,8 +220,8 @@ class ReferenceKernels:
             heads.copy_(_rotate(normed, batch.positions[:num_tokens], layer))
         slots = batch.slots[:num_tokens]
         live = slots >= 0
-        cache.keys[slots[live]] = keys[live]
-        cache.values[slots[live]] = values[live]
+        cache.keys[slots[live]] = _narrowed(keys[live], cache.keys.dtype)
+        cache.values[slots[live]] = _narrowed(values[live], cache.values.dtype)
 
     def attend(self, batch: Batch, layer: Attention, qkv: Tensor, cache: Slots, out: Tensor) -> None:
         queries, _, _ = _split_heads(qkv, layer)
@@ -331,6 +337,13 @@ def _rotate(heads: Tensor, positions: Tensor, layer: Attention) -> Tensor:
     rotated[..., first] = heads[..., first] * cos - heads[..., second] * sin
     rotated[..., second] = heads[..., second] * cos + heads[..., first] * sin
     return rotated
+
+
+def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """One infinite key would spoil every later token of its sequence, so float16 saturates."""
+    if dtype == torch.float16 and x.dtype != dtype:
+        x = x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> Tensor:

@@ -23,6 +23,7 @@ from headrace.engine.worker.model.loader import read_weights
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.packed_file import Contents
 from headrace.kernels.cpu import CpuKernels
+from headrace.kernels.cpu.multipliers import EMULATION_VARIABLE
 from headrace.kernels.reference import ReferenceKernels
 from support.checkpoints import write_tiny_llama, write_tiny_model
 from support.cuda_stand_in import environment
@@ -122,7 +123,8 @@ def test_a_hybrids_pool_is_the_one_that_a_worker_gets(examine, tmp_path):
 
 def test_a_rank_holds_its_share_and_int4_is_counted_packed(tmp_path):
     def weight_bytes(folder, **settings):
-        return fit.fit_on_cpu(make_load(folder, **settings), SimpleNamespace(dtype=torch.float32)).weight_bytes
+        kernels = SimpleNamespace(dtype=torch.float32, cache_dtype=torch.float32)
+        return fit.fit_on_cpu(make_load(folder, **settings), kernels).weight_bytes
 
     sizes = {"hidden_size": 256, "intermediate_size": 1024}
     dense = write_tiny_llama(tmp_path / "dense", **sizes)
@@ -177,3 +179,12 @@ def test_on_a_gpu_it_profiles_as_a_worker_does(tmp_path):
     assert code == 0 and "triton on cuda:0, in float16" in output and "32 tokens in one request" in output, output
     code, output = doctor(model, *flags, "--gpu-memory-utilization", "0.01", "--kernels", "reference", **card)
     assert code == 1 and "Raise gpu_memory_utilization" in output
+
+
+def test_it_names_the_number_types_and_counts_a_narrow_cache(examine, tiny_model, monkeypatch):
+    monkeypatch.setenv(EMULATION_VARIABLE, "amx")
+    _, output = examine(tiny_model, kv_cache_bytes=512 * 160)
+    assert "matmuls in float32; keys and values in float32" in output and "160 in all requests" in output
+    problems, output = examine(tiny_model, kv_cache_bytes=512 * 160, kv_cache_dtype="float16", dtype="bfloat16")
+    assert "matmuls in bfloat16 with emulated AMX; keys and values in float16" in output
+    assert problems == 0 and "320 in all requests" in output

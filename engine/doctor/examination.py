@@ -23,6 +23,8 @@ from headrace.engine.worker.cuda.memory import GpuMemory
 from headrace.engine.worker.devices import choose_device, doubtful_settings, open_back_end
 from headrace.engine.worker.memory import PoolSizes, size_text
 from headrace.engine.worker.model.shapes import shapes_of
+from headrace.engine.worker.number_types import matmul_dtype, name_of
+from headrace.kernels.bfloat16_matmuls import multiplier_of
 from headrace.kernels.interface import BLOCK_SIZE, Kernels
 from headrace.kernels.selftest import SelfTest, checked
 
@@ -74,7 +76,7 @@ class Examination:
         device = choose_device(load)
         memory = GpuMemory(device) if device.type == "cuda" else None
         kernels = open_back_end(load, device)
-        _show("back end", f"{kernels.name} on {device}, in {str(kernels.dtype).removeprefix('torch.')}")
+        _show("back end", f"{kernels.name} on {device}, in {name_of(kernels.dtype)}")
         self._report(*doubtful_settings(settings, load.decoder, device))
         size = settings.tensor_parallel if spec else 1
         shapes = shapes_of(load.decoder, settings.max_running, size=size, quantization=settings.quantization)
@@ -82,6 +84,7 @@ class Examination:
             kernels, found = checked(kernels, shapes, lambda line: None)
         _show("self-test", _summary(found, "the model's" if spec else "typical"))
         self._report(*found.warnings)
+        _show("numbers", _number_types(kernels))
         if spec:
             self._show_fit(load, kernels, memory, found)
 
@@ -89,7 +92,7 @@ class Examination:
         spec, size = load.decoder, load.settings.tensor_parallel
         context = context_length(spec, load.max_model_len)
         fit = fit_on_gpu(load, kernels, memory, found.can_capture) if memory else fit_on_cpu(load, kernels)
-        pool = PoolSizes.of(load, kernels.dtype.itemsize)
+        pool = PoolSizes.of(load, kernels.cache_dtype.itemsize)
         pool_bytes, num_states = pool.num_bytes(fit.num_blocks), pool.num_states(fit.num_blocks)
         windows = load.cache_layouts()[0].windows
         cache = open_cache(num_states, fit.num_blocks, BLOCK_SIZE, windows, chunk_tokens=fit.max_batch_tokens)
@@ -141,6 +144,11 @@ def _summary(found: SelfTest, shapes: str) -> str:
         f"{num_sound} of {len(found.results)} kernels match the reference at {shapes} shapes; "
         f"answers {'do not' if found.is_deterministic else 'may'} depend on their batch"
     )
+
+
+def _number_types(kernels: Kernels[Any, Any]) -> str:
+    how = f" with {multiplier}" if (multiplier := multiplier_of(kernels)) else ""
+    return f"matmuls in {name_of(matmul_dtype(kernels))}{how}; keys and values in {name_of(kernels.cache_dtype)}"
 
 
 def _version(package: str) -> str:

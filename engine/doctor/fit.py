@@ -65,7 +65,7 @@ def fit_on_cpu(load: Load, kernels: Kernels[Any, Any]) -> Fit:
     dtype = kernels.dtype if isinstance(kernels, ReferenceKernels) else getattr(torch, spec.stored_dtype)
     weight_bytes = declared_weight_bytes(load, dtype.itemsize, has_integers=isinstance(kernels, IntegerMatmuls))
     check_host_room(load, weight_bytes)
-    pool = PoolSizes.of(load, kernels.dtype.itemsize)
+    pool = PoolSizes.of(load, kernels.cache_dtype.itemsize)
     left_bytes = max(0, free_memory_bytes() - num_workers * weight_bytes)
     num_blocks = pool.beside_states(count_blocks(pool.block_bytes, settings.kv_cache_bytes, left_bytes, num_workers))
     too_large = f"The weights leave {size_text(left_bytes)}, which the KV pool can outgrow. Lower kv_cache_bytes."

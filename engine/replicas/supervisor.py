@@ -180,7 +180,7 @@ class Supervisor:
     def _become_ready(self, processes: list[RankProcess], readies: list[Ready], pool_tokens: int) -> None:
         self.state, self.detail, self.error = "ready", "", None
         self.workers = tuple(
-            WorkerStatus(rank, ready.device, process.pid, process.host)
+            WorkerStatus(rank, ready.device, process.pid, process.host, ready.dtype, ready.kv_cache_dtype)
             for rank, (process, ready) in enumerate(zip(processes, readies, strict=True))
         )
         self.warnings = tuple(dict.fromkeys(warning for ready in readies for warning in ready.warnings))

@@ -24,7 +24,7 @@ class CpuExecutor:
         settings = load.settings
         group.wait_for_all()
         free_bytes = free_memory_bytes()  # with every rank's weights in place
-        pool = PoolSizes.of(load, kernels.dtype.itemsize)
+        pool = PoolSizes.of(load, kernels.cache_dtype.itemsize)
         self.num_blocks = load.num_blocks or group.least(
             pool.beside_states(count_blocks(pool.block_bytes, settings.kv_cache_bytes, free_bytes, load.host_workers))
         )

@@ -10,6 +10,12 @@ from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.gguf.tensor_types import widening_warning
 from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.protocol import Load
+from headrace.engine.worker.number_types import (
+    choose_cache_dtype,
+    choose_multipliers,
+    narrowings_of,
+    unused_dtype_warning,
+)
 from headrace.kernels.interface import Kernels
 from headrace.kernels.select import open_cuda_kernels, open_kernels
 from headrace.sources import source_digest
@@ -79,9 +85,11 @@ def choose_threads(load: Load) -> int | None:
 
 def open_back_end(load: Load, device: torch.device) -> Kernels[Any, Any]:
     settings = load.settings
-    if device.type == "cpu":
-        return open_kernels(settings.kernels, choose_threads(load))
     dtype = choose_dtype(settings, load.decoder, device)
+    cache_dtype = choose_cache_dtype(settings, device, dtype)
+    if device.type == "cpu":
+        multipliers = choose_multipliers(settings, load.decoder)
+        return open_kernels(settings.kernels, choose_threads(load), cache_dtype, multipliers)
     try:
         return open_cuda_kernels(settings.kernels, device, dtype, deterministic=settings.deterministic)
     except ImportError as error:
@@ -93,8 +101,8 @@ def open_back_end(load: Load, device: torch.device) -> Kernels[Any, Any]:
 
 def doubtful_settings(settings: EngineSettings, spec: DecoderSpec, device: torch.device) -> Iterator[str]:
     """A warning for each setting that has no effect on this device, or is likely to do harm."""
-    if device.type == "cpu" and settings.dtype != "auto":
-        yield f"dtype is {settings.dtype}, but the CPU computes in float32."
+    if device.type == "cpu" and (warning := unused_dtype_warning(settings, spec)):
+        yield warning
     if choose_dtype(settings, spec, device) == torch.float16 and spec.family.startswith(OVERFLOWING_FAMILIES):
         yield f"A {spec.family} model's activations can overflow float16, which fails requests. Set dtype to bfloat16."
     if spec.gguf and (warning := widening_warning(spec.gguf, has_integers=device.type == "cpu")):
@@ -110,4 +118,5 @@ def arithmetic_of(load: Load, kernels: Kernels[Any, Any]) -> str:
     processor = torch.cuda.get_device_name(kernels.device) if is_gpu else torch.backends.cpu.get_cpu_capability()
     code = source_digest("kernels", "engine/worker/model"), torch.__version__
     choices = kernels.name, kernels.dtype, load.settings.tensor_parallel, load.settings.deterministic
-    return repr((processor, code, choices, load.max_model_len))  # LongRoPE scales by the context
+    # LongRoPE scales by the context.
+    return repr((processor, code, choices, load.max_model_len, *narrowings_of(kernels)))

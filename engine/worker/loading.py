@@ -20,6 +20,7 @@ from headrace.engine.worker.weights.opening import checkpoint_at
 from headrace.engine.worker.weights.packed_file import VERSION, Contents
 from headrace.engine.worker.weights.packer import Rounding
 from headrace.engine.worker.weights.weight_cache import CacheEntry, remove_unused
+from headrace.kernels.bfloat16_matmuls import multiplier_of
 from headrace.kernels.interface import Kernels
 from headrace.sources import source_digest
 
@@ -88,7 +89,7 @@ def _entry(load: Load, kernels: Kernels[Any, Any], folder: Path, stamps: Stamps)
 
     settings = load.settings
     asked = folder.resolve(), load.decoder, load.rank, settings.tensor_parallel, settings.quantization
-    name = _digest(asked, VERSION, Path(__file__).resolve(), target.CPU_FEATURES, target.LANES)
+    name = _digest(asked, VERSION, Path(__file__).resolve(), target.CPU_FEATURES, target.LANES, multiplier_of(kernels))
     code = source_digest("engine/checkpoints", "engine/worker/model", "engine/worker/weights", "kernels")
     return CacheEntry(name, _digest(name, stamps, torch.__version__, code))
 

@@ -15,6 +15,7 @@ from headrace.engine.worker.inputs import LEAST_SAMPLES
 from headrace.engine.worker.loading import load_former_weights, load_weights, model_of, open_checkpoint
 from headrace.engine.worker.memory import PoolSizes
 from headrace.engine.worker.model.shapes import shapes_of
+from headrace.engine.worker.number_types import matmul_dtype, name_of
 from headrace.engine.worker.preflight import check_host_room, rank_weight_bytes
 from headrace.engine.worker.ranks import Announce, join_group
 from headrace.engine.worker.weights.local_copy import find_local_copy
@@ -84,8 +85,10 @@ class ModelRunner:
             deterministic=self.self_test.is_deterministic,
             draft_cost=draft_cost,
             cache_windows=model.cache_layout.windows,
-            num_states=PoolSizes.of(load, kernels.dtype.itemsize).num_states(executor.num_blocks),
+            num_states=PoolSizes.of(load, kernels.cache_dtype.itemsize).num_states(executor.num_blocks),
             arithmetic=arithmetic_of(load, kernels),
+            dtype=name_of(matmul_dtype(kernels)),
+            kv_cache_dtype=name_of(kernels.cache_dtype),
         )
 
     def launch(self, step: Step) -> Pending:

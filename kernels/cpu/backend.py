@@ -1,19 +1,22 @@
 """`Kernels` for the CPU: each call checks its buffers and becomes an op of a program."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from headrace.kernels.bfloat16_matmuls import Multiplier
 from headrace.kernels.cpu import recurrence_plan
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Op, check_width, pointer_fields
 from headrace.kernels.cpu.expert_plan import ExpertPlanner, add_route, stack_experts
 from headrace.kernels.cpu.integer_plan import add_integer_embed
 from headrace.kernels.cpu.linear_plan import AnyMatrix, LinearPlanner, SideBySide
 from headrace.kernels.cpu.ops import attention, gating, int8, matmul, rowwise
+from headrace.kernels.cpu.ops.bfloat16_packing import Bfloat16Matrix, plan_bfloat16_packing
 from headrace.kernels.cpu.ops.fp8 import plan_fp8_packing
 from headrace.kernels.cpu.ops.int4_packing import plan_int4_packing, plan_mxfp4_packing
 from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix, pack_integers
@@ -66,10 +69,17 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        threads: int | None = None,
+        cache_dtype: torch.dtype = torch.float32,
+        multipliers: tuple[Multiplier, ...] = (),
+    ) -> None:
         if threads is not None and threads < 1:
             raise ValueError(f"threads must be at least 1, not {threads}")
         self.threads = threads or usable_cores()
+        self.cache_dtype = cache_dtype
+        self.multipliers = multipliers
         self._pool = Pool(self.threads)
         self._arena = Arena()
         self._linears = LinearPlanner()
@@ -102,6 +112,20 @@ class CpuKernels:
         matrices = [pack_integers(parts, arena) for parts in experts]
         return stack_experts(matrices, count, arena.block)
 
+    def pack_bfloat16(self, parts: Sequence[Weight]) -> Bfloat16Matrix:
+        return self._pack_bfloat16(parts, self._arena)
+
+    def pack_bfloat16_experts(self, experts: Iterable[Sequence[Weight]], count: int) -> Bfloat16Matrix:
+        arena = StackArena(self._arena, count)
+        matrices = [self._pack_bfloat16(parts, arena) for parts in experts]
+        return stack_experts(matrices, count, arena.block)
+
+    def with_next_multiplier(self) -> Self:
+        """The two share their threads."""
+        other = copy.copy(self)
+        other.multipliers = self.multipliers[1:]
+        return other
+
     def pack_screen(self, weight: Weight) -> Screen | None:
         rounded = Int8Weight.of(weight)
         errors = error_bounds(weight.matrix, rounded)
@@ -109,7 +133,7 @@ class CpuKernels:
         return Screen(self.pack(rounded), errors) if is_safe else None
 
     def allocate_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
-        return KvCache.allocate(num_blocks, num_kv_heads, head_dim)
+        return KvCache.allocate(num_blocks, num_kv_heads, head_dim, self.cache_dtype)
 
     def allocate_states(self, num_slots: int, size: int) -> Tensor:
         return map_pages(4 * num_slots * size).view(torch.float32).view(num_slots, size)
@@ -119,7 +143,7 @@ class CpuKernels:
             with self._program() as program:
                 add_integer_embed(program, rows, token_ids, table, scale, out)
             return
-        if table.group_size or table.scales is not None:
+        if isinstance(table, Bfloat16Matrix) or table.group_size or table.scales is not None:
             raise TypeError("an embedding table cannot be quantised")
         check_width(table.inputs, out=out)
         with self._program() as program:
@@ -366,11 +390,21 @@ class CpuKernels:
             Mxfp4Weight: plan_mxfp4_packing,
         }
         matrix, ops = planners[type(parts[0])](parts, arena)
+        self._run_now(ops)
+        return matrix
+
+    def _pack_bfloat16(self, parts: Sequence[Weight], arena: Arena) -> Bfloat16Matrix:
+        if not self.multipliers:
+            raise ValueError("these kernels have no multiplier for bfloat16")
+        matrix, ops = plan_bfloat16_packing(parts, self.multipliers[0], arena)
+        self._run_now(ops)
+        return matrix
+
+    def _run_now(self, ops: Sequence[Op]) -> None:
         program = Program()
         for op in ops:
             program.add(op)
         self._pool.run(program)
-        return matrix
 
     def _curve(self, rows: Count, x: Tensor, cap: float) -> None:
         with self._program() as program:

@@ -11,13 +11,14 @@ from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, check_wid
 from headrace.kernels.cpu.integer_plan import ExpertRows
 from headrace.kernels.cpu.linear_plan import AnyMatrix, LinearPlanner, SharedBuffer
 from headrace.kernels.cpu.ops import experts, matmul, routing, rowwise
+from headrace.kernels.cpu.ops.bfloat16_packing import Bfloat16Matrix
 from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix
 from headrace.kernels.cpu.ops.packing import PackedMatrix
 from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.cpu.target import PANEL
 from headrace.kernels.interface import Count, Router, Routes
 
-Stacked = TypeVar("Stacked", PackedMatrix, IntegerMatrix)
+Stacked = TypeVar("Stacked", PackedMatrix, IntegerMatrix, Bfloat16Matrix)
 
 
 def stack_experts(matrices: Sequence[Stacked], count: int, weights: Tensor) -> Stacked:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from headrace.kernels.cpu.bfloat16_plan import add_bfloat16_linear, bfloat16_record_bytes
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, check_width
 from headrace.kernels.cpu.integer_plan import ExpertRows, add_integer_linear, record_bytes
 from headrace.kernels.cpu.ops import int8, matmul, rowwise
+from headrace.kernels.cpu.ops.bfloat16_packing import Bfloat16Matrix
 from headrace.kernels.cpu.ops.experts import ExpertLinear
 from headrace.kernels.cpu.ops.gating import columns_of
 from headrace.kernels.cpu.ops.integer_packing import IntegerMatrix
@@ -16,7 +18,7 @@ from headrace.kernels.cpu.ops.packing import PackedMatrix
 from headrace.kernels.cpu.runtime.program import Program
 from headrace.kernels.interface import Count
 
-AnyMatrix = PackedMatrix | IntegerMatrix
+AnyMatrix = PackedMatrix | IntegerMatrix | Bfloat16Matrix
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class SharedBuffer:
 class LinearPlanner:
     def __init__(self) -> None:
         self._prepared = SharedBuffer()  # a layer's input, which only the next op reads
-        self._records = SharedBuffer(torch.uint8)  # the same, rounded for an integer layer
+        self._records = SharedBuffer(torch.uint8)  # the same, rounded for an integer or a bfloat16 layer
 
     def add(
         self,
@@ -60,6 +62,10 @@ class LinearPlanner:
             raise ValueError("only `run_experts` takes a matrix from `pack_experts`")
         if matrix.gated != (gate != matmul.UNGATED):
             raise ValueError("`linear` takes a matrix from `pack`, and `gated_linear` one from `pack_gated`")
+        if isinstance(matrix, Bfloat16Matrix):
+            records = self._records.view(bfloat16_record_bytes(x))
+            add_bfloat16_linear(program, rows, x, records, matrix, gate, out, experts)
+            return
         if matrix.order is not None:
             x = self._pick_columns(program, rows, x, matrix.order, experts.row_experts if experts else None)
         if isinstance(matrix, IntegerMatrix):

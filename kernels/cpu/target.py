@@ -24,6 +24,9 @@ HAS_BYTE_LOOKUP = {4: "ssse3", 8: "avx2", 16: "avx512bw"}[LANES] in _ENABLED
 BYTE_PAIR_PRODUCTS = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[LANES]
 _HAS_VNNI = {4: None, 8: "avxvnni", 16: "avx512vnni"}[LANES] in _ENABLED
 BYTE_DOTS = "vnni" if _HAS_VNNI else "pairs" if HAS_BYTE_LOOKUP else "neon" if "dotprod" in _ENABLED else "plain"
+# Products of bfloat16 pairs, in vectors and in AMX's matrix registers.
+HAS_BFLOAT16_DOTS = LANES == 16 and "avx512bf16" in _ENABLED
+HAS_AMX = LANES == 16 and {"amx-tile", "amx-bf16"} <= _ENABLED
 PANEL = 2 * LANES  # columns in a register tile
 # Two sums a row, and room for the operands: 16 registers before AVX-512, 32 with it and elsewhere.
 TILE_ROWS = 6 if IS_X86 and LANES < 16 else 12

@@ -62,7 +62,7 @@ class TritonKernels:
         if dtype not in (torch.float16, torch.bfloat16, torch.float32):
             raise ValueError(f"the Triton kernels take float16, bfloat16 or float32, not {dtype}")
         self.device = torch.device(device)
-        self.dtype = dtype
+        self.dtype = self.cache_dtype = dtype
         self.deterministic = deterministic
         self._attender = attention.Attender(self.device)
         self._sampler = sampling.Sampler(self.device)

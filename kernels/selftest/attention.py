@@ -93,8 +93,14 @@ class _Sequences:
         batch.positions.clamp_(max=length - 1)
         # Where it can, the reference fills both caches, so that a wrong `rotary_store` is not blamed on `attend`.
         writer: Kernels[Any, Any] = trial.reference if trial.has_open_layouts else trial.kernels
-        writer.rotary_store(batch, layer, self.qkv.flatten(0, 1).clone(), self.our_cache)
+        rotated = self.qkv.clone()
+        writer.rotary_store(batch, layer, rotated.flatten(0, 1), self.our_cache)
         trial.reference.rotary_store(batch, layer, self.qkv.flatten(0, 1), self.their_cache)
+        if trial.kernels.cache_dtype != trial.kernels.dtype:
+            # Keys that differ in their last bit may round apart, so both caches round the same ones.
+            trial.expect_close(rotated[:, :length], self.qkv[:, :length], "the rotated keys")
+            as_it_is = replace(layer, cos=layer.cos[:, :0], sin=layer.sin[:, :0], q_norm=None, k_norm=None)
+            trial.reference.rotary_store(batch, as_it_is, rotated.flatten(0, 1), self.their_cache)
         # A soft cap shows only in scores that come near it.
         deviation = max(SCORE_DEVIATION, (layer.soft_cap or 0) / 6)
         self.qkv[..., : layer.num_heads * layer.head_dim] *= deviation / (layer.scale * layer.head_dim**0.5)

@@ -25,8 +25,9 @@ class PatchedKernels:
 
     def __init__(self, tuned: OpenLayouts, kept: Collection[str], replaced: Collection[str]) -> None:
         self.name, self.device, self.dtype = tuned.name, tuned.device, tuned.dtype
+        self.cache_dtype = tuned.cache_dtype
         self._tuned = tuned
-        self._reference = ReferenceKernels(tuned.device, tuned.dtype)
+        self._reference = ReferenceKernels(tuned.device, tuned.dtype, tuned.cache_dtype)
         self.pack, self.pack_gated, self.allocate_cache = tuned.pack, tuned.pack_gated, tuned.allocate_cache
         self.pack_experts, self.allocate_states = tuned.pack_experts, tuned.allocate_states
         for name in kept:

@@ -26,7 +26,7 @@ GATED_INT4_ELEMENT_TOLERANCE = 16
 
 
 def check_embed(trial: Trial, shapes: Shapes) -> None:
-    shape = _sized(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
+    shape = narrowed(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
     dense = _dense_weight(trial, shape, shapes.weight_dtype)
     _check_table(trial, dense, trial.kernels.pack(dense), shapes.embedding_scale)
     if isinstance(trial.kernels, IntegerMatmuls):  # the others get dense tables
@@ -36,19 +36,19 @@ def check_embed(trial: Trial, shapes: Shapes) -> None:
 
 
 def check_linear(trial: Trial, shapes: Shapes) -> None:
-    plain = [_sized(trial, shape) for shape in shapes.linears if shape.activation is None]
+    plain = [narrowed(trial, shape) for shape in shapes.linears if shape.activation is None]
     for shape in dict.fromkeys([*plain, *in_integer_formats(plain, shapes)]):
         if shape.is_precise:
             _check_layer(trial, shape, row_counts(trial), shapes.weight_dtype, torch.float32)
         else:
             _check_layer(trial, shape, row_counts(trial), weight_dtype(shapes), trial.kernels.dtype)
-    head = _sized(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
+    head = narrowed(trial, LinearShape(shapes.table_rows or shapes.vocab_size, shapes.hidden_size))
     counts = [count for count in row_counts(trial) if count <= shapes.max_sequences]
     _check_layer(trial, head, counts, weight_dtype(shapes), torch.float32)
 
 
 def check_gated_linear(trial: Trial, shapes: Shapes) -> None:
-    gated = [_sized(trial, shape) for shape in shapes.linears if shape.activation is not None]
+    gated = [narrowed(trial, shape) for shape in shapes.linears if shape.activation is not None]
     for shape in dict.fromkeys([*gated, *in_integer_formats(gated, shapes)]):
         _check_layer(trial, shape, row_counts(trial), weight_dtype(shapes), trial.kernels.dtype)
 
@@ -79,7 +79,7 @@ def _check_layer(
     x = trial.noise(counts[0], shape.inputs)
     x = in_eight_bits(x) if shape.integers else x
     parts = random_layer(trial, shape, stored)
-    theirs = _expected(trial, shape, parts, x)
+    theirs = expected_outputs(trial, shape, parts, x)
     matrix = _packed(trial.kernels, parts)
     precision = INT8_PRECISION if isinstance(parts[0], Int8Weight) else LEAST_PRECISION
     is_gated_int4 = shape.activation is not None and bool(shape.group_size or shape.integers)
@@ -89,24 +89,24 @@ def _check_layer(
         # The last rows, so that each has another place in its tile than it had among all.
         case = f"{count} rows by {_describe(shape, parts[0])}"
         out = trial.blank(count, shape.outputs, out_dtype)
-        _multiply(trial.kernels, shape, count, trial.buffer_of(x[-count:]), matrix, out)
+        multiply(trial.kernels, shape, count, trial.buffer_of(x[-count:]), matrix, out)
         ours = trial.live_rows(out, case)
         trial.expect_close(ours, theirs[-count:], case, precision, element_tolerance)
         together = ours if together is None else together
         trial.expect_same(ours, together[-count:], f"{case}, against {counts[0]} rows")
 
 
-def _expected(trial: Trial, shape: LinearShape, parts: list[Any], x: Tensor) -> Tensor:
+def expected_outputs(trial: Trial, shape: LinearShape, parts: list[Any], x: Tensor) -> Tensor:
     out = torch.empty(len(x), shape.outputs, dtype=torch.float32, device=x.device)
     step = max(1, SLICE_WEIGHTS // shape.inputs)
     for first in range(0, shape.outputs, step):
         outputs = slice(first, first + step)
         matrix = _packed(trial.reference, [pick_rows(part, outputs) for part in parts])
-        _multiply(trial.reference, shape, len(x), x, matrix, out[:, outputs])
+        multiply(trial.reference, shape, len(x), x, matrix, out[:, outputs])
     return out
 
 
-def _multiply(kernels: Kernels[Any, Any], shape: LinearShape, rows: int, x: Tensor, matrix: Any, out: Tensor) -> None:
+def multiply(kernels: Kernels[Any, Any], shape: LinearShape, rows: int, x: Tensor, matrix: Any, out: Tensor) -> None:
     if shape.activation is None:
         kernels.linear(Count(rows), x, matrix, out)
     else:
@@ -121,7 +121,7 @@ def _packed(kernels: Kernels[Any, Any], parts: list[Any]) -> Any:
     return kernels.pack(*parts) if len(parts) == 1 else kernels.pack_gated(*parts)
 
 
-def _sized(trial: Trial, shape: LinearShape) -> LinearShape:
+def narrowed(trial: Trial, shape: LinearShape) -> LinearShape:
     """A narrowed layer keeps its inputs, and the ragged end of its outputs."""
     if trial.is_full_size:
         return shape

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class KernelResult:
-    name: str  # the kernel's method in the interface
+    name: str  # the kernel's method in the interface, or a multiplier for bfloat16
     error: float  # the largest distance from the reference, as a share of the tolerance
     fault: str  # why the kernel cannot be used; empty if it can
     variance: str  # a case in which a row's bits depended on its company; empty if none did

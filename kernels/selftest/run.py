@@ -7,9 +7,11 @@ from typing import Any, cast
 
 import torch
 
+from headrace.kernels.bfloat16_matmuls import Bfloat16Matmuls, multiplier_of
 from headrace.kernels.interface import Kernels
 from headrace.kernels.reference import ReferenceKernels
 from headrace.kernels.selftest import attention, experts, matmuls, recurrence, rowwise, sampling
+from headrace.kernels.selftest.bfloat16 import check_bfloat16
 from headrace.kernels.selftest.fallback import OpenLayouts, PatchedKernels
 from headrace.kernels.selftest.results import KernelResult, SelfTest
 from headrace.kernels.selftest.shapes import Shapes
@@ -47,10 +49,11 @@ def checked(
     """
     if isinstance(kernels, ReferenceKernels):
         return kernels, SelfTest((), (), is_deterministic=False, can_capture=False)
+    kernels, multiplied, given_up = _with_sound_multiplier(kernels, shapes, report)
     results = []
     for name in _kernels_in_use(shapes):
         report(f"testing the kernels: {name}")
-        results.append(_try_kernel(name, kernels, kernels, shapes))
+        results.append(_try_kernel(name, CHECKS[name], Trial(kernels, kernels), shapes))
 
     failed = [result.name for result in results if result.fault]
     usable = _without(failed, kernels, shapes) if failed else kernels
@@ -72,7 +75,27 @@ def checked(
     if kernels.device.type == "cuda":
         torch.cuda.empty_cache()  # or the trials' memory would count as taken when the pool is sized
     is_deterministic = is_promised and not warnings
-    return usable, SelfTest(tuple(results), tuple(warnings), is_deterministic, can_capture=not failed)
+    return usable, SelfTest((*results, *multiplied), (*given_up, *warnings), is_deterministic, can_capture=not failed)
+
+
+def _with_sound_multiplier(
+    kernels: Kernels[Any, Any], shapes: Shapes, report: Callable[[str], None]
+) -> tuple[Kernels[Any, Any], list[KernelResult], list[str]]:
+    """Gives up each multiplier for bfloat16 that is wrong or not invariant, with a warning. Float32 is what is left."""
+    results, warnings = [], []
+    while multiplier := multiplier_of(kernels):
+        report(f"testing the kernels: {multiplier}")
+        result = _try_kernel(str(multiplier), check_bfloat16, Trial(kernels, kernels), shapes)
+        results.append(result)
+        if not (result.fault or result.variance):
+            break
+        kernels = cast(Kernels[Any, Any], cast(Bfloat16Matmuls, kernels).with_next_multiplier())
+        cause = result.fault or f"a row's result depends on its batch, for {result.variance}"
+        warnings.append(
+            f"The bfloat16 matmul with {multiplier} failed its self-test: {cause}. "
+            f"Layers are multiplied with {multiplier_of(kernels) or 'float32'} instead."
+        )
+    return kernels, results, warnings
 
 
 def _kernels_in_use(shapes: Shapes) -> list[str]:
@@ -93,15 +116,15 @@ def _without(failed: list[str], kernels: Kernels[Any, Any], shapes: Shapes) -> K
     if isinstance(kernels, OpenLayouts):
         patched = cast(Kernels[Any, Any], PatchedKernels(kernels, kept=CHECKS.keys() - failed, replaced=failed))
         # The fault may lie in the packing, which a stand-in would inherit.
-        if not any(_try_kernel(name, patched, kernels, shapes).fault for name in failed):
+        if not any(_try_kernel(name, CHECKS[name], Trial(patched, kernels), shapes).fault for name in failed):
             return patched
-    return ReferenceKernels(kernels.device, kernels.dtype)
+    return ReferenceKernels(kernels.device, kernels.dtype, kernels.cache_dtype)
 
 
-def _try_kernel(name: str, kernels: Kernels[Any, Any], tuned: Kernels[Any, Any], shapes: Shapes) -> KernelResult:
-    trial, fault, started = Trial(kernels, tuned), "", time.monotonic()
+def _try_kernel(name: str, check: Callable[[Trial, Shapes], None], trial: Trial, shapes: Shapes) -> KernelResult:
+    kernels, fault, started = trial.kernels, "", time.monotonic()
     try:
-        CHECKS[name](trial, shapes)
+        check(trial, shapes)
     except Disagreement as error:
         fault = str(error)
     except (MemoryError, torch.OutOfMemoryError, torch.AcceleratorError):

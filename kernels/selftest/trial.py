@@ -30,7 +30,7 @@ class Trial:
     def __init__(self, kernels: Kernels[Any, Any], tuned: Kernels[Any, Any]) -> None:
         """`kernels` are on trial: the back end `tuned`, perhaps with some of its kernels replaced."""
         self.kernels = kernels
-        self.reference = ReferenceKernels(kernels.device, kernels.dtype)
+        self.reference = ReferenceKernels(kernels.device, kernels.dtype, kernels.cache_dtype)
         self.has_open_layouts = isinstance(tuned, OpenLayouts)
         self.row_thresholds = tuple(tuned.row_thresholds) if isinstance(tuned, OpenLayouts) else ()
         # A GPU's kernels are compiled for their sizes. On a CPU, Triton's interpreter included, sizes choose no

@@ -70,7 +70,7 @@ class RowByRow:
 
     def __init__(self, dtype=torch.float16):
         reference = self.reference = ReferenceKernels(dtype=dtype)
-        for name in ("device", "dtype", "record", "progress", *LAYOUTS, *CHECKS):
+        for name in ("device", "dtype", "cache_dtype", "record", "progress", *LAYOUTS, *CHECKS):
             if not hasattr(self, name):
                 setattr(self, name, getattr(reference, name))
 

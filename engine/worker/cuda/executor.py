@@ -45,7 +45,7 @@ class CudaExecutor:
         self._row_thresholds = group.union(getattr(kernels, "row_thresholds", ()))
         self.warnings: tuple[str, ...] = ()
         self.max_batch_tokens = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        self._pool = pool = PoolSizes.of(load, kernels.dtype.itemsize)
+        self._pool = pool = PoolSizes.of(load, kernels.cache_dtype.itemsize)
         torch.cuda.empty_cache()  # of the weights' passing copies
         if is_trial:
             self.num_blocks = 1

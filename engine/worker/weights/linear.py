@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from headrace.engine.worker.weights.checkpoint import Checkpoint, transient_tens
 from headrace.engine.worker.weights.int4 import StoredInt4
 from headrace.engine.worker.weights.scaled import StoredCompressedInt4, read_byte_codes
 from headrace.kernels.integer_weights import IntegerWeight
-from headrace.kernels.interface import AnyWeight, ExpertWeight
+from headrace.kernels.interface import ExpertWeight
 from headrace.kernels.layer_rows import are_alike, join
 
 Layer = ExpertWeight | IntegerWeight  # in any format
+Stackable = TypeVar("Stackable", bound=Layer)
 
 _FUSED = "Projections of one input (q, k and v, or gate and up) are computed together"
 
@@ -57,7 +59,7 @@ class LinearReader:
         return stored(checkpoint, self._quantization, name, *shape).read(outputs, inputs, added)
 
 
-def stacked(weights: Sequence[AnyWeight]) -> AnyWeight:
+def stacked(weights: Sequence[Stackable]) -> Stackable:
     """Layers that take the same input, as one."""
     check_fusable(weights)
     return weights[0] if len(weights) == 1 else join(weights, _joined)

@@ -11,9 +11,10 @@ import torch
 from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.weights.linear import Layer, check_fusable, stacked
 from headrace.kernels import conversions
-from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, IntegerMatmuls, IntegerWeight
+from headrace.kernels.bfloat16_matmuls import multiplies_bfloat16
+from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, IntegerFormat, IntegerMatmuls, IntegerWeight
 from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Mxfp4Weight, Weight
-from headrace.kernels.layer_rows import are_alike, join
+from headrace.kernels.layer_rows import are_alike
 
 Round = Callable[[Weight], Layer]
 
@@ -27,24 +28,37 @@ class Rounding:
     multiplies_int4_as_integers: bool = False  # where the back end can
 
     @classmethod
-    def of(cls, quantization: str | None, spec: DecoderSpec) -> Self:
-        to_eight_bits = partial(conversions.round_to_integers, format=EIGHT_BITS)
-        match quantization:
-            case "int8":
-                return cls(Int8Weight.of, Int8Weight.of)
-            case "w8a8":
-                return cls(to_eight_bits, to_eight_bits, multiplies_int4_as_integers=True)
-            case "int4":  # what an int4 release left dense is likely to be sensitive, and so is any output layer
-                to_four_bits = partial(conversions.round_to_integers, format=FOUR_BITS)
-                return cls(None if spec.quantization else to_four_bits, to_eight_bits, multiplies_int4_as_integers=True)
-            case _:
-                return cls()
+    def of(
+        cls,
+        quantization: str | None,
+        spec: DecoderSpec,
+        to_int8: Round = Int8Weight.of,
+        to_integers: Callable[..., Layer] = conversions.round_to_integers,
+    ) -> Self:
+        """`to_integers` takes a layer and a `format`."""
+        if quantization == "int8":
+            return cls(to_int8, to_int8)
+        formats = rounded_formats(quantization, spec)
+        layers, output = (partial(to_integers, format=format) if format else None for format in formats)
+        return cls(layers, output, multiplies_int4_as_integers=output is not None)
+
+
+def rounded_formats(quantization: str | None, spec: DecoderSpec) -> tuple[IntegerFormat | None, IntegerFormat | None]:
+    """The integer formats, if any, to which dense layers and a dense output layer are rounded."""
+    match quantization:
+        case "w8a8":
+            return EIGHT_BITS, EIGHT_BITS
+        case "int4":  # what an int4 release left dense is likely to be sensitive, and so is any output layer
+            return None if spec.quantization else FOUR_BITS, EIGHT_BITS
+        case _:
+            return None, None
 
 
 class Packer:
     def __init__(self, kernels: Kernels[Any, Any], rounding: Rounding) -> None:
         self._kernels = kernels
         self._integers = kernels if isinstance(kernels, IntegerMatmuls) else None
+        self._bfloat16 = kernels if multiplies_bfloat16(kernels) else None
         self._rounding = rounding
 
     def linear(self, parts: Sequence[Layer], *, is_gated: bool = False) -> Any:
@@ -52,16 +66,18 @@ class Packer:
         parts = self._rounded(parts)
         if (kernels := self._integers) and not is_gated and any(isinstance(part, IntegerWeight) for part in parts):
             # A GGUF file gives each tensor a type of its own.
-            runs = (join(list(run)) for _, run in groupby(parts, lambda part: getattr(part, "format", None)))
+            runs = (stacked(list(run)) for _, run in groupby(parts, lambda part: getattr(part, "format", None)))
             return kernels.side_by_side([self._pack_one(run) for run in runs])
         if self._integers and _are_like_integers(parts):
             return self._integers.pack_integers(parts)
         ready = cast(list[AnyWeight], self._for_floats(parts))
         check_fusable(ready)
+        if self._bfloat16 and _are_dense(ready):
+            return self._bfloat16.pack_bfloat16(ready if is_gated else [stacked(ready)])
         return self._kernels.pack_gated(*ready) if is_gated else self._kernels.pack(stacked(ready))
 
     def precise(self, parts: Sequence[Layer]) -> Any:
-        """Its inputs are never rounded to 8 bits."""
+        """Its inputs are never rounded."""
         return self._kernels.pack(stacked(cast(list[AnyWeight], [self._dense(part) for part in parts])))
 
     def experts(self, experts: Iterable[Sequence[Layer]], count: int) -> Any:
@@ -69,6 +85,8 @@ class Packer:
         first = next(rounded)
         if self._integers and _are_like_integers(first):
             return self._integers.pack_integer_experts(cast(Any, chain([first], rounded)), count)
+        if self._bfloat16 and _are_dense(first):
+            return self._bfloat16.pack_bfloat16_experts(cast(Any, chain([first], rounded)), count)
         return self._kernels.pack_experts(map(self._expert_for_floats, chain([first], rounded)), count)
 
     def table(self, rows: Weight | IntegerWeight) -> Any:
@@ -102,6 +120,10 @@ class Packer:
         if not isinstance(part, IntegerWeight):
             return part
         return Weight(part.widened(torch.float16 if self._integers else self._kernels.dtype), part.bias)
+
+
+def _are_dense(parts: Sequence[Layer]) -> TypeGuard[Sequence[Weight]]:
+    return all(isinstance(part, Weight) for part in parts)
 
 
 def _are_like_integers(parts: Sequence[Layer]) -> TypeGuard[Sequence[IntegerWeight]]:

@@ -31,6 +31,7 @@ from headrace.kernels.cpu.codegen.pointers import (
 )
 from headrace.kernels.cpu.ops import (
     attention,
+    bfloat16,
     convolution,
     delta_rule,
     experts,
@@ -86,6 +87,8 @@ OP_KINDS = (
     OpKind(integer.RoundGroups, count_row_tasks, integer.run_round_groups),
     OpKind(integer.IntegerLinear, integer.count_integer_linear, integer.run_integer_linear),
     OpKind(integer.IntegerEmbed, count_row_tasks, integer.run_integer_embed),
+    OpKind(bfloat16.RoundToBfloat16, count_row_tasks, bfloat16.run_round_to_bfloat16),
+    OpKind(bfloat16.Bfloat16Linear, bfloat16.count_bfloat16_linear, bfloat16.run_bfloat16_linear),
     OpKind(gating.NormParts, count_row_tasks, gating.run_norm_parts),
     OpKind(gating.MultiplyAdd, count_row_tasks, gating.run_multiply_add),
     OpKind(convolution.Convolve, convolution.count_convolve, convolution.run_convolve),

@@ -101,7 +101,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 KERNEL_FILES = [
     str(Path(__file__).with_name(f"test_{name}.py"))
-    for name in ("kernels", "int4", "int8", "integers", "experts", "recurrence")
+    for name in ("kernels", "int4", "int8", "integers", "bfloat16", "experts", "recurrence")
 ]
 KERNEL_TESTS = ["-q", "-p", "no:cacheprovider", *KERNEL_FILES]
 

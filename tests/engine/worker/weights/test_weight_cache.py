@@ -22,6 +22,7 @@ from headrace.engine.worker.weights import packed_file, weight_cache
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.packed_file import Contents
 from headrace.kernels.cpu import CpuKernels
+from headrace.kernels.cpu.multipliers import EMULATION_VARIABLE
 from support.checkpoints import write_tiny_llama, write_tiny_model
 from support.quantized import quantize_checkpoint
 from support.sources import copy_package, edit_each
@@ -240,3 +241,16 @@ def test_experts_and_recurrent_layers_come_back_from_the_cache(tmp_path, monkeyp
     wait_for_writers()
     monkeypatch.delattr(loading, "read_weights")
     assert torch.equal(generate(open_runner(folder, weight_cache_bytes=ROOM), prompts, 1)[1], first)
+
+
+def test_weights_packed_for_bfloat16_have_an_entry_of_their_own(tiny_model, cache, monkeypatch):
+    def logits(emulation):
+        monkeypatch.setenv(EMULATION_VARIABLE, emulation or "amx")
+        runner = open_runner(tiny_model, weight_cache_bytes=ROOM, dtype="bfloat16" if emulation else "auto")
+        wait_for_writers()
+        return generate(runner, PROMPTS, 2)[1]
+
+    packed = [logits(emulation) for emulation in (None, "amx", "avx512")]
+    assert len(entries(cache)) == 3
+    monkeypatch.setattr(loading, "_pack", None)
+    assert torch.equal(logits("amx"), packed[1]) and not torch.equal(packed[0], packed[1])
