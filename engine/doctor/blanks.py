@@ -14,7 +14,7 @@ from headrace.engine.worker.model.loader import Weights, read_weights
 from headrace.engine.worker.model.shapes import integer_formats
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.packer import Rounding
-from headrace.kernels.integer_weights import EIGHT_BITS, IntegerFormat, IntegerWeight, blank_integers, padding_order
+from headrace.kernels.integer_weights import IntegerFormat, IntegerWeight, blank_integers, padding_order
 from headrace.kernels.interface import ByteWeight, Int4Weight, Int8Weight, Kernels, Weight
 
 
@@ -26,17 +26,15 @@ def load_blank_weights(load: Load, kernels: Kernels[Any, Any]) -> Weights:
 def _blank_rounding(load: Load) -> Rounding:
     """Every layer of a GGUF file is taken to be of its commonest type."""
     spec, wanted = load.decoder, load.settings.quantization
+    rounding = Rounding.of(wanted, spec, _blank_int8, _blank_integers)
     if stored := spec.quantization:
         blank = _blank_int4 if stored.is_int4 else _blank_fp8
-        layers = _blank_int8 if stored.method == "w8a8" else partial(blank, stored)
-        return Rounding(layers, partial(_blank_integers, EIGHT_BITS) if wanted else None, bool(wanted))
-    if wanted == "int8":
-        return Rounding(_blank_int8, _blank_int8)
-    formats = [partial(_blank_integers, format) for format in integer_formats(spec, wanted)]
-    return Rounding(formats[0], formats[-1], bool(wanted)) if formats else Rounding()
+        return replace(rounding, layers=_blank_int8 if stored.method == "w8a8" else partial(blank, stored))
+    formats = [partial(_blank_integers, format=format) for format in integer_formats(spec, None)]
+    return Rounding(formats[0], formats[-1]) if formats and not wanted else rounding
 
 
-def _blank_integers(format: IntegerFormat, weight: Weight) -> IntegerWeight:
+def _blank_integers(weight: Weight, format: IntegerFormat) -> IntegerWeight:
     return replace(blank_integers(format, *weight.matrix.shape), bias=weight.bias)
 
 

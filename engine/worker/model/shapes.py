@@ -13,8 +13,9 @@ from headrace.engine.checkpoints.spec import DecoderSpec
 from headrace.engine.worker.model.kinds import BLOCK_KINDS
 from headrace.engine.worker.model.loader import weight_specs
 from headrace.engine.worker.weights.int4_columns import plan_columns
+from headrace.engine.worker.weights.packer import rounded_formats
 from headrace.kernels.conversions import int4_format
-from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BIT_FLOATS, FOUR_BITS, IntegerFormat
+from headrace.kernels.integer_weights import FOUR_BIT_FLOATS, IntegerFormat
 from headrace.kernels.selftest import ExpertsShape, LinearShape, Shapes
 
 
@@ -46,11 +47,12 @@ def shapes_of(
 
 def integer_formats(spec: DecoderSpec, quantization: str | None) -> tuple[IntegerFormat, ...]:
     """Those that the model's layers have in memory, the commonest first."""
-    if quantization in ("w8a8", "int4"):
-        own = [FOUR_BIT_FLOATS] if spec.experts and spec.experts.is_mxfp4 else []
+    layers, output = rounded_formats(quantization, spec)
+    if output:
+        own = FOUR_BIT_FLOATS if spec.experts and spec.experts.is_mxfp4 else None
         if stored := spec.quantization:
-            return int4_format(stored.groups_of(spec.hidden_size)[1]), EIGHT_BITS
-        return tuple(dict.fromkeys([FOUR_BITS if quantization == "int4" else EIGHT_BITS, *own, EIGHT_BITS]))
+            own = int4_format(stored.groups_of(spec.hidden_size)[1])
+        return tuple(dict.fromkeys(filter(None, (layers, own, output))))
     return tuple(INTEGER_FORMATS[kind] for kind in (spec.gguf.weights if spec.gguf else ()) if kind in INTEGER_FORMATS)
 
 
