@@ -54,6 +54,14 @@ class Load(msgspec.Struct, frozen=True, tag=True):
         return self.host_ranks * self.settings.replicas
 
 
+class Prepare(msgspec.Struct, frozen=True, tag=True):
+    """May come before a `Load`, while the model is downloaded and read, so that the worker can compile meanwhile."""
+
+    settings: EngineSettings
+    decoder: DecoderSpec | None  # as far as the config tells, or None before that has been read
+    build: str
+
+
 class SamplingParams(msgspec.Struct, frozen=True, array_like=True):
     """How one request chooses its tokens, with every default filled in."""
 
@@ -157,5 +165,5 @@ class Fault(msgspec.Struct, frozen=True, tag=True):
     is_other_weights: bool = False  # the folder holds others than the `Load` named
 
 
-Command = Load | Step
+Command = Prepare | Load | Step
 Reply = Progress | Rendezvous | Ready | Sampled | Fault

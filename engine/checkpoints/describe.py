@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,18 +13,22 @@ from headrace.bridge.errors import ErrorRecord, ModelError
 from headrace.bridge.settings import absolute_model
 from headrace.engine.checkpoints import spec_cache
 from headrace.engine.checkpoints.folder import NO_OVERRIDES
-from headrace.engine.checkpoints.spec import ModelSpec, Report
+from headrace.engine.checkpoints.spec import DecoderSpec, ModelSpec, Report
 
 # The longest silent stretch of a healthy child is importing transformers from a slow disk.
 STALL_TIMEOUT_S = 120.0
 MAX_LINE_BYTES = 1 << 30  # the spec arrives as one line, tokenizer included
 NUM_LOG_LINES_KEPT = 30
 
+# Hears that a description will take a while, first with None, and then with the config if weights are to be downloaded.
+Preview = Callable[[DecoderSpec | None], None]
+
 
 class ChildMessage(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One JSON line from the child: progress any number of times, then a spec or an error."""
+    """One JSON line from the child: progress any number of times, perhaps a preview, then a spec or an error."""
 
     progress: str = ""
+    preview: DecoderSpec | None = None
     spec: ModelSpec | None = None
     error: ErrorRecord | None = None
 
@@ -36,14 +40,17 @@ async def describe_model(
     *,
     revision: str | None = None,
     stall_timeout_s: float = STALL_TIMEOUT_S,
+    preview: Preview | None = None,
 ) -> ModelSpec:
     """Find or download `model`, a path or a hub name, and read it. Every failure is a `ModelError`."""
     model = absolute_model(model)
     if spec := await asyncio.to_thread(spec_cache.load, model, overrides, revision):
         return spec
+    preview = preview or (lambda decoder: None)
+    preview(None)
     child = await _start_child(model, overrides, revision)
     try:
-        return await _follow_child(child, model, report, stall_timeout_s)
+        return await _follow_child(child, model, report, preview, stall_timeout_s)
     finally:
         if child.returncode is None:
             with suppress(ProcessLookupError):
@@ -68,7 +75,7 @@ async def _start_child(model: str, overrides: Mapping[str, Any], revision: str |
 
 
 async def _follow_child(
-    child: asyncio.subprocess.Process, model: str, report: Report, stall_timeout_s: float
+    child: asyncio.subprocess.Process, model: str, report: Report, preview: Preview, stall_timeout_s: float
 ) -> ModelSpec:
     assert child.stdout is not None
     log: deque[str] = deque(maxlen=NUM_LOG_LINES_KEPT)
@@ -87,8 +94,11 @@ async def _follow_child(
             return message.spec
         if message.error is not None:
             raise message.error.to_error()
-        last_step = message.progress
-        report(last_step)
+        if message.preview is not None:
+            preview(message.preview)
+        else:
+            last_step = message.progress
+            report(last_step)
     error = ModelError(
         f"cannot read the model {model}: {cause} (last step: {last_step}); "
         "check the network, the disk and free memory, then start again"

@@ -1,5 +1,6 @@
 """The process behind `describe_model`, which may use the network and import transformers."""
 
+import gc
 import os
 import select
 import sys
@@ -24,6 +25,7 @@ from headrace.engine.checkpoints.spec import ModelSpec
 
 def main(model: str, overrides: dict[str, Any], revision: str | None) -> None:
     leave_deleted_directory()
+    gc.set_threshold(100_000)  # at the usual 700, collections slow the imports of torch and transformers
     threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     try:
         _send(ChildMessage(spec=_describe(model, overrides, revision)))
@@ -58,10 +60,13 @@ def _check_config(folder: Path, overrides: dict[str, Any]) -> None:
     check_folder(folder)
     _report("checking the configuration")
     from headrace.engine.checkpoints.families import decoder_spec
+    from headrace.engine.checkpoints.stored_dtype import declared_dtype
     from headrace.engine.checkpoints.tokenizer_files import read_tokenizer
 
-    if decoder_spec(folder, overrides).family == "chatglm":  # the first GLM-4 releases differ only in their tokenizer
+    decoder = decoder_spec(folder, overrides)
+    if decoder.family == "chatglm":  # the first GLM-4 releases differ only in their tokenizer
         read_tokenizer(folder, "chatglm")
+    _send(ChildMessage(preview=msgspec.structs.replace(decoder, stored_dtype=declared_dtype(folder))))
 
 
 def _report(line: str) -> None:

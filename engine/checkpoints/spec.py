@@ -137,6 +137,24 @@ def rotary_dims_of(rope: dict[str, Any], head_dim: int) -> int:
     return int(head_dim * rope.get("partial_rotary_factor", 1))
 
 
+# Stands in where no model is known.
+TYPICAL_DECODER = DecoderSpec(
+    family="llama",
+    num_layers=1,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_heads=8,
+    num_kv_heads=2,
+    head_dim=128,
+    vocab_size=32_000,
+    max_positions=4096,
+    norm_eps=1e-5,
+    rope={},
+    tied_embeddings=False,
+    stored_dtype="bfloat16",
+)
+
+
 class TokenizerSpec(msgspec.Struct, frozen=True, kw_only=True):
     """A tokenizer as transformers has set it up."""
 

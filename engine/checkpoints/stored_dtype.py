@@ -7,6 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from headrace.engine.checkpoints.folder import CONFIG, read_json
 from headrace.engine.checkpoints.spec import StoredDtype
 
 LEAST_SHARE = 0.01  # routers and the like are often kept in float32 among bfloat16 weights
@@ -22,3 +23,10 @@ def stored_dtype(folder: Path) -> StoredDtype:
                     sizes[tensor.get_dtype()] += math.prod(shape)
     least = LEAST_SHARE * (sizes["F32"] + sizes["F16"] + sizes["BF16"])
     return "float32" if sizes["F32"] > least else "float16" if sizes["F16"] > least else "bfloat16"
+
+
+def declared_dtype(folder: Path) -> StoredDtype:
+    """What the config says, as a guess for as long as the weights are not there."""
+    config = read_json(folder / CONFIG)
+    declared = config.get("dtype") or config.get("torch_dtype")
+    return "float32" if declared == "float32" else "float16" if declared == "float16" else "bfloat16"

@@ -14,7 +14,7 @@ from headrace import __version__
 from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.sharding import blocks_of
-from headrace.engine.checkpoints.spec import DecoderSpec, check_quantizable, context_length
+from headrace.engine.checkpoints.spec import TYPICAL_DECODER, DecoderSpec, check_quantizable, context_length
 from headrace.engine.doctor.fit import fit_on_cpu, fit_on_gpu
 from headrace.engine.host_memory import free_memory_bytes
 from headrace.engine.protocol import Load
@@ -72,7 +72,7 @@ class Examination:
 
     def _try_back_end(self, spec: DecoderSpec | None) -> None:
         settings = self._settings
-        load = _first_rank(settings, spec or _typical_spec())
+        load = _first_rank(settings, spec or TYPICAL_DECODER)
         device = choose_device(load)
         memory = GpuMemory(device) if device.type == "cuda" else None
         kernels = open_back_end(load, device)
@@ -156,21 +156,3 @@ def _version(package: str) -> str:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "not installed"
-
-
-def _typical_spec() -> DecoderSpec:
-    return DecoderSpec(
-        family="llama",
-        num_layers=1,
-        hidden_size=1024,
-        intermediate_size=3072,
-        num_heads=8,
-        num_kv_heads=2,
-        head_dim=128,
-        vocab_size=32_000,
-        max_positions=4096,
-        norm_eps=1e-5,
-        rope={},
-        tied_embeddings=False,
-        stored_dtype="bfloat16",
-    )

@@ -8,7 +8,7 @@ from headrace.bridge.errors import ModelError
 from headrace.bridge.fingerprints import model_digest_of
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints import spec_cache
-from headrace.engine.checkpoints.describe import describe_model
+from headrace.engine.checkpoints.describe import Preview, describe_model
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import ModelSpec, Report, context_length
 from headrace.engine.protocol import DraftModel
@@ -33,11 +33,12 @@ class ServedWeights:
         self._next: ModelSpec | None = None
         self._finding = asyncio.Lock()
 
-    async def find(self, report: Report) -> FoundModel:
+    async def find(self, report: Report, preview: Preview) -> FoundModel:
         """One replica finds it for all."""
         async with self._finding:
             if not self.found:
-                model, self._next = self._next or await self._take_pinned() or await self._describe(report), None
+                model = self._next or await self._take_pinned() or await self._describe(report, preview)
+                self._next = None
                 self.found = await self._complete(model, report)
             return self.found
 
@@ -57,9 +58,11 @@ class ServedWeights:
         digest, self._pinned = self._pinned, ""
         return await asyncio.to_thread(spec_cache.load_by_digest, self.settings.model, digest) if digest else None
 
-    async def _describe(self, report: Report) -> ModelSpec:
+    async def _describe(self, report: Report, preview: Preview | None = None) -> ModelSpec:
         settings = self.settings
-        return await describe_model(settings.model, report, settings.config_overrides, revision=settings.revision)
+        return await describe_model(
+            settings.model, report, settings.config_overrides, revision=settings.revision, preview=preview
+        )
 
     async def _complete(self, model: ModelSpec, report: Report) -> FoundModel:
         settings, draft = self.settings, None

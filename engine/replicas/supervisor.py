@@ -14,7 +14,7 @@ from headrace.bridge.fingerprints import fingerprint_of
 from headrace.bridge.messages import EngineState, WorkerStatus
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import Report
-from headrace.engine.protocol import Fault, Load, Ready, Row, SamplingParams, Step
+from headrace.engine.protocol import Fault, Load, Prepare, Ready, Row, SamplingParams, Step
 from headrace.engine.replicas.launch import RankProcess, launch_locally
 from headrace.engine.replicas.ray.launch import RayLauncher
 from headrace.engine.replicas.routing import Affinity
@@ -128,7 +128,9 @@ class Supervisor:
         async with WorkerGroup(
             processes, self._step_budget.silence_limit_s(), self.report, self.wake
         ).connected() as worker_group:
-            found = await self._owner.weights.find(self.report)  # while the workers import torch
+            found = await self._owner.weights.find(  # while the workers import torch, and then compile
+                self.report, lambda decoder: worker_group.send(Prepare(self._settings, decoder, BUILD))
+            )
             num_blocks = self.service.scheduler.cache.pool.num_blocks if self.service else None
             load = Load(self._settings, found.model.folder, found.model.decoder, found.context, num_blocks, self.index)
             readies = await worker_group.load(

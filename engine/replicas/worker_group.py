@@ -13,7 +13,7 @@ import msgspec
 
 from headrace.bridge.wire import Unframer, frame
 from headrace.engine.checkpoints.spec import Report
-from headrace.engine.protocol import Fault, Load, Progress, Ready, Rendezvous, Reply, Sampled, Step
+from headrace.engine.protocol import Fault, Load, Prepare, Progress, Ready, Rendezvous, Reply, Sampled, Step
 from headrace.engine.replicas.launch import RankProcess, describe_exit
 
 TICK_S = 0.25
@@ -88,8 +88,8 @@ class WorkerGroup:
         self._is_loading = False
         return readies
 
-    def send(self, step: Step) -> None:
-        data = frame(step)
+    def send(self, command: Prepare | Step) -> None:
+        data = frame(command)
         for member in self._members:
             member.send(data)
 

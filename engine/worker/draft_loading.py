@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import Report
 from headrace.engine.protocol import DraftModel, Load
 from headrace.engine.worker.cpu_executor import CpuExecutor
@@ -23,15 +24,18 @@ from headrace.kernels.interface import Kernels
 from headrace.kernels.selftest import checked
 
 
+def settings_of_draft(load: Load, draft: DraftModel) -> EngineSettings:
+    quantization = load.settings.quantization if draft.decoder.may_be_rounded(load.settings.quantization) else None
+    return replace(load.settings, model=draft.name, draft_model=None, quantization=quantization)
+
+
 class DraftLoader:
     """Build it before the served model's pool is sized, so that the draft model's memory counts as taken."""
 
     def __init__(
         self, load: Load, draft: DraftModel, kernels: Kernels[Any, Any], memory: GpuMemory | None, report: Report
     ) -> None:
-        spec = draft.decoder
-        quantization = load.settings.quantization if spec.may_be_rounded(load.settings.quantization) else None
-        settings = replace(load.settings, model=draft.name, draft_model=None, quantization=quantization)
+        spec, settings = draft.decoder, settings_of_draft(load, draft)
         context = min(load.max_model_len, spec.max_positions)
         load = replace(load, settings=settings, draft=None, is_draft=True, weights=None)
         load = replace(load, folder=draft.folder, decoder=spec, max_model_len=context)
@@ -40,7 +44,7 @@ class DraftLoader:
         folder = find_local_copy(load, self._report)
         if not memory:
             check_host_room(load, rank_weight_bytes(load, folder, kernels.device))
-        shapes = shapes_of(spec, max(settings.max_running, LEAST_SAMPLES), quantization=quantization)
+        shapes = shapes_of(spec, max(settings.max_running, LEAST_SAMPLES), quantization=settings.quantization)
         with memory.needed_for("the draft model", "choose a smaller draft_model") if memory else nullcontext():
             self._kernels, self._self_test = checked(kernels, shapes, self._report)
             weights = load_weights(load, self._kernels, checkpoint_at(folder, self._report), self._report)

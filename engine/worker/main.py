@@ -19,7 +19,7 @@ from headrace.bridge.children import leave_deleted_directory
 from headrace.bridge.errors import ModelError
 from headrace.bridge.wire import Unframer, frame
 from headrace.engine.checkpoints.identity import OtherWeights
-from headrace.engine.protocol import Command, Fault, Load, Progress, Reply, Sampled, Step
+from headrace.engine.protocol import Command, Fault, Load, Prepare, Progress, Reply, Sampled, Step
 from headrace.engine.system import die_with_parent
 from headrace.sources import build_id
 
@@ -40,6 +40,9 @@ class Channel:
     def send(self, reply: Reply) -> None:
         with self._lock:
             self._connection.sendall(frame(reply))
+
+    def report(self, line: str) -> None:
+        self.send(Progress(line))
 
     def commands(self) -> Iterator[Command]:
         unframer: Unframer[Command] = Unframer(Command)
@@ -102,16 +105,17 @@ class StepServer:
 
 
 def serve(channel: Channel) -> None:
-    from headrace.engine.worker.model_runner import ModelRunner  # slow, so the pulse starts first
+    from headrace.engine.worker.compilers import Compilers  # slow, so the pulse starts first
+    from headrace.engine.worker.draft_loading import settings_of_draft
+    from headrace.engine.worker.model_runner import ModelRunner
 
-    commands = channel.commands()
-    try:
-        load = next(commands)
-    except msgspec.ValidationError:  # another build may have other fields
-        load = None
-    if not isinstance(load, Load) or load.build != build_id():
-        exit_with(channel, Fault("model", OTHER_BUILD, is_other_build=True))
-    runner = ModelRunner(load, lambda line: channel.send(Progress(line)), channel.send)
+    commands, compilers = channel.commands(), Compilers(channel.report)
+    while isinstance(load := next_order(channel, commands), Prepare):
+        compilers.start(load.settings, load.decoder)
+    compilers.start(load.settings, load.decoder, load.rank)
+    if load.draft:
+        compilers.start(settings_of_draft(load, load.draft), load.draft.decoder)
+    runner = ModelRunner(load, channel.report, channel.send, compilers.wait)
     steps = StepServer(channel, runner)
     channel.work_done = steps.work_done
     gc.freeze()
@@ -119,6 +123,16 @@ def serve(channel: Channel) -> None:
     channel.send(runner.ready)
     for step in commands:
         steps.take(cast(Step, step))
+
+
+def next_order(channel: Channel, commands: Iterator[Command]) -> Prepare | Load:
+    try:
+        order = next(commands)
+    except msgspec.ValidationError:  # another build may have other fields
+        order = None
+    if not isinstance(order, Prepare | Load) or order.build != build_id():
+        exit_with(channel, Fault("model", OTHER_BUILD, is_other_build=True))
+    return order
 
 
 def exit_with(channel: Channel, fault: Fault) -> NoReturn:

@@ -1,5 +1,6 @@
 """Load a model on a back end and run steps on it."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 
 from headrace.engine.checkpoints.spec import Report, check_quantizable
@@ -29,7 +30,13 @@ class ModelRunner:
     A step holds at most `ready.max_batch_tokens` tokens, `ready.max_samples` samples and `max_running` rows.
     """
 
-    def __init__(self, load: Load, report: Report, announce: Announce = lambda meeting: None) -> None:
+    def __init__(
+        self,
+        load: Load,
+        report: Report,
+        announce: Announce = lambda meeting: None,
+        await_compilers: Callable[[], None] = lambda: None,
+    ) -> None:
         """Among several ranks, rank 0 must `announce` where it waits for the others."""
         settings, spec = load.settings, load.decoder
         check_quantizable(spec, settings.quantization)
@@ -44,6 +51,7 @@ class ModelRunner:
             check_host_room(load, rank_weight_bytes(load, folder, device))
         group.wait_for_all()  # or one rank's weights would count against another's check
 
+        await_compilers()
         report("preparing kernels")
         shapes = shapes_of(
             spec,

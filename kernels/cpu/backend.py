@@ -30,6 +30,7 @@ from headrace.kernels.cpu.pages import Arena, StackArena, map_pages
 from headrace.kernels.cpu.runtime.cores import usable_cores
 from headrace.kernels.cpu.runtime.pool import Pool
 from headrace.kernels.cpu.runtime.program import Program
+from headrace.kernels.cpu.runtime.rehearsal import Rehearsal
 from headrace.kernels.integer_weights import IntegerWeight
 from headrace.kernels.interface import (
     MAX_TOP,
@@ -60,9 +61,8 @@ _NO_WINDOW = 1 << 40
 class CpuKernels:
     """Float32 kernels whose results depend on neither the batch nor `threads` (by default, the usable cores).
 
-    The constructor compiles the kernels that every model needs, or loads them from the cache, and the others follow
-    at their first call. Shapes, types and row counts are checked; the contents of index tensors (positions, slots,
-    block tables, histories) are trusted.
+    A kernel is compiled, or loaded from the cache, when it first runs. Shapes, types and row counts are checked; the
+    contents of index tensors (positions, slots, block tables, histories) are trusted.
     """
 
     name = "cpu"
@@ -367,6 +367,16 @@ class CpuKernels:
 
     def progress(self) -> int:
         return self._pool.tasks_done()
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[Rehearsal]:
+        """Meanwhile no kernel runs or is compiled. The rehearsal notes the native code that the calls need."""
+        pool, rehearsal = self._pool, Rehearsal()
+        self._pool = rehearsal  # type: ignore[assignment]
+        try:
+            yield rehearsal
+        finally:
+            self._pool = pool
 
     @contextmanager
     def _program(self) -> Iterator[Program]:

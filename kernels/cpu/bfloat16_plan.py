@@ -43,7 +43,7 @@ def add_bfloat16_linear(
         sizes=experts.sizes if experts else live,
         first_tasks=first_tasks,
         num_experts=count,
-        tile=bfloat16.compiled_tile(matrix.multiplier).address,
+        tile=bfloat16.compiled_tile(matrix.multiplier),
         few_rows=few_rows(matrix.multiplier),
         panels=matrix.panels,
         groups=ceil_div(matrix.inputs, GROUP),

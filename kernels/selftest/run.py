@@ -51,7 +51,7 @@ def checked(
         return kernels, SelfTest((), (), is_deterministic=False, can_capture=False)
     kernels, multiplied, given_up = _with_sound_multiplier(kernels, shapes, report)
     results = []
-    for name in _kernels_in_use(shapes):
+    for name in kernels_in_use(shapes):
         report(f"testing the kernels: {name}")
         results.append(_try_kernel(name, CHECKS[name], Trial(kernels, kernels), shapes))
 
@@ -98,7 +98,7 @@ def _with_sound_multiplier(
     return kernels, results, warnings
 
 
-def _kernels_in_use(shapes: Shapes) -> list[str]:
+def kernels_in_use(shapes: Shapes) -> list[str]:
     is_used = {
         "norm_parts": shapes.parts,
         "multiply_add": shapes.products,

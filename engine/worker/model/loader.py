@@ -47,6 +47,12 @@ def weight_specs(blocks: Sequence[BlockSpec]) -> dict[str, WeightSpec]:
     return {f"{index}.{role}": spec for index, block in enumerate(blocks) for role, spec in block.weights().items()}
 
 
+def is_worth_a_screen(output: OutputSpec, all_specs: Sequence[WeightSpec]) -> bool:
+    size = output.table.padded_rows * output.table.shape[1]
+    linear_size = sum(s.num_outputs * len(s.inputs) for s in all_specs if isinstance(s, LinearSpec))
+    return output.may_screen and size / (size + linear_size) >= LEAST_SCREENED_SHARE
+
+
 def read_weights(
     kernels: Kernels[Any, Any],
     spec: DecoderSpec,
@@ -81,7 +87,7 @@ class _Loader:
         self._rounding = rounding
         self._packer = Packer(kernels, rounding)
         self._linears = LinearReader(checkpoint, spec.quantization)
-        self._linear_size = sum(s.num_outputs * len(s.inputs) for s in all_specs if isinstance(s, LinearSpec))
+        self._all_specs = all_specs
         self._tied = {each.tied_to for each in all_specs if isinstance(each, OutputSpec)}
         self.tables: dict[TableSpec, tuple[Table, Any]] = {}  # as stored and as packed, for a tied output layer
         roots = ARCHITECTURES[spec.family].names.roots
@@ -118,8 +124,7 @@ class _Loader:
         if self._rounding.output:
             return OutputLayer(self._packer.linear([self._rounding.output(rows)]), None)
         kernels, screen = self._kernels, None
-        share = rows.matrix.numel() / (rows.matrix.numel() + self._linear_size)
-        if spec.may_screen and share >= LEAST_SCREENED_SHARE and isinstance(kernels, Screening):
+        if is_worth_a_screen(spec, self._all_specs) and isinstance(kernels, Screening):
             screen = kernels.pack_screen(rows)
         return OutputLayer(kernels.pack(rows) if packed is None else packed, screen)
 

@@ -17,8 +17,8 @@ from torch import Tensor
 from headrace.kernels.cpu.codegen.emit import I64
 from headrace.kernels.cpu.codegen.jit import Builder, Context, Definition, Type, Value, primitive
 
-Op: TypeAlias = tuple[Any, ...]  # a named tuple of pointers, ints, floats and other ops
-# What an op is compiled for: its class, then for each field `int`, `float`, a kind of pointer or another layout.
+Op: TypeAlias = tuple[Any, ...]  # a named tuple of pointers, ints, floats, callees and other ops
+# What an op is compiled for: its class, then for each field its type, or the layout of the op in it.
 Layout: TypeAlias = tuple[Any, ...]
 
 
@@ -200,7 +200,7 @@ def define_decode(layout: Layout) -> Callable[..., Any]:
 
 
 def _native_type(field: Any) -> Type:
-    """In native code, an op's floats are float32."""
+    """In native code, an op's floats are float32, and a `Callee` is its address."""
     if isinstance(field, tuple):
         return BaseTuple.from_types([_native_type(inner) for inner in field[1:]], field[0])
     if issubclass(field, Pointer):

@@ -21,12 +21,12 @@ from headrace.kernels.cpu.codegen.bfloat16_tile import (
 from headrace.kernels.cpu.codegen.cached import CachedBfloat16
 from headrace.kernels.cpu.codegen.jit import (
     Builder,
+    Callee,
     Context,
     Definition,
     Type,
     Value,
     ceil_div,
-    compile_callee,
     inline,
     native,
     primitive,
@@ -64,7 +64,7 @@ class Bfloat16Linear(NamedTuple):
     sizes: Longs
     first_tasks: Longs
     num_experts: int
-    tile: int  # the address of `compiled_tile`
+    tile: Callee
     few_rows: int  # that tile's
     panels: int
     groups: int
@@ -73,8 +73,8 @@ class Bfloat16Linear(NamedTuple):
 
 
 @functools.cache
-def compiled_tile(multiplier: Multiplier) -> Any:
-    """Its `address` is that of a function with the arguments of `emit_tile`."""
+def compiled_tile(multiplier: Multiplier) -> Callee:
+    """A function with the arguments of `emit_tile`."""
 
     def define(_: Context, arguments: Type) -> Definition:
         def body(context: Context, builder: Builder, signature: Any, args: list[Value]) -> None:
@@ -84,7 +84,7 @@ def compiled_tile(multiplier: Multiplier) -> Any:
 
     name = f"bfloat16_tile_{multiplier.instructions}{'_emulated' * multiplier.is_emulated}"
     code = _enter_tile.__code__.replace(co_name=name, co_qualname=name)
-    return compile_callee(FunctionType(code, {"__name__": __name__, "_tile": primitive(define)}))
+    return Callee(FunctionType(code, {"__name__": __name__, "_tile": primitive(define)}))
 
 
 _tile: Callable[[tuple[int, ...]], None]

@@ -13,12 +13,12 @@ from headrace.kernels.cpu.codegen import emit
 from headrace.kernels.cpu.codegen.integer_tile import HALF_SUMS, MOST_ROWS, RECORD_BYTES, SUM, UNIT, emit_tile
 from headrace.kernels.cpu.codegen.jit import (
     Builder,
+    Callee,
     Context,
     Definition,
     Type,
     Value,
     ceil_div,
-    compile_callee,
     inline,
     native,
     primitive,
@@ -75,7 +75,7 @@ class IntegerLinear(NamedTuple):
     sizes: Longs
     first_tasks: Longs
     num_experts: int
-    tile: int  # the address of `compiled_tile`
+    tile: Callee
     panel_bytes: int
     panels: int
     groups: int
@@ -89,7 +89,7 @@ class IntegerEmbed(NamedTuple):
     out: Floats
     table: Bytes
     identity: Bytes  # GROUP records, each with one input of 1, whose products are the weights themselves
-    tile: int
+    tile: Callee
     panel_bytes: int
     vocabulary: int
     groups: int
@@ -97,8 +97,8 @@ class IntegerEmbed(NamedTuple):
 
 
 @functools.cache
-def compiled_tile(format: IntegerFormat) -> Any:
-    """Its `address` is that of a function with the arguments of `emit_tile`."""
+def compiled_tile(format: IntegerFormat) -> Callee:
+    """A function with the arguments of `emit_tile`."""
 
     def define(_: Context, arguments: Type) -> Definition:
         def body(context: Context, builder: Builder, signature: Any, args: list[Value]) -> None:
@@ -108,7 +108,7 @@ def compiled_tile(format: IntegerFormat) -> Any:
 
     name = "_".join(["tile", *map(str, vars(format).values())])
     code = _enter_tile.__code__.replace(co_name=name, co_qualname=name)
-    return compile_callee(FunctionType(code, {"__name__": __name__, "_tile": primitive(define)}))
+    return Callee(FunctionType(code, {"__name__": __name__, "_tile": primitive(define)}))
 
 
 _tile: Callable[[tuple[int, ...]], None]

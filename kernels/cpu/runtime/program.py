@@ -1,21 +1,22 @@
 """A program is a table of ops, one row of int64 each: the address of the op's unit, then its fields.
 
 A unit is the code of one class of op, for the kinds of pointer in its fields. It is compiled when a program first
-holds such an op, so a model's first start does not wait for kernels that the model never runs.
+runs such an op, so a model's first start does not wait for kernels that the model never runs.
 """
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.kernels.cpu.codegen.jit import compile_callee, inline
+from headrace.kernels.cpu.codegen.jit import Callee, inline
 from headrace.kernels.cpu.codegen.pointers import (
     Floats,
     Layout,
@@ -110,15 +111,15 @@ def run_task(row: int, task: int, scratch: int) -> None:
 
 
 @functools.cache
-def compiled_unit(layout: Layout) -> Any:
-    """Its `address` is that of the function that counts and runs the tasks of such an op."""
+def _unit_for(layout: Layout) -> Callee:
+    """The function that counts and runs the tasks of such an op."""
     kind = next((kind for kind in OP_KINDS if kind.op is layout[0]), None)
     if kind is None:
         raise TypeError(f"{layout[0].__name__} has no row in OP_KINDS")
     name = f"{kind.op.__name__}_{hashlib.sha256(repr(layout).encode()).hexdigest()[:12]}"
     # Numba would key its cache by a closure's contents, which differ in every process, so they are given as globals.
     parts = {"_decode": define_decode(layout), "_count": kind.count, "_run": kind.run}
-    return compile_callee(FunctionType(_enter_unit.__code__.replace(co_name=name, co_qualname=name), globals() | parts))
+    return Callee(FunctionType(_enter_unit.__code__.replace(co_name=name, co_qualname=name), globals() | parts))
 
 
 _decode: Callable[[Longs], Op]
@@ -134,21 +135,39 @@ def _enter_unit(row: int, task: int, scratch: int) -> int:
     return 0
 
 
+def callees_of(op: Op) -> Iterator[Callee]:
+    """The op's unit, and what that calls by address."""
+    yield _unit_for(layout_of(op))
+    yield from (value for value in op if isinstance(value, Callee))
+
+
 class Program:
     """Ops to run in order. It keeps alive every tensor that they point to."""
 
     def __init__(self) -> None:
-        self.table = np.zeros((0, _ROW_WORDS), np.int64)
         self.scratch_bytes = 0  # for each thread
-        self._ops: list[Op] = []
+        self.ops: list[Op] = []
+        self._units: list[Callee] = []
+        self._table: NDArray[np.int64] | None = None
         self._listed: list[Tensor] = []
         self._capacities: dict[Count, int] = {}
 
     def add(self, op: Op, scratch_bytes: int = 0) -> None:
-        words = [compiled_unit(layout_of(op)).address, *encode_op(op)]
-        self.table = np.append(self.table, [words + [0] * (_ROW_WORDS - len(words))], axis=0)
+        self._units.append(_unit_for(layout_of(op)))
+        self.ops.append(op)
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
-        self._ops.append(op)
+        self._table = None
+
+    @property
+    def table(self) -> NDArray[np.int64]:
+        """The first look at it loads or compiles the units."""
+        if self._table is None:
+            table = np.zeros((len(self.ops), _ROW_WORDS), np.int64)
+            for row, unit, op in zip(table, self._units, self.ops, strict=True):
+                words = [unit.address, *encode_op(op)]
+                row[: len(words)] = words
+            self._table = table
+        return self._table
 
     def limit(self, count: Count, capacity: int) -> None:
         """Note that `count` counts the rows of a buffer that has only so many."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.describe import describe_model
@@ -64,6 +65,21 @@ def test_a_download_takes_only_what_is_needed_and_a_second_call_starts_no_child(
 
     monkeypatch.setattr(sys, "executable", "/no/python")
     assert describe(NAME) == spec
+
+
+def test_a_preview_with_the_declared_number_type_comes_before_the_weights(hub, tmp_path):
+    hub.files, previews = files_of(write_tiny_llama(tmp_path / "source", dtype=torch.float16)), []
+    hub.may_send_weights.clear()
+
+    def preview(decoder):
+        previews.append(decoder)
+        if decoder:
+            hub.may_send_weights.set()
+
+    spec = describe(NAME, preview=preview)
+    assert previews == [None, spec.decoder] and spec.decoder.stored_dtype == "float16"
+    describe(NAME, preview=preview)
+    assert len(previews) == 2
 
 
 def test_the_child_is_python_also_where_the_executable_is_a_web_server(tmp_path, monkeypatch):

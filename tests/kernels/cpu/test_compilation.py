@@ -2,14 +2,16 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from headrace.kernels.cpu import CpuKernels, target
+from headrace.kernels.cpu import target
 from headrace.kernels.cpu.codegen import jit
+from headrace.sources import source_digest
 from support.sources import copy_package, edit_each
 
 x86_only = pytest.mark.skipif(not target.IS_X86, reason="names x86 features")
@@ -48,31 +50,51 @@ def test_the_cache_is_used_until_a_source_or_the_cpu_changes(cache_home, tmp_pat
     monkeypatch.setattr(add, "__code__", add.__code__.replace(co_filename=str(package / "pool.py")))  # another install
     assert was_cached(cache_files())
     (package / "codegen" / "tile.py").write_text("# edited\n")
+    assert was_cached(cache_files())  # this process still runs the code that it imported
+    monkeypatch.setattr(jit, "_SOURCES", source_digest("kernels"))
     assert not was_cached(cache_files())
     monkeypatch.setattr(target, "CPU_NAME", "another")
     assert not was_cached(cache_files())
     assert len(list((cache_home / "headrace").iterdir())) == 3
 
 
-START_WITHOUT_A_COMPILER = """
+RUN_A_KERNEL = """
+import sys, torch
 from numba.core import compiler
 from headrace.kernels.cpu import CpuKernels
-compiler.compile_extra = None
-CpuKernels(threads=1).close()
+from headrace.kernels.interface import Count
+if sys.argv[1:]:
+    compiler.compile_extra = None
+CpuKernels(threads=1).gelu(Count(1), torch.ones(1, 4))
 """
 
 
 def test_a_second_start_loads_the_real_kernels_and_compiles_nothing():
-    CpuKernels(threads=1).close()
-    python("-c", START_WITHOUT_A_COMPILER)
+    python("-c", RUN_A_KERNEL)
+    python("-c", RUN_A_KERNEL, "without a compiler")
 
 
 def test_an_edit_to_any_kernel_file_names_another_cache(tmp_path, monkeypatch):
-    package, folders = copy_package(tmp_path, monkeypatch), [jit._cache_folder()]
+    def folder_after_an_import():
+        return runpy.run_path(jit.__file__)["cache_folder"]()
+
+    package, folders = copy_package(tmp_path, monkeypatch), [jit.cache_folder()]
     (package / "engine" / "core.py").write_text("")
-    assert jit._cache_folder() == folders[0]
-    folders += [jit._cache_folder() for _ in edit_each(package / "kernels")]
+    assert folder_after_an_import() == folders[0]
+    folders += [folder_after_an_import() for _ in edit_each(package / "kernels")]
     assert len(set(folders)) == len(folders)
+
+
+def subtract(left, right):
+    return left - right
+
+
+def test_a_compiler_passes_over_what_another_has_begun_or_finished(cache_home):
+    begun, free = jit.Callee(add), jit.Callee(subtract)
+    with jit._locked(begun.name):
+        assert list(jit.compile_share([begun, free], seat=0)) == [free]
+    assert (begun.is_cached(), free.is_cached()) == (False, True)
+    assert list(jit.compile_share([begun, free], seat=0)) == [begun]
 
 
 @pytest.mark.parametrize("suffix", [".nbi", ".nbc"])
