@@ -69,18 +69,17 @@ def sleep_us(_: Context, microseconds: Type) -> Definition:
     return types.int32(types.int32), lambda context, builder, _, args: call(builder, "usleep", I32, *args)
 
 
-def _move_one_byte(function: str) -> Definition:
+@primitive
+def read_byte(_: Context, descriptor: Type) -> Definition:
+    """Wait for a byte, and drop it."""
+
     def emit(context: Context, builder: Builder, signature: Any, args: list[Value]) -> Value:
-        return call(builder, function, I64, args[0], cgutils.alloca_once_value(builder, ir.IntType(8)(0)), I64(1))
+        return call(builder, "read", I64, args[0], cgutils.alloca_once(builder, ir.IntType(8)), I64(1))
 
     return types.int64(types.int32), emit
 
 
 @primitive
-def read_byte(_: Context, descriptor: Type) -> Definition:
-    return _move_one_byte("read")
-
-
-@primitive
-def write_byte(_: Context, descriptor: Type) -> Definition:
-    return _move_one_byte("write")
+def write_bytes(_: Context, descriptor: Type, source: Type, count: Type) -> Definition:
+    signature = types.int64(types.int32, source, types.int64)
+    return signature, lambda context, builder, _, args: call(builder, "write", I64, *args)

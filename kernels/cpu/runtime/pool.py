@@ -29,19 +29,21 @@ class Pool:
         self._threads = threads
         self._lock = threading.Lock()
         self._scratch = torch.empty(0, dtype=torch.uint8)
-        self._board = np.frombuffer(
-            mmap.mmap(-1, 8 * work_stealing.board_cells(threads), flags=mmap.MAP_PRIVATE), np.int64
-        )
+        num_cells = work_stealing.BOARD_CELLS + threads * work_stealing.DESK_CELLS
+        self._board = np.frombuffer(mmap.mmap(-1, 8 * num_cells, flags=mmap.MAP_PRIVATE), np.int64)
+        self._desks = self._board[work_stealing.BOARD_CELLS :].reshape(threads, -1)
         self._address = self._board.ctypes.data
         self._board[work_stealing.THREADS] = threads
-        self._board[[work_stealing.WAKE_READER, work_stealing.WAKE_WRITER]] = os.pipe()
+        # A pipe wakes its readers one after another, so each team sleeps on its own.
+        pipes = [os.pipe() for _ in range(0, threads, work_stealing.TEAM)]
+        self._desks[:: work_stealing.TEAM, [work_stealing.WAKE_READER, work_stealing.WAKE_WRITER]] = pipes
         helpers = [
             threading.Thread(
                 target=self._work, args=(self._address, thread), name=f"headrace-cpu-{thread}", daemon=True
             )
             for thread in range(1, threads)
         ]
-        self._stop = weakref.finalize(self, _stop_helpers, self._board, helpers, self._lock)
+        self._stop = weakref.finalize(self, _stop_helpers, self._board, helpers, pipes, self._lock)
         for helper in helpers:
             helper.start()
 
@@ -57,7 +59,7 @@ class Pool:
             self._work(self._address, work_stealing.CALLER)
 
     def tasks_done(self) -> int:
-        return int(self._board[work_stealing.TASKS_DONE :: work_stealing.THREAD_CELLS].sum())
+        return int(self._desks[:, work_stealing.TASKS_DONE].sum())
 
     def close(self) -> None:
         self._stop()
@@ -69,12 +71,16 @@ class Pool:
             self._board[[work_stealing.SCRATCH, work_stealing.SCRATCH_STRIDE]] = self._scratch.data_ptr(), stride
 
 
-def _stop_helpers(board: NDArray[np.int64], helpers: list[threading.Thread], lock: threading.Lock) -> None:
+def _stop_helpers(
+    board: NDArray[np.int64], helpers: list[threading.Thread], pipes: list[tuple[int, int]], lock: threading.Lock
+) -> None:
     with lock:
         board[work_stealing.STOPPING] = 1
-        os.write(board[work_stealing.WAKE_WRITER], bytes(len(helpers)))
+        for _, writer in pipes:
+            os.write(writer, bytes(work_stealing.TEAM))
         for helper in helpers:
             if helper.is_alive():
                 helper.join()
-        os.close(board[work_stealing.WAKE_READER])
-        os.close(board[work_stealing.WAKE_WRITER])
+        for reader, writer in pipes:
+            os.close(reader)
+            os.close(writer)
