@@ -83,13 +83,29 @@ def choose_threads(load: Load) -> int | None:
     return max(1, usable_cores() // load.host_workers)
 
 
+def settle_on_cores(load: Load) -> int | None:
+    """Move this thread to its worker's NUMA nodes, before it starts others. Returns its share of the threads."""
+    settings, threads = load.settings, choose_threads(load)
+    if settings.kernels == "reference":
+        return threads
+
+    from headrace.kernels.cpu.runtime import cores, placement
+
+    # A worker in a cluster does not know which others share its host.
+    own = load.replica * settings.tensor_parallel + load.rank
+    worker, workers = (0, 1) if settings.ray_address else (own, settings.num_workers)
+    nodes, num_threads = cores.usable_nodes(), threads or cores.usable_cores()
+    placement.settle(placement.place_worker(nodes, cores.allowed_cores(), worker, workers, num_threads))
+    return threads
+
+
 def open_back_end(load: Load, device: torch.device) -> Kernels[Any, Any]:
     settings = load.settings
     dtype = choose_dtype(settings, load.decoder, device)
     cache_dtype = choose_cache_dtype(settings, device, dtype)
     if device.type == "cpu":
         multipliers = choose_multipliers(settings, load.decoder)
-        return open_kernels(settings.kernels, choose_threads(load), cache_dtype, multipliers)
+        return open_kernels(settings.kernels, settle_on_cores(load), cache_dtype, multipliers)
     try:
         return open_cuda_kernels(settings.kernels, device, dtype, deterministic=settings.deterministic)
     except ImportError as error:

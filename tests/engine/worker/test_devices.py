@@ -17,8 +17,14 @@ from headrace.bridge.shared.runtime_dir import EngineDir
 from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.daemon import gpus
 from headrace.engine.daemon.device_lock import DeviceLock
-from headrace.engine.worker.devices import choose_device, choose_dtype, choose_threads, doubtful_settings
-from headrace.kernels.cpu.runtime import cores
+from headrace.engine.worker.devices import (
+    choose_device,
+    choose_dtype,
+    choose_threads,
+    doubtful_settings,
+    settle_on_cores,
+)
+from headrace.kernels.cpu.runtime import cores, placement
 from support.checkpoints import write_tiny_llama
 from support.cuda_stand_in import environment, stand_in
 from support.steps import make_load, open_runner
@@ -88,6 +94,20 @@ def test_a_hosts_workers_share_its_cores(tiny_model, monkeypatch, cores_here, th
     monkeypatch.setattr(cores, "usable_cores", lambda: cores_here)
     load = make_load(tiny_model, tensor_parallel=2, replicas=2, threads=threads)
     assert choose_threads(replace(load, host_ranks=2)) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes"), [({}, [0, 0, 1, 1]), ({"ray_address": "auto"}, [None] * 4)], ids=["one host", "a cluster"]
+)
+def test_the_ranks_of_a_replica_share_a_numa_node(tiny_model, monkeypatch, settings, nodes):
+    cpus, placements = {0: frozenset(range(8)), 1: frozenset(range(8, 16))}, []
+    monkeypatch.setattr(cores, "usable_nodes", lambda: cpus)
+    monkeypatch.setattr(cores, "usable_cores", lambda: 16)
+    monkeypatch.setattr(cores, "allowed_cores", lambda: 16)
+    monkeypatch.setattr(placement, "settle", placements.append)
+    load = replace(make_load(tiny_model, tensor_parallel=2, replicas=2, threads=None, **settings), host_ranks=2)
+    assert [settle_on_cores(replace(load, replica=n // 2, rank=n % 2)) for n in range(4)] == [4] * 4
+    assert [each.cpus for each in placements] == [cpus.get(node, set()) for node in nodes]
 
 
 @pytest.mark.parametrize(
