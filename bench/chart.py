@@ -16,8 +16,10 @@ PAPER, INK, FAINT, OURS, THEIRS = "#ffffff", "#1f2328", "#59636e", "#0969da", "#
 LOSS = "#cf222e"
 # Each group is compared within itself; its first is ours.
 GROUPS = (
-    {"headrace": "headrace", "llama.cpp": "llama.cpp f16", "vllm": "vLLM float32", "flask-lock": "Flask with a lock"}
-    | {"llama.cpp-bf16": "llama.cpp bf16", "vllm-bf16": "vLLM bf16"},
+    {"headrace": "headrace", "llama.cpp": "llama.cpp f16", "vllm": "vLLM float32", "openvino": "OpenVINO float32"}
+    | {"flask-lock": "Flask with a lock"},
+    {"headrace-16": "headrace 16-bit", "llama.cpp-bf16": "llama.cpp bf16", "vllm-bf16": "vLLM bf16"}
+    | {"openvino-default": "OpenVINO defaults"},
     {"headrace-int8": "headrace int8", "llama.cpp-q8_0": "llama.cpp q8_0"},
 )
 GROUP_GAP = 0.5
@@ -41,8 +43,8 @@ def draw(comparison: results.Comparison) -> Figure:
     title = f"Tokens per second: {comparison.model.rpartition('/')[2]} on {comparison.cpu}"
     figure.suptitle(title, x=0.005, ha="left", fontweight="bold")
     note = (
-        "Medians, without speculation; each panel has its own scale. In brackets: headrace's speed over that peer's, "
-        "red where headrace is the slower.\nA + B: tokens in a prompt and in its answer. "
+        "Medians, without speculation; each panel has its own scale. In brackets: the speed of the group's headrace "
+        "over that peer's, red where it is the slower.\nA + B: tokens in a prompt and in its answer. "
         "Dashed: the machine's ceiling for 16-bit weights and float32 arithmetic."
     )
     figure.supxlabel(note, x=0.005, ha="left", fontsize=9.5, color=FAINT)

@@ -63,13 +63,26 @@ def _for_each_workload(*targets: float) -> dict[str, float]:
 
 
 _GGUF_GOALS = {"single": 1.3, "pool8": 2, "pool32": 2, "long": 1.5}
-PEERS = ("llama.cpp", "vllm", "flask-lock")
 PAIRINGS = (
-    Pairing("against llama.cpp f16", "headrace", ("llama.cpp",), _for_each_workload(1.05, 1.6, 1.6, 8, 1.6)),
-    Pairing("against the fastest peer", "headrace", PEERS, _for_each_workload(1.05, 1.5, 1.45, 1.6, 1.3)),
-    Pairing("of the ceiling", "headrace", (), _for_each_workload(0.65, 0.65, 0.75, 0.65, 0.75)),
+    Pairing("against llama.cpp f16", "headrace", ("llama.cpp",), {}),
+    Pairing(
+        "against the faster of llama.cpp f16 and vLLM",
+        "headrace",
+        ("llama.cpp", "vllm"),
+        _for_each_workload(1.7, 2.5, 1.8, 2.1, 1.4),
+    ),
+    Pairing("against OpenVINO float32", "headrace", ("openvino",), {}),
+    Pairing("against Flask with a lock", "headrace", ("flask-lock",), {}),
+    Pairing("of the ceiling", "headrace", (), _for_each_workload(0.85, 0.65, 0.75, 0.75, 0.75)),
     Pairing("against llama.cpp bf16", "headrace", ("llama.cpp-bf16",), {}),
     Pairing("against vLLM bf16", "headrace", ("vllm-bf16",), {}),
+    Pairing(
+        "16-bit against the faster of llama.cpp and vLLM in bf16",
+        "headrace-16",
+        ("llama.cpp-bf16", "vllm-bf16"),
+        _for_each_workload(1.5, 1.5, 1.15, 1.3, 1.15),
+    ),
+    Pairing("16-bit against OpenVINO's defaults", "headrace-16", ("openvino-default",), {}),
     Pairing("int8 against llama.cpp q8_0", "headrace-int8", ("llama.cpp-q8_0",), {"single": 1.1, "pool32": 2}),
     Pairing(
         "w8a8 against the fastest of llama.cpp q8_0 and vLLM",
@@ -207,7 +220,7 @@ def as_markdown(comparison: Comparison) -> str:
         lines = [[label, *(cells.get((label, workload), "") for workload in workloads)] for label in labels]
         parts.append(table([["headrace's tokens/s", *workloads], *lines]))
     if any(ratio.num_absent for ratio in comparison.ratios):
-        parts.append(f"\\* Not all of {', '.join(PEERS)} ran this workload.")
+        parts.append("\\* Not all of the row's peers ran this workload.")
     return "\n\n".join([*parts, *comparison.notes])
 
 

@@ -65,18 +65,36 @@ def test_ratios_are_of_medians_and_each_run_has_its_own_ceiling():
     (comparison,) = results.summarize(RECORDS)
     assert {(ratio.label, ratio.workload): (ratio.value, ratio.peer) for ratio in comparison.ratios} == {
         ("against llama.cpp f16", "pool8"): (2.5, "llama.cpp"),
-        ("against the fastest peer", "pool8"): (0.8, "vllm"),
+        ("against the faster of llama.cpp f16 and vLLM", "pool8"): (0.8, "vllm"),
         ("of the ceiling", "pool8"): (0.75, None),
         ("of the ceiling", "long"): (0.5, None),
     }
     text = results.as_markdown(comparison).replace(" ", "")
     assert "|pool8|headrace|3|100|90.0to300|0.250|20|900|" in text
-    assert "|againstthefastestpeer|0.80x*(misses1.50x)||" in text
+    assert "|againstthefasterofllama.cppf16andvLLM|0.80x(misses2.50x)||" in text
     assert "|oftheceiling|75%|50%(misses75%)|" in text
     assert [note for note in comparison.notes if "unsteady" in note] == [
         "The ceiling around a run of pool8 was unsteady: its 60% is 45% of the higher probe."
     ]
     assert json.loads(results.as_json(comparison))["ratios"][0]["value"] == 2.5
+
+
+def test_each_of_our_modes_is_compared_with_the_peers_that_round_as_it_does(tmp_path):
+    speeds = {"headrace": 100, "openvino": 80, "headrace-16": 120, "vllm-bf16": 96, "openvino-default": 150}
+    records = [record(name, "pool8", speed) for name, speed in speeds.items()]
+    text = results.as_markdown(results.summarize(records)[0]).replace(" ", "")
+    assert "|againstOpenVINOfloat32|1.25x|" in text
+    assert "|16-bitagainstthefasterofllama.cppandvLLMinbf16|1.25x*(misses1.50x)|" in text
+    assert "|16-bitagainstOpenVINO'sdefaults|0.80x|" in text
+    chart.save(records, tmp_path / "chart.svg")
+    assert all(bar in (tmp_path / "chart.svg").read_text() for bar in ("80.0 (1.25×)", "96.0 (1.25×)", "150 (0.80×)"))
+
+
+@pytest.mark.parametrize(("flags", "computes_in_it"), [("avx2 avx512f", False), ("avx512f avx512_bf16", True)])
+def test_the_16_bit_contender_computes_in_bfloat16_only_where_that_is_native(tmp_path, flags, computes_in_it):
+    (tmp_path / "cpuinfo").write_text(f"flags\t\t: fpu {flags}\n")
+    expected = "--kv-cache-dtype float16" + " --dtype bfloat16" * computes_in_it
+    assert " ".join(contenders.sixteen_bit_flags(tmp_path / "cpuinfo")) == expected
 
 
 def test_a_report_joins_files_and_keeps_models_apart(tmp_path):
