@@ -49,7 +49,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	MYPYPATH=bench $(BIN)/mypy bench/*.py bench/gpu_check examples/*.py
+	MYPYPATH=bench $(BIN)/mypy bench/*.py bench/gpu_check bench/many_cores examples/*.py
 	$(BIN)/lint-imports
 
 bench: install

@@ -1,0 +1,1 @@
+"""How a step on the CPU scales with the cores: measured as far as this machine goes, and modelled beyond."""
