@@ -11,8 +11,9 @@ from torch import Tensor
 
 from headrace.kernels.bfloat16_matmuls import Multiplier
 from headrace.kernels.cpu import recurrence_plan
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Op, check_width, pointer_fields
+from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, Op, check_width, pointer_fields
 from headrace.kernels.cpu.expert_plan import ExpertPlanner, add_route, stack_experts
+from headrace.kernels.cpu.headroom import keep_headroom
 from headrace.kernels.cpu.integer_plan import add_integer_embed
 from headrace.kernels.cpu.linear_plan import AnyMatrix, LinearPlanner, SideBySide
 from headrace.kernels.cpu.ops import attention, gating, int8, matmul, rowwise
@@ -250,11 +251,11 @@ class CpuKernels:
     def screened_logits(
         self, sampling: SamplingBatch, x: Tensor, matrix: PackedMatrix, screen: Screen, out: Tensor
     ) -> None:
-        estimated, wanted = Count(), torch.ones(matrix.panels + 1, dtype=torch.uint8)
+        estimated, wanted = Count(), torch.full((matrix.panels + 1,), matmul.EVERY_ROW)
         lens = sampling.history_lens, sampling.bias_lens, sampling.num_top
         with self._program() as program:
             rows = program.live(sampling.rows, x, out, sampling.temperature, *lens, sampling.masks, sampling.has_mask)
-            live, flags = program.live(estimated, x), Bytes(wanted)
+            live, flags = program.live(estimated, x), Longs(wanted)
             history_lens, bias_lens, num_top = map(Ints, lens)
             temperature = Floats(sampling.temperature)
             program.add(Triage(rows, temperature, history_lens, bias_lens, num_top, live, flags, matrix.panels))
@@ -268,7 +269,8 @@ class CpuKernels:
             raise ValueError("the caches must have one shape")
         with self._program() as program:
             live, addresses = program.live(batch.tokens, batch.slots), program.addresses([c.blocks for c in caches])
-            program.add(Touch(live, Ints(batch.slots), addresses, len(caches), caches[0].blocks[0].nbytes))
+            highest = Longs(keep_headroom(caches, self._pool.tasks_done).highest)
+            program.add(Touch(live, Ints(batch.slots), addresses, highest, len(caches), caches[0].blocks[0].nbytes))
 
     def rotary_store(self, batch: Batch, layer: Attention, qkv: Tensor, cache: KvCache) -> None:
         _check_attention(layer, qkv, cache)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.cpu.bfloat16_plan import add_bfloat16_linear, bfloat16_record_bytes
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs, check_width
+from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs, check_width
 from headrace.kernels.cpu.integer_plan import ExpertRows, add_integer_linear, record_bytes
 from headrace.kernels.cpu.ops import int8, matmul, rowwise
 from headrace.kernels.cpu.ops.bfloat16_packing import Bfloat16Matrix
@@ -101,7 +101,7 @@ class LinearPlanner:
             bias=Floats(matrix.bias),
             scales=Floats(matrix.scales),
             units=Floats(units),
-            wanted=Bytes(wanted),
+            wanted=Longs(wanted),
             step_bytes=matrix.step_bytes,
             group_size=matrix.group_size,
             panel_bytes=matrix.panel_bytes,

@@ -50,6 +50,7 @@ class Touch(NamedTuple):
     rows: Longs
     slots: Ints
     caches: Longs  # their addresses
+    highest: Longs  # the block with the highest number that any step has begun
     layers: int
     block_bytes: int
 
@@ -64,6 +65,8 @@ def run_touch(op: Touch, layer: int, scratch: Floats) -> None:
     for row in range(op.rows[0]):
         block, offset = divmod(op.slots[row], BLOCK_SIZE)
         if offset == 0:
+            if layer == 0:
+                op.highest[0] = max(op.highest[0], block)
             # A write that changes nothing, and that the compiler keeps.
             compare_and_swap(as_longs(op.caches[layer] + (block + 1) * op.block_bytes - 8), 0, 0)
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from headrace.kernels.cpu.codegen.formats import Float32Panels, Panels, as_float32_panels
 from headrace.kernels.cpu.codegen.jit import by_kind, ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Longs, is_set
+from headrace.kernels.cpu.codegen.pointers import Floats, Longs, is_set
 from headrace.kernels.cpu.codegen.tile import define_tile
 from headrace.kernels.cpu.codegen.vector import Vector, load, store_up_to
 from headrace.kernels.cpu.ops import int4
@@ -14,6 +14,7 @@ from headrace.kernels.cpu.ops.packing import GroupedPanels
 from headrace.kernels.cpu.target import LANES, PANEL, TILE_ROWS
 
 UNGATED = -1  # in place of a curve
+NO_ROW, EVERY_ROW = -1, -2
 
 # A few rows are bound by memory, and one stream does not fill a core's share of it: they read several
 # panels at once, which also gives them enough independent sums to hide an FMA's latency.
@@ -47,7 +48,7 @@ class Linear(NamedTuple):
     bias: Floats  # in the panels' order
     scales: Floats  # likewise, for int8 panels: x is then pairs of int16, and the sums are int32
     units: Floats  # of each row of such an x
-    wanted: Bytes  # if set: for each panel, whether to compute it; and then whether that is so for all
+    wanted: Longs  # if set: for each panel, NO_ROW, EVERY_ROW or the one row to compute; then one of those two for all
     step_bytes: int
     group_size: int  # of grouped panels, which are widened to float32; 0 for dense ones
     panel_bytes: int
@@ -67,7 +68,7 @@ def _panels_per_task(op: Linear) -> int:
 
 @inline
 def _few_rows(op: Linear) -> int:
-    if is_set(op.wanted) and not op.wanted[op.panels]:
+    if is_set(op.wanted) and op.wanted[op.panels] == NO_ROW:
         return 0
     return int4.FEW_ROWS if op.group_size else _FEW_ROWS
 
@@ -197,13 +198,15 @@ def _multiply_many(op: Linear, task: int, sums: Floats) -> None:
     group, panel_bytes = _panels_per_task(op), op.panel_bytes
     block, first_panel = divmod(task, ceil_div(op.panels, group))
     first_panel *= group
-    if is_set(op.wanted) and not op.wanted[first_panel]:
-        return
     panels = min(group, op.panels - first_panel)
     blocks = ceil_div(op.rows[0], _BLOCK_ROWS)
     block_rows = ceil_div(op.rows[0], blocks * TILE_ROWS) * TILE_ROWS
     first_row = block * block_rows
     rows = min(block_rows, op.rows[0] - first_row)
+    if is_set(op.wanted) and op.wanted[first_panel] != EVERY_ROW:
+        if not first_row <= op.wanted[first_panel] < first_row + rows:
+            return
+        first_row, rows = op.wanted[first_panel], 1
     weights = op.weights + first_panel * panel_bytes
     in_one_pass = rows <= TILE_ROWS and not op.group_size
     pieces = 1 if in_one_pass else ceil_div(op.inputs, _WIDENED_DEPTH if op.group_size else _BLOCK_DEPTH)

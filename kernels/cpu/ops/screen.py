@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
-from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Longs
+from headrace.kernels.cpu.codegen.pointers import Floats, Ints, Longs
+from headrace.kernels.cpu.codegen.system import compare_and_swap
 from headrace.kernels.cpu.codegen.vector import (
     Vector,
     any_between,
@@ -26,6 +27,7 @@ from headrace.kernels.cpu.codegen.vector import (
     maximum,
 )
 from headrace.kernels.cpu.ops.int8 import MOST_ROW_UNITS, MOST_UNITS
+from headrace.kernels.cpu.ops.matmul import EVERY_ROW, NO_ROW
 from headrace.kernels.cpu.ops.packing import PackedMatrix
 from headrace.kernels.cpu.target import LANES, PANEL
 from headrace.kernels.interface import Int8Weight
@@ -49,7 +51,7 @@ class Triage(NamedTuple):
     bias_lens: Ints
     num_top: Ints
     estimated_rows: Longs
-    wanted: Bytes  # as in the exact layer's op
+    wanted: Longs  # as in the exact layer's op
     panels: int
 
 
@@ -60,7 +62,7 @@ class Shortlist(NamedTuple):
     errors: Floats
     masks: Ints
     has_mask: Ints
-    wanted: Bytes
+    wanted: Longs
     width: int
     vocabulary: int
     mask_width: int
@@ -92,7 +94,7 @@ def run_triage(op: Triage, task: int, scratch: Floats) -> None:
             rows = 0
     op.estimated_rows[0] = rows
     for panel in range(op.panels + 1):
-        op.wanted[panel] = rows == 0
+        op.wanted[panel] = NO_ROW if rows else EVERY_ROW
 
 
 @inline
@@ -118,4 +120,6 @@ def run_shortlist(op: Shortlist, row: int, scratch: Floats) -> None:
     floor, is_safe = lane_max(floors), 1 / SAFE_NORM < norm < SAFE_NORM
     for token in range(0, op.vocabulary, LANES):
         if not is_safe or any_between(_bound(op, row, token, reach), floor, math.inf):
-            op.wanted[token // PANEL] = True
+            wanted = op.wanted + token // PANEL
+            if not compare_and_swap(wanted, NO_ROW, row) and wanted[0] != row:
+                wanted[0] = EVERY_ROW

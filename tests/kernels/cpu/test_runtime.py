@@ -11,10 +11,12 @@ import pytest
 import torch
 
 from headrace.kernels.cpu import CpuKernels
+from headrace.kernels.cpu.headroom import MOST_BLOCKS, Headroom
 from headrace.kernels.cpu.runtime.cores import usable_cores
 from headrace.kernels.interface import Count, Norm, Weight
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits
+from support.servers import wait_until
 
 WIDTH, VOCABULARY, TOKENS = 48, 200, 60
 
@@ -189,6 +191,31 @@ def test_touching_gives_memory_to_the_blocks_that_a_batch_begins_in_every_layer(
     for cache in caches:
         residents = [is_resident(cache.blocks[block, -1, -1, -1]) for block in (0, 1000, 2000, 3000)]
         assert residents == [False, False, True, True]
+
+
+def test_headroom_gives_memory_to_the_blocks_after_the_highest_used_and_changes_none(cpu):
+    caches = [cpu.allocate_cache(9000, 2, 64) for _ in range(2)]
+    headroom = Headroom(caches)
+    assert not headroom.grow()
+    for highest in (1000, 4000):
+        caches[1].blocks[highest + 1] = 7
+        headroom.highest[0] = highest
+        while headroom.grow():
+            pass
+        blocks = (highest - 500, highest + 500, highest + MOST_BLOCKS, highest + MOST_BLOCKS + 500)
+        for cache in caches:
+            assert [is_resident(cache.blocks[block, -1, -1, -1]) for block in blocks] == [False, True, True, False]
+        assert (caches[1].blocks[highest + 1] == 7).all()
+
+
+def test_headroom_grows_after_a_step_and_its_thread_ends_with_the_caches(cpu):
+    caches, before = [cpu.allocate_cache(4000, 2, 64)], set(threading.enumerate())
+    cpu.touch_blocks(cases.make_batch(cpu, [[3000, 100]], [range(20)]), caches)
+    (thread,) = set(threading.enumerate()) - before
+    wait_until(lambda blocks=caches[0].blocks: is_resident(blocks[3999, -1, -1, -1]))
+    assert not is_resident(caches[0].blocks[600, -1, -1, -1])
+    caches.clear()
+    wait_until(lambda: not thread.is_alive())
 
 
 def test_touching_changes_nothing(cpu):
