@@ -16,6 +16,7 @@ from many_cores.model import Machine, Op
 from many_cores.steps import MODELS, Bench
 
 MODELLED = ((16, 1), (32, 1), (64, 1), (16, 2), (32, 2), (64, 2))  # cores in all, and nodes
+COUNTED = 64  # the threads for which the table gives the tasks
 LAYER_OPS = ("norm", "qkv", "rotary", "attention", "out", "norm", "gate and up", "down")
 
 Steps = dict[str, list[Op]]
@@ -38,12 +39,12 @@ def hand_overs(machine: Machine, counts: Sequence[int]) -> Iterator[str]:
 
 
 def task_table(steps: Steps) -> str:
-    lines = [["Counted: tasks", *LAYER_OPS, "ops in a step", "of several tasks"]]
+    lines = [[f"Tasks for {COUNTED} threads", *LAYER_OPS, "ops in a step", "of several tasks"]]
     for name, ops in steps.items():
         first = next(index for index, op in enumerate(ops) if op.name == "add_norm")
-        totals = sum(op.repeats for op in ops), sum(op.repeats for op in ops if op.tasks > 1)
+        totals = sum(op.repeats for op in ops), sum(op.repeats for op in ops if op.tasks[COUNTED] > 1)
         layer = ops[first : first + len(LAYER_OPS)]
-        lines.append([name, *(str(op.tasks) for op in layer), *(f"{total:.0f}" for total in totals)])
+        lines.append([name, *(str(op.tasks[COUNTED]) for op in layer), *(f"{total:.0f}" for total in totals)])
     return table(lines)
 
 
@@ -95,7 +96,8 @@ def main() -> None:
     measured: dict[int, dict[str, float]] = {threads: {} for threads in counts}
     for model in args.models or MODELS:
         bench = Bench(MODELS[model])
-        steps |= {f"{model}, {name}": ops for name, ops in bench.time_ops().items()}
+        timed = bench.time_ops({1, *counts, *(count for count, _ in MODELLED)})
+        steps |= {f"{model}, {name}": ops for name, ops in timed.items()}
         for threads, times in measured.items():
             times |= {f"{model}, {name}": took for name, took in bench.time_steps(threads).items()}
     measurements = measured_table(steps, measured, machine, num_cores / max(len(nodes), 1))

@@ -1,7 +1,7 @@
 """A step's time on a machine that is not at hand, from its ops as one core of this machine runs them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from headrace.kernels.cpu.runtime.work_stealing import TEAM
@@ -10,7 +10,7 @@ from headrace.kernels.cpu.runtime.work_stealing import TEAM
 class Op(NamedTuple):
     name: str
     repeats: float  # how many of a step's ops it stands for
-    tasks: int
+    tasks: Mapping[int, int]  # by the number of threads
     seconds: float  # on one core
     memory_bytes: int  # of weights, keys and values, which the cores read between them
     input_bytes: int  # of activations, which each core reads
@@ -36,10 +36,11 @@ class Machine(NamedTuple):
         return 1e-9 * (moves * (self.move_ns if nodes == 1 else self.far_move_ns) + cores * self.reader_ns)
 
     def op_seconds(self, op: Op, cores: int, nodes: int) -> float:
-        if op.tasks < 2 or cores == 1:
+        tasks = op.tasks[cores]
+        if tasks < 2 or cores == 1:
             return op.seconds
         fetching = op.input_bytes * (1 - 1 / cores) / (1e9 * self.core_gb_per_s)
-        computing = math.ceil(op.tasks / cores) * op.seconds / op.tasks
+        computing = math.ceil(tasks / cores) * op.seconds / tasks
         reading = op.memory_bytes / (1e9 * self.node_gb_per_s * (1 if nodes == 1 else self.two_node_gain))
         return self.hand_over_seconds(cores, nodes) + fetching + max(computing, reading)
 

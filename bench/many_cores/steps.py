@@ -1,9 +1,10 @@
 """The worker's own pass over blank weights, timed op by op and as a whole."""
 
+import ctypes
 import math
 import statistics
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from headrace.engine.worker.model.context import TorchCall
 from headrace.engine.worker.model.decoder import Decoder
 from headrace.engine.worker.model.loader import read_weights
 from headrace.kernels.cpu import CpuKernels
+from headrace.kernels.cpu.runtime.program import COUNT, Program
 from headrace.kernels.interface import BLOCK_SIZE, Weight
 from many_cores.hand_over import seconds
 from many_cores.model import Op
@@ -71,9 +73,9 @@ class Bench:
             weights = read_weights(kernels, self._load.decoder, BlankCheckpoint(torch.bfloat16))
         self._model = model_of(self._load, weights)
 
-    def time_ops(self) -> dict[str, list[Op]]:
+    def time_ops(self, thread_counts: Iterable[int]) -> dict[str, list[Op]]:
         """On one core. The ops run in the pass's order, so each finds the caches as it would there."""
-        found = {}
+        found, counted = {}, {threads: self._count_tasks(threads) for threads in thread_counts}
         with closing(CpuKernels(1)) as kernels:
             writer, stages = self._prepare(kernels)
             calls = [(stage.repeats, call) for stage in stages for call in stage.calls]
@@ -82,7 +84,7 @@ class Bench:
             calling_s = min(seconds(nothing) for _ in range(100))
             for name, step in STEPS.items():
                 writer.write(_rows_of(step), [])
-                tasks = [_count_tasks(kernels, program) for program in programs]
+                tasks = [{threads: each[name][call] for threads, each in counted.items()} for call in range(len(calls))]
                 found[name] = [
                     Op(call.func.__name__, repeats, count, max(took - calling_s, 0), *_bytes_read(call, step))
                     for (repeats, call), count, took in zip(calls, tasks, _medians(programs), strict=True)
@@ -97,6 +99,17 @@ class Bench:
             for name, step in STEPS.items():
                 writer.write(_rows_of(step), [])
                 found[name] = sum(stage.repeats * took for stage, took in zip(stages, _medians(programs), strict=True))
+        return found
+
+    def _count_tasks(self, threads: int) -> dict[str, list[int]]:
+        """Of each call, as a pool of so many threads divides it. Nothing runs."""
+        found = {}
+        with closing(CpuKernels(threads)) as kernels:
+            writer, stages = self._prepare(kernels)
+            replays: list[Any] = [kernels.record(call) for stage in stages for call in stage.calls]
+            for name, step in STEPS.items():
+                writer.write(_rows_of(step), [])
+                found[name] = [_tasks_of(replay.args[0]) for replay in replays]
         return found
 
     def _prepare(self, kernels: CpuKernels) -> tuple[InputWriter, list[Stage]]:
@@ -131,10 +144,9 @@ def _bytes_read(call: Any, step: StepShape) -> tuple[int, int]:
     return 0, 0
 
 
-def _count_tasks(kernels: CpuKernels, program: Callable[[], None]) -> int:
-    before = kernels.progress()
-    program()
-    return kernels.progress() - before
+def _tasks_of(program: Program) -> int:
+    unit = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+    return sum(unit(int(row[0]))(row.ctypes.data, COUNT, 0) for row in program.table)
 
 
 def _medians(programs: Sequence[Callable[[], None]]) -> list[float]:

@@ -83,7 +83,7 @@ class CpuKernels:
         self.multipliers = multipliers
         self._pool = Pool(self.threads)
         self._arena = Arena()
-        self._linears = LinearPlanner()
+        self._linears = LinearPlanner(self.threads)
         self._experts = ExpertPlanner(self._linears)
         self._recording: Program | None = None
 

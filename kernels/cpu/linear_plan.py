@@ -43,7 +43,8 @@ class SharedBuffer:
 
 
 class LinearPlanner:
-    def __init__(self) -> None:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
         self._prepared = SharedBuffer()  # a layer's input, which only the next op reads
         self._records = SharedBuffer(torch.uint8)  # the same, rounded for an integer or a bfloat16 layer
 
@@ -108,6 +109,7 @@ class LinearPlanner:
             panels=matrix.panels,
             inputs=matrix.inputs,
             outputs=matrix.outputs,
+            threads=self._threads,
             gate=gate,
         )
 

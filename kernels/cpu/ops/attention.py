@@ -24,8 +24,8 @@ from headrace.kernels.cpu.ops.span import (
     SPAN_BLOCKS,
     STATES,
     Context,
+    QueryTile,
     Scratch,
-    Tile,
 )
 from headrace.kernels.cpu.target import PANEL, TILE_ROWS
 from headrace.kernels.interface import BLOCK_SIZE
@@ -135,7 +135,9 @@ def _cohort(op: Attend, first: int) -> tuple[int, int]:
 
 
 @native
-def _weigh(op: Attend, scratch: Scratch, tile: Tile, scores: Floats, skipped: int, position: int, advance: int) -> None:
+def _weigh(
+    op: Attend, scratch: Scratch, tile: QueryTile, scores: Floats, skipped: int, position: int, advance: int
+) -> None:
     """In two passes over the rows, so that no row's weights wait for its peak."""
     start, end, state_size = tile.start // PANEL * PANEL, ceil_div(tile.end, PANEL) * PANEL, state_floats(op.head_dim)
     states = scratch.states + tile.row * state_size
@@ -165,7 +167,7 @@ def _fold(
             end = min(span + SPAN, position + (skipped + height - 1) // op.group * advance + 1)
             if start >= end:
                 continue
-            tile = Tile(row, height, start, end)
+            tile = QueryTile(row, height, start, end)
             if skipped and height == TILE_ROWS:
                 products.score_later(context, scratch, tile, scores)
                 _weigh(op, scratch, tile, scores, skipped, position, advance)

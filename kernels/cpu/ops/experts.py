@@ -101,6 +101,7 @@ def _linear_of(op: ExpertLinear, expert: int) -> Linear:
         panels=whole.panels,
         inputs=whole.inputs,
         outputs=whole.outputs,
+        threads=whole.threads,
         gate=whole.gate,
     )
 

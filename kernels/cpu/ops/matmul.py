@@ -55,6 +55,7 @@ class Linear(NamedTuple):
     panels: int
     inputs: int
     outputs: int
+    threads: int  # that should each get a task
     gate: int  # unless UNGATED, a panel is LANES gate outputs and then the LANES that they gate
 
 
@@ -63,7 +64,8 @@ def _panels_per_task(op: Linear) -> int:
     """A deep block of x outgrows L2, so each piece of it serves several panels while it is there."""
     if op.rows[0] <= TILE_ROWS or is_set(op.wanted):
         return 1
-    return min(ceil_div(op.inputs, _BLOCK_DEPTH), _MOST_PANELS)
+    affordable = op.panels * ceil_div(op.rows[0], _BLOCK_ROWS) // (2 * op.threads)
+    return max(1, min(ceil_div(op.inputs, _BLOCK_DEPTH), _MOST_PANELS, affordable))
 
 
 @inline
@@ -82,6 +84,12 @@ def _streams(op: Linear) -> int:
 
 
 @inline
+def _few_rows_tasks(op: Linear) -> int:
+    """Also how many panels apart a task's streams are. With many threads, some streams lie past the end."""
+    return max(ceil_div(op.panels, _streams(op)), min(op.threads, op.panels))
+
+
+@inline
 def _panel(op: Linear, index: int) -> Panels:
     """Past the end, the last panel again."""
     return op.weights + min(index, op.panels - 1) * op.panel_bytes
@@ -91,7 +99,7 @@ def _panel(op: Linear, index: int) -> Panels:
 def count_linear(op: Linear) -> int:
     rows: int = op.rows[0]
     if 0 < rows <= _few_rows(op):
-        return ceil_div(op.panels, _streams(op))
+        return _few_rows_tasks(op)
     return ceil_div(rows, _BLOCK_ROWS) * ceil_div(op.panels, _panels_per_task(op))
 
 
@@ -147,7 +155,7 @@ _sum_few = by_kind(lambda kind: _sum_few_grouped if issubclass(kind, GroupedPane
 def _multiply_few(op: Linear, task: int, sums: Floats) -> None:
     """One panel from each part of the matrix, so that consecutive tasks continue the same streams."""
     rows, streams = op.rows[0], _streams(op)
-    apart = ceil_div(op.panels, streams)
+    apart = _few_rows_tasks(op)
     _sum_few(_panel(op, task), op, task, apart, sums)
     for stream in range(streams):
         if task + stream * apart < op.panels:

@@ -54,7 +54,7 @@ class Scratch(NamedTuple):
     queries: Floats  # [rows, QUERY_STRIDE]
 
 
-class Tile(NamedTuple):
+class QueryTile(NamedTuple):
     """Some rows of a task, and the positions of a span that any of them sees."""
 
     row: int
@@ -73,14 +73,14 @@ def _tile_width(rows: int) -> int:
 
 
 @inline
-def _key_vector(context: Context, tile: Tile, position: int) -> Cached:
+def _key_vector(context: Context, tile: QueryTile, position: int) -> Cached:
     """Where the keys of LANES positions begin. Outside the tile's positions, those of some block that exists."""
     block: int = context.table[max(tile.start, min(position, tile.end - 1)) // BLOCK_SIZE]
     return context.cache + block * context.block_stride + position % BLOCK_SIZE
 
 
 @native
-def score(context: Context, scratch: Scratch, tile: Tile, scores: Floats) -> None:
+def score(context: Context, scratch: Scratch, tile: QueryTile, scores: Floats) -> None:
     """scores[row, position] for the whole panels that cover the tile's positions. Past those they may be anything."""
     shape, x = (tile.rows, context.head_dim), (scratch.queries + tile.row * QUERY_STRIDE, QUERY_STRIDE, 1)
     step, to_values = _tile_width(tile.rows), BLOCK_SIZE * context.head_dim
@@ -96,7 +96,7 @@ def score(context: Context, scratch: Scratch, tile: Tile, scores: Floats) -> Non
 
 
 @native
-def score_later(context: Context, scratch: Scratch, tile: Tile, scores: Floats) -> None:
+def score_later(context: Context, scratch: Scratch, tile: QueryTile, scores: Floats) -> None:
     """Like `score`, for a later tile of TILE_ROWS rows. Keys lie in the order of their use, and need no prefetch."""
     shape, x = (TILE_ROWS, context.head_dim), (scratch.queries + tile.row * QUERY_STRIDE, QUERY_STRIDE, 1)
     for position in range(tile.start // PANEL * PANEL, tile.end, PANEL):
@@ -105,7 +105,7 @@ def score_later(context: Context, scratch: Scratch, tile: Tile, scores: Floats) 
 
 
 @inline
-def _list_values(context: Context, tile: Tile, pages: Longs) -> int:
+def _list_values(context: Context, tile: QueryTile, pages: Longs) -> int:
     """Write a page for each block, all but what to prefetch, and return their count.
 
     They cover the tile's positions exactly, since a slot past those may hold NaN.
@@ -120,7 +120,7 @@ def _list_values(context: Context, tile: Tile, pages: Longs) -> int:
 
 
 @native
-def mix(context: Context, scratch: Scratch, tile: Tile, weights: Floats, following: Ints, last: int) -> None:
+def mix(context: Context, scratch: Scratch, tile: QueryTile, weights: Floats, following: Ints, last: int) -> None:
     """Add weights[row, position] * values[position], and prefetch the keys of following[0] to following[last]."""
     pages, count = scratch.pages, _list_values(context, tile, scratch.pages)
     for page in range(count):
@@ -133,7 +133,7 @@ def mix(context: Context, scratch: Scratch, tile: Tile, weights: Floats, followi
 
 
 @native
-def mix_later(context: Context, scratch: Scratch, tile: Tile, weights: Floats) -> None:
+def mix_later(context: Context, scratch: Scratch, tile: QueryTile, weights: Floats) -> None:
     """Like `mix`, for a later tile of TILE_ROWS rows. Each block brings the same columns of the next into L1."""
     pages, count = scratch.pages, _list_values(context, tile, scratch.pages)
     for page in range(count):

@@ -54,7 +54,7 @@ from headrace.kernels.interface import Count
 
 OpType = TypeVar("OpType", bound=Op)
 
-_COUNT = -1  # in place of a task, asks a unit how many there are
+COUNT = -1  # in place of a task, asks a unit how many there are
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ ROW_BYTES = 8 * _ROW_WORDS
 
 @inline
 def count_tasks(row: int) -> int:
-    tasks: int = call_address(as_longs(row)[0], row, _COUNT, 0)
+    tasks: int = call_address(as_longs(row)[0], row, COUNT, 0)
     return tasks
 
 
@@ -129,7 +129,7 @@ _run: Callable[[Op, int, Floats], None]
 
 def _enter_unit(row: int, task: int, scratch: int) -> int:
     op = _decode(as_longs(row) + 1)  # noqa: F821
-    if task == _COUNT:
+    if task == COUNT:
         return _count(op)  # noqa: F821
     _run(op, task, as_floats(scratch))  # noqa: F821
     return 0

@@ -157,7 +157,7 @@ layouts = set()
 Program.add = lambda self, op, *_: layouts.add(layout_of(op))
 for dtype in (torch.float32, torch.bfloat16, torch.float16):
     matrix, _ = plan_packing([Weight(torch.zeros(64, 64, dtype=dtype))], Arena())
-    LinearPlanner().add(Program(), Count(), torch.zeros(1, 64), matrix, UNGATED, torch.zeros(1, 64))
+    LinearPlanner(1).add(Program(), Count(), torch.zeros(1, 64), matrix, UNGATED, torch.zeros(1, 64))
 
 for decode in map(define_decode, layouts):
     @numba.njit("void(int64, int64, int64)", error_model="numpy")
