@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
+from headrace.bridge.errors import ModelError
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.spec import DecoderSpec, Report
 from headrace.engine.host_memory import free_memory_bytes
@@ -50,8 +51,10 @@ class Compilers:
             return
         try:
             self._start(settings, decoder, rank)
-        except Exception as error:  # if the model or the cache is at fault, the load will say so
-            logger.info("The kernels are compiled one by one, after %s: %s", type(error).__name__, error)
+        except ModelError:
+            pass  # the load will say so
+        except Exception as error:
+            logger.warning("The kernels are compiled one by one, after %s: %s", type(error).__name__, error)
 
     def wait(self) -> None:
         while self._watchers:

@@ -51,7 +51,6 @@ class ModelRunner:
             check_host_room(load, rank_weight_bytes(load, folder, device))
         group.wait_for_all()  # or one rank's weights would count against another's check
 
-        await_compilers()
         report("preparing kernels")
         shapes = shapes_of(
             spec,
@@ -67,6 +66,7 @@ class ModelRunner:
                 model = model_of(load, load_weights(load, kernels, checkpoint, report))
             else:
                 model = model_of(load, load_former_weights(load, kernels, folder, report))
+        await_compilers()  # or their memory would count as taken when the pool is sized
         draft = DraftLoader(load, load.draft, kernels, memory, report) if load.draft else None
         self._executor: Executor = (
             CudaExecutor(load, kernels, model, memory, group, report, can_capture=self.self_test.can_capture)

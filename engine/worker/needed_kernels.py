@@ -3,20 +3,19 @@
 from typing import cast
 
 import torch
-from msgspec.structs import replace
 
 from headrace.bridge.settings import EngineSettings
 from headrace.engine.checkpoints.blocks.weights import OutputSpec
 from headrace.engine.checkpoints.sharding import blocks_of
 from headrace.engine.checkpoints.spec import TYPICAL_DECODER, DecoderSpec
-from headrace.engine.protocol import Load
-from headrace.engine.worker.devices import open_back_end
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.engine.worker.model.loader import is_worth_a_screen, weight_specs
 from headrace.engine.worker.model.shapes import shapes_of
+from headrace.engine.worker.number_types import choose_cache_dtype, choose_multipliers
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cpu.codegen.jit import Callee
 from headrace.kernels.interface import Weight
+from headrace.kernels.select import open_kernels
 from headrace.kernels.selftest import Shapes
 from headrace.kernels.selftest.rehearsal import rehearse_checks
 
@@ -29,8 +28,8 @@ def needed_kernels(settings: EngineSettings, decoder: DecoderSpec | None, rank: 
     """Without a `decoder`, those that any model needs."""
     spec, size = (decoder, settings.tensor_parallel) if decoder else (TYPICAL_DECODER, 1)
     shapes = shapes_of(spec, rank=rank, size=size, quantization=settings.quantization)
-    load = Load(replace(settings, threads=1), "", spec, spec.max_positions, num_blocks=None)
-    kernels = cast(CpuKernels, open_back_end(load, torch.device("cpu")))
+    cache_dtype = choose_cache_dtype(settings, CpuKernels.device, CpuKernels.dtype)
+    kernels = cast(CpuKernels, open_kernels("auto", 1, cache_dtype, choose_multipliers(settings, spec)))
     inputs = InputWriter(Limits(tokens=1, rows=1, context=1, vocab_size=WIDTH)).inputs
     try:
         with kernels.rehearsing() as rehearsal:

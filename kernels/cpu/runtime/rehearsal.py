@@ -14,6 +14,9 @@ class Rehearsal:
     def run(self, program: Program) -> None:
         self._ops |= {callee: type(op) for op in program.ops for callee in callees_of(op)}
 
+    def tasks_done(self) -> int:
+        return 0
+
     def callees(self) -> list[Callee]:
         """Roughly the slowest to compile first, since an op with more fields has more code."""
         return sorted(self._ops, key=lambda callee: -count_words(self._ops[callee]))
