@@ -12,6 +12,7 @@ from headrace.engine.checkpoints.families import decoder_spec
 from headrace.engine.protocol import Load, Row, SamplingParams, Step
 from headrace.engine.worker.model_runner import ModelRunner
 from headrace.kernels.interface import BLOCK_SIZE
+from support.checkpoints import write_tiny_model
 
 BACK_ENDS = ["reference", "auto"]
 GREEDY = SamplingParams(seed=0)
@@ -92,6 +93,16 @@ def load_oracle(folder):
     is_wrapped = AutoConfig.from_pretrained(folder).model_type == "mistral3"  # which has no class for text alone
     loader = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     return loader.from_pretrained(folder, dtype=torch.float32)
+
+
+def write_with_oracle(tmp_path, family, **options):
+    """transformers has no `chatglm`, and no MXFP4 in float32, so twins with the same weights answer for them."""
+    folder = twin = write_tiny_model(tmp_path / "model", family, **options)
+    if family == "chatglm":
+        twin = write_tiny_model(tmp_path / "twin", "glm", **options)
+    if family == "gpt_oss":
+        twin = write_tiny_model(tmp_path / "twin", family, **options | {"quantization_config": None})
+    return folder, load_oracle(twin)
 
 
 def oracle_logits(oracle, prompt, answer):

@@ -15,18 +15,26 @@ from headrace.engine.worker.number_types import choose_cache_dtype
 from headrace.kernels.bfloat16_matmuls import Multiplier
 from headrace.kernels.cpu import CpuKernels, multipliers
 from headrace.kernels.cpu.multipliers import EMULATION_VARIABLE
-from support.checkpoints import write_tiny_model
 from support.family_layouts import every_family
-from support.steps import BACK_ENDS, generate, load_oracle, make_load, open_runner, oracle_logits, random_prompt
+from support.steps import (
+    BACK_ENDS,
+    generate,
+    load_oracle,
+    make_load,
+    open_runner,
+    oracle_logits,
+    random_prompt,
+    write_with_oracle,
+)
 
 PROMPT = random_prompt(40)
 AMX, AVX512 = Multiplier("amx", is_emulated=True), Multiplier("avx512", is_emulated=True)
 
 
-def distance_from_transformers(folder, runner):
+def distance(oracle, runner):
     """The median over positions, since at a few a router may choose another expert."""
     (answer,), (logits,) = generate(runner, [PROMPT], 12)
-    expected = oracle_logits(load_oracle(folder), PROMPT, answer)
+    expected = oracle_logits(oracle, PROMPT, answer)
     return float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).median())
 
 
@@ -43,15 +51,16 @@ def offer(monkeypatch, *offered):
 def test_a_narrow_cache_moves_the_logits_by_about_its_precision(tiny_model, kernels, name):
     runner = open_runner(tiny_model, kernels=kernels, kv_cache_dtype=name)
     assert (runner.ready.dtype, runner.ready.kv_cache_dtype, runner.ready.warnings) == ("float32", name, ())
-    assert 0.02 < distance_from_transformers(tiny_model, runner) / torch.finfo(getattr(torch, name)).eps < 3
+    assert 0.02 < distance(load_oracle(tiny_model), runner) / torch.finfo(getattr(torch, name)).eps < 3
 
 
 @pytest.mark.parametrize("family", every_family(quick=["qwen3_moe"]))
 def test_every_family_stays_close_to_transformers_in_16_bits(tmp_path, monkeypatch, family):
     offer(monkeypatch, AVX512)
-    runner = open_runner(write_tiny_model(tmp_path, family), dtype="bfloat16", kv_cache_dtype="float16")
+    folder, oracle = write_with_oracle(tmp_path, family)
+    runner = open_runner(folder, dtype="bfloat16", kv_cache_dtype="float16")
     assert (runner.ready.dtype, runner.ready.warnings, runner.ready.deterministic) == ("bfloat16", (), True)
-    assert 1e-3 < distance_from_transformers(tmp_path, runner) < 5e-2
+    assert 1e-3 < distance(oracle, runner) < 5e-2
 
 
 def test_the_pool_doubles_with_a_draft_model_too(tiny_model):

@@ -28,6 +28,7 @@ from support.steps import (
     oracle_logits,
     random_prompt,
     run,
+    write_with_oracle,
 )
 from support.triton_interpreter import INTERPRETED
 
@@ -57,16 +58,6 @@ def check_against(oracle, prompts, answers, logits, tolerance=2e-4):
         expected = oracle_logits(oracle, prompt, answer)
         torch.testing.assert_close(ours.cpu(), expected, atol=tolerance, rtol=0)
         assert (expected.amax(-1) - expected[range(len(answer)), answer]).max() < tolerance
-
-
-def write_with_oracle(tmp_path, family, **options):
-    """transformers has no `chatglm`, and no MXFP4 in float32, so twins with the same weights answer for them."""
-    folder = twin = write_tiny_model(tmp_path / "model", family, **options)
-    if family == "chatglm":
-        twin = write_tiny_model(tmp_path / "twin", "glm", **options)
-    if family == "gpt_oss":
-        twin = write_tiny_model(tmp_path / "twin", family, **options | {"quantization_config": None})
-    return folder, load_oracle(twin)
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS.values(), ids=VARIANTS)
