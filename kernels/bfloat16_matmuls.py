@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, TypeGuard, runtime_checkable
 
-from headrace.kernels.interface import Weight
+from headrace.kernels.layer_weights import Weight
 
 
 @dataclass(frozen=True)

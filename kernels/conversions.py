@@ -16,8 +16,8 @@ from headrace.kernels.integer_weights import (
     IntegerWeight,
     padding_order,
 )
-from headrace.kernels.interface import AnyWeight, ByteWeight, ExpertWeight, Int4Weight, Mxfp4Weight, Weight
 from headrace.kernels.layer_rows import are_alike, row_chunks
+from headrace.kernels.layer_weights import AnyWeight, ByteWeight, ExpertWeight, Int4Weight, Mxfp4Weight, Weight
 
 _LARGEST_BLOCK = 256
 

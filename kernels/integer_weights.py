@@ -11,8 +11,8 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from headrace.kernels.interface import MXFP4_VALUES
 from headrace.kernels.layer_rows import row_chunks
+from headrace.kernels.layer_weights import MXFP4_VALUES
 
 GROUP = 32  # inputs of a row that are rounded to 8 bits by one scale
 TABLES = MappingProxyType(

@@ -15,29 +15,31 @@ from headrace.kernels.interface import (
     BLOCK_SIZE,
     CLAMP,
     CLAMPED_SLOPE,
-    MXFP4_GROUP,
-    MXFP4_VALUES,
     Activation,
-    AnyWeight,
     Attention,
     Batch,
-    ByteWeight,
     Convolution,
     Count,
     DeltaRule,
-    ExpertWeight,
     GateCurve,
-    Int4Weight,
-    Int8Weight,
-    Mxfp4Weight,
     Norm,
     Router,
     Routes,
     SamplingBatch,
     Scores,
-    Weight,
 )
 from headrace.kernels.layer_rows import join
+from headrace.kernels.layer_weights import (
+    MXFP4_GROUP,
+    MXFP4_VALUES,
+    AnyWeight,
+    ByteWeight,
+    ExpertWeight,
+    Int4Weight,
+    Int8Weight,
+    Mxfp4Weight,
+    Weight,
+)
 
 MAX_SCORES = 1 << 26  # held at once, so that attention's memory does not grow with the context
 CURVES: Mapping[str, Callable[[Tensor], Tensor]] = MappingProxyType(

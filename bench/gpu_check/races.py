@@ -15,7 +15,8 @@ from gpu_check.sizes import Model, Sizes
 from gpu_check.steps import attention_layer, even_batch, slots_of
 from gpu_check.timing import DEVICE, Call
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import BLOCK_SIZE, Count, Int4Weight, Norm, SamplingBatch, Scores, Weight
+from headrace.kernels.interface import BLOCK_SIZE, Count, Norm, SamplingBatch, Scores
+from headrace.kernels.layer_weights import Int4Weight, Weight
 
 MOST_SAMPLES = 256
 SDPA_BACK_ENDS = (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)

@@ -24,7 +24,8 @@ from headrace.engine.worker.model.decoder import Decoder
 from headrace.engine.worker.model.loader import read_weights
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cpu.runtime.program import COUNT, Program
-from headrace.kernels.interface import BLOCK_SIZE, Weight
+from headrace.kernels.interface import BLOCK_SIZE
+from headrace.kernels.layer_weights import Weight
 from many_cores.hand_over import seconds
 from many_cores.model import Op
 

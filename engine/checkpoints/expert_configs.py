@@ -5,7 +5,8 @@ from typing import Any
 
 from headrace.engine.checkpoints.config_checks import Unsupported, positive
 from headrace.engine.checkpoints.spec import Experts
-from headrace.kernels.interface import CLAMP, CLAMPED_SLOPE, MXFP4_GROUP
+from headrace.kernels.interface import CLAMP, CLAMPED_SLOPE
+from headrace.kernels.layer_weights import MXFP4_GROUP
 
 
 def has_mxfp4_experts(family: str, values: Mapping[str, Any]) -> bool:

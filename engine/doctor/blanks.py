@@ -15,7 +15,8 @@ from headrace.engine.worker.model.shapes import integer_formats
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.packer import Rounding
 from headrace.kernels.integer_weights import IntegerFormat, IntegerWeight, blank_integers, padding_order
-from headrace.kernels.interface import ByteWeight, Int4Weight, Int8Weight, Kernels, Weight
+from headrace.kernels.interface import Kernels
+from headrace.kernels.layer_weights import ByteWeight, Int4Weight, Int8Weight, Weight
 
 
 def load_blank_weights(load: Load, kernels: Kernels[Any, Any]) -> Weights:

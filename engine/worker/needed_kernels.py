@@ -14,7 +14,7 @@ from headrace.engine.worker.model.shapes import shapes_of
 from headrace.engine.worker.number_types import choose_cache_dtype, choose_multipliers
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cpu.codegen.jit import Callee
-from headrace.kernels.interface import Weight
+from headrace.kernels.layer_weights import Weight
 from headrace.kernels.select import open_kernels
 from headrace.kernels.selftest import Shapes
 from headrace.kernels.selftest.rehearsal import rehearse_checks

@@ -23,7 +23,7 @@ from headrace.engine.protocol import Load
 from headrace.engine.worker.memory import size_text
 from headrace.engine.worker.model.loader import weight_specs
 from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, GROUP
-from headrace.kernels.interface import MXFP4_GROUP
+from headrace.kernels.layer_weights import MXFP4_GROUP
 
 
 def rank_weight_bytes(load: Load, folder: Path, device: torch.device) -> int:

@@ -36,23 +36,25 @@ from headrace.kernels.integer_weights import IntegerWeight
 from headrace.kernels.interface import (
     MAX_TOP,
     Activation,
-    AnyWeight,
     Attention,
     Batch,
-    ByteWeight,
     Convolution,
     Count,
     DeltaRule,
-    ExpertWeight,
     GateCurve,
-    Int4Weight,
-    Int8Weight,
-    Mxfp4Weight,
     Norm,
     Router,
     Routes,
     SamplingBatch,
     Scores,
+)
+from headrace.kernels.layer_weights import (
+    AnyWeight,
+    ByteWeight,
+    ExpertWeight,
+    Int4Weight,
+    Int8Weight,
+    Mxfp4Weight,
     Weight,
 )
 

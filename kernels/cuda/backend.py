@@ -25,13 +25,11 @@ from headrace.kernels.cuda.matmul import DenseMatrix
 from headrace.kernels.cuda.tiles import ROW_THRESHOLDS
 from headrace.kernels.interface import (
     Activation,
-    AnyWeight,
     Attention,
     Batch,
     Convolution,
     Count,
     DeltaRule,
-    ExpertWeight,
     GateCurve,
     Norm,
     Router,
@@ -40,6 +38,7 @@ from headrace.kernels.interface import (
     Scores,
 )
 from headrace.kernels.layer_rows import join
+from headrace.kernels.layer_weights import AnyWeight, ExpertWeight
 from headrace.kernels.reference import ExpertLayers
 
 AnyMatrix = LinearMatrix | ExpertStack

@@ -10,8 +10,8 @@ from torch import Tensor
 from headrace.kernels.cuda import layers
 from headrace.kernels.cuda.int4 import Int4Matrix
 from headrace.kernels.cuda.layers import ExpertMatrix
-from headrace.kernels.interface import ExpertWeight
 from headrace.kernels.layer_rows import count_outputs, join
+from headrace.kernels.layer_weights import ExpertWeight
 from headrace.kernels.reference import ExpertLayers
 
 

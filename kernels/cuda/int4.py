@@ -15,7 +15,8 @@ from headrace.kernels.cuda.nibbles import in_columns, spread
 from headrace.kernels.cuda.projection import UNSPECIALISED, add_bias, finish, launch, locate
 from headrace.kernels.cuda.rowwise import pick_columns
 from headrace.kernels.cuda.tiles import choose_tile
-from headrace.kernels.interface import Activation, Int4Weight
+from headrace.kernels.interface import Activation
+from headrace.kernels.layer_weights import Int4Weight
 
 
 @dataclass(frozen=True)

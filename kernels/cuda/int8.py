@@ -12,7 +12,8 @@ from headrace.kernels.cuda.card import card_of
 from headrace.kernels.cuda.loops import steps
 from headrace.kernels.cuda.projection import UNSPECIALISED, add_bias, finish, launch, locate
 from headrace.kernels.cuda.tiles import choose_tile
-from headrace.kernels.interface import Activation, Int8Weight
+from headrace.kernels.interface import Activation
+from headrace.kernels.layer_weights import Int8Weight
 
 
 @dataclass(frozen=True)

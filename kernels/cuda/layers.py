@@ -9,7 +9,8 @@ from headrace.kernels.cuda.int4 import Int4Matrix
 from headrace.kernels.cuda.int8 import Int8Matrix
 from headrace.kernels.cuda.matmul import DenseMatrix
 from headrace.kernels.cuda.mxfp4 import Mxfp4Matrix
-from headrace.kernels.interface import Activation, AnyWeight, ByteWeight, ExpertWeight, Int8Weight, Mxfp4Weight, Weight
+from headrace.kernels.interface import Activation
+from headrace.kernels.layer_weights import AnyWeight, ByteWeight, ExpertWeight, Int8Weight, Mxfp4Weight, Weight
 
 LinearMatrix = DenseMatrix | Int4Matrix | Int8Matrix | ByteMatrix
 ExpertMatrix = LinearMatrix | Mxfp4Matrix

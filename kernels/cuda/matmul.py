@@ -11,7 +11,8 @@ from headrace.kernels.cuda.card import card_of
 from headrace.kernels.cuda.loops import steps
 from headrace.kernels.cuda.projection import UNSPECIALISED, add_bias, finish, launch, locate, run_length
 from headrace.kernels.cuda.tiles import choose_tile
-from headrace.kernels.interface import Activation, Weight
+from headrace.kernels.interface import Activation
+from headrace.kernels.layer_weights import Weight
 
 
 @dataclass(frozen=True)

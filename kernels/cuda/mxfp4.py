@@ -11,7 +11,7 @@ from torch.nn import functional
 from headrace.kernels.cuda import nibbles
 from headrace.kernels.cuda.loops import steps
 from headrace.kernels.cuda.nibbles import in_columns, spread
-from headrace.kernels.interface import MXFP4_GROUP, Mxfp4Weight
+from headrace.kernels.layer_weights import MXFP4_GROUP, Mxfp4Weight
 
 _GROUP = tl.constexpr(MXFP4_GROUP)
 

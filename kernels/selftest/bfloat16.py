@@ -7,7 +7,8 @@ from typing import Any, cast
 import torch
 
 from headrace.kernels.bfloat16_matmuls import Bfloat16Matmuls
-from headrace.kernels.interface import Count, Routes, Weight
+from headrace.kernels.interface import Count, Routes
+from headrace.kernels.layer_weights import Weight
 from headrace.kernels.selftest.matmuls import expected_outputs, multiply, narrowed, random_layer
 from headrace.kernels.selftest.shapes import LinearShape, Shapes
 from headrace.kernels.selftest.trial import Trial

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from headrace.kernels.conversions import expert_for_float_matmuls
 from headrace.kernels.integer_weights import IntegerMatmuls, IntegerWeight
-from headrace.kernels.interface import MXFP4_GROUP, Count, ExpertWeight, Kernels, Mxfp4Weight, Router, Routes
+from headrace.kernels.interface import Count, Kernels, Router, Routes
+from headrace.kernels.layer_weights import MXFP4_GROUP, ExpertWeight, Mxfp4Weight
 from headrace.kernels.selftest.integers import ROUNDED_PRECISION, in_eight_bits, in_integer_formats
 from headrace.kernels.selftest.matmuls import (
     GATED_INT4_ELEMENT_TOLERANCE,

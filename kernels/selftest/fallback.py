@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from headrace.kernels.interface import AnyWeight, Kernels, Matrix
+from headrace.kernels.interface import Kernels, Matrix
+from headrace.kernels.layer_weights import AnyWeight
 from headrace.kernels.reference import ExpertLayers, ReferenceKernels
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from headrace.kernels.conversions import for_float_matmuls
 from headrace.kernels.integer_weights import IntegerMatmuls, IntegerWeight
-from headrace.kernels.interface import ByteWeight, Count, Int4Weight, Int8Weight, Kernels, Weight
+from headrace.kernels.interface import Count, Kernels
 from headrace.kernels.layer_rows import pick_rows
+from headrace.kernels.layer_weights import ByteWeight, Int4Weight, Int8Weight, Weight
 from headrace.kernels.selftest.integers import in_eight_bits, in_integer_formats, integer_weight
 from headrace.kernels.selftest.shapes import LinearShape, Shapes
 from headrace.kernels.selftest.trial import ELEMENT_TOLERANCE, LEAST_PRECISION, Trial

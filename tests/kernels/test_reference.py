@@ -10,7 +10,8 @@ from transformers.models.llama import modeling_llama
 
 from headrace.engine.worker.inputs import InputWriter, Limits
 from headrace.kernels import reference
-from headrace.kernels.interface import Attention, Count, Norm, Weight
+from headrace.kernels.interface import Attention, Count, Norm
+from headrace.kernels.layer_weights import Weight
 from headrace.kernels.reference import ReferenceKernels
 from support.kernel_cases import attention_layer, noise
 from support.steps import make_row

@@ -12,7 +12,8 @@ from headrace.engine.checkpoints.gguf.tensor_types import INTEGER_FORMATS
 from headrace.engine.worker.model.shapes import shapes_of
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import Count, Int8Weight, Kernels, Routes, Weight
+from headrace.kernels.interface import Count, Kernels, Routes
+from headrace.kernels.layer_weights import Int8Weight, Weight
 from headrace.kernels.reference import ReferenceKernels, dequantize
 from headrace.kernels.selftest import (
     AttentionShape,

@@ -10,20 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from headrace.kernels.interface import (
-    BLOCK_SIZE,
-    Activation,
-    AnyWeight,
-    Attention,
-    Batch,
-    Count,
-    Int4Weight,
-    Int8Weight,
-    Kernels,
-    SamplingBatch,
-    Scores,
-    Weight,
-)
+from headrace.kernels.interface import BLOCK_SIZE, Activation, Attention, Batch, Count, Kernels, SamplingBatch, Scores
+from headrace.kernels.layer_weights import AnyWeight, Int4Weight, Int8Weight, Weight
 
 AnyKernels = Kernels[Any, Any]
 SPARE_ROWS = 2

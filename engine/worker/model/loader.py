@@ -26,8 +26,9 @@ from headrace.engine.worker.weights.experts import read_experts
 from headrace.engine.worker.weights.linear import Layer, LinearReader
 from headrace.engine.worker.weights.packer import Packer, Rounding
 from headrace.kernels.integer_weights import IntegerWeight
-from headrace.kernels.interface import Kernels, Norm, Screening, Weight
+from headrace.kernels.interface import Kernels, Norm, Screening
 from headrace.kernels.layer_rows import padded
+from headrace.kernels.layer_weights import Weight
 
 # With a smaller share of a step's weights, the output layer is not worth the memory of a screen.
 LEAST_SCREENED_SHARE = 0.08

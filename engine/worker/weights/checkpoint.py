@@ -19,7 +19,7 @@ from headrace.engine.checkpoints.folder import WEIGHT_INDEX, WEIGHTS
 from headrace.engine.checkpoints.identity import MAX_HEADER_BYTES, stamps_of
 from headrace.engine.checkpoints.spec import DecoderSpec, Report
 from headrace.kernels.integer_weights import IntegerWeight
-from headrace.kernels.interface import Weight
+from headrace.kernels.layer_weights import Weight
 
 FLOATS = MappingProxyType({"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32})
 BYTE_CODES = MappingProxyType({"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8})

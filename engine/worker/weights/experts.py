@@ -9,7 +9,7 @@ from headrace.bridge.errors import ModelError
 from headrace.engine.checkpoints.blocks.weights import StackSpec
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.linear import Layer, LinearReader, check_fusable
-from headrace.kernels.interface import MXFP4_GROUP, Mxfp4Weight, Weight
+from headrace.kernels.layer_weights import MXFP4_GROUP, Mxfp4Weight, Weight
 
 
 @runtime_checkable

@@ -19,7 +19,7 @@ from headrace.engine.worker.weights.checkpoint import FLOATS, Checkpoint, Stored
 from headrace.engine.worker.weights.gguf_blocks import decode_blocks
 from headrace.engine.worker.weights.gguf_names import GgufNames, TensorPlace
 from headrace.kernels.integer_weights import IntegerWeight
-from headrace.kernels.interface import Weight
+from headrace.kernels.layer_weights import Weight
 
 _WIDENED_ROWS = 256  # at a time
 

@@ -19,7 +19,7 @@ from headrace.engine.worker.weights.int4_words import (
     unpack,
     words_of,
 )
-from headrace.kernels.interface import Int4Weight
+from headrace.kernels.layer_weights import Int4Weight
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from headrace.engine.worker.weights.checkpoint import Checkpoint, transient_tens
 from headrace.engine.worker.weights.int4 import StoredInt4
 from headrace.engine.worker.weights.scaled import StoredCompressedInt4, read_byte_codes
 from headrace.kernels.integer_weights import IntegerWeight
-from headrace.kernels.interface import ExpertWeight
 from headrace.kernels.layer_rows import are_alike, join
+from headrace.kernels.layer_weights import ExpertWeight
 
 Layer = ExpertWeight | IntegerWeight  # in any format
 Stackable = TypeVar("Stackable", bound=Layer)

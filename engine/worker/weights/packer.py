@@ -13,8 +13,9 @@ from headrace.engine.worker.weights.linear import Layer, check_fusable, stacked
 from headrace.kernels import conversions
 from headrace.kernels.bfloat16_matmuls import multiplies_bfloat16
 from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, IntegerFormat, IntegerMatmuls, IntegerWeight
-from headrace.kernels.interface import AnyWeight, Int4Weight, Int8Weight, Kernels, Mxfp4Weight, Weight
+from headrace.kernels.interface import Kernels
 from headrace.kernels.layer_rows import are_alike
+from headrace.kernels.layer_weights import AnyWeight, Int4Weight, Int8Weight, Mxfp4Weight, Weight
 
 Round = Callable[[Weight], Layer]
 

@@ -11,7 +11,7 @@ from headrace.engine.checkpoints.quantization import Quantization
 from headrace.engine.worker.weights.checkpoint import BYTE_CODES, Checkpoint
 from headrace.engine.worker.weights.int4 import StoredInt4
 from headrace.engine.worker.weights.int4_words import GPTQ_NIBBLES, WORD, codes_of, gptq_codes, unpack, words_of
-from headrace.kernels.interface import ByteWeight, Int8Weight
+from headrace.kernels.layer_weights import ByteWeight, Int8Weight
 
 _MIDDLE_CODE = 8  # what a symmetric int4 layer stores for 0
 

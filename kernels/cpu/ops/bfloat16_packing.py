@@ -11,7 +11,7 @@ from headrace.kernels.bfloat16_matmuls import Multiplier
 from headrace.kernels.cpu.codegen.bfloat16_tile import GROUP
 from headrace.kernels.cpu.ops.packing import Pack, plan_packing
 from headrace.kernels.cpu.pages import Arena
-from headrace.kernels.interface import Weight
+from headrace.kernels.layer_weights import Weight
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from headrace.kernels.cpu.codegen.vector import VECTOR
 from headrace.kernels.cpu.ops.packing import FP8, PackedMatrix, in_panels, pack_biases
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.target import LANES, PANEL
-from headrace.kernels.interface import ByteWeight
 from headrace.kernels.layer_rows import are_alike, row_chunks
+from headrace.kernels.layer_weights import ByteWeight
 
 _WIDENED_UNIT = 2**8  # the exponent of a float16 has a bias larger by 8
 

@@ -14,8 +14,8 @@ from headrace.kernels.cpu.ops.int4 import QUAD, column_offset, group_bytes, head
 from headrace.kernels.cpu.ops.packing import INT4, MXFP4, PackedMatrix, pack_biases
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.target import LANES, PANEL
-from headrace.kernels.interface import MXFP4_GROUP, Int4Weight, Mxfp4Weight
 from headrace.kernels.layer_rows import are_alike
+from headrace.kernels.layer_weights import MXFP4_GROUP, Int4Weight, Mxfp4Weight
 
 
 class PackInt4(NamedTuple):

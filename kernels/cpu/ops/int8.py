@@ -20,7 +20,7 @@ from headrace.kernels.cpu.ops.packing import Pack, PackedMatrix, pack_biases, pl
 from headrace.kernels.cpu.ops.rowwise import task_rows
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.target import LANES
-from headrace.kernels.interface import Int8Weight, Weight
+from headrace.kernels.layer_weights import Int8Weight, Weight
 
 MOST_UNITS = 32767  # in one activation
 MOST_ROW_UNITS = 16e6  # in a whole row: times 127, that fits an int32

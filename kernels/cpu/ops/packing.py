@@ -12,7 +12,7 @@ from headrace.kernels.cpu.codegen.jit import ceil_div, inline, native
 from headrace.kernels.cpu.codegen.pointers import Bytes, Floats, Ints, Shorts, as_ints, as_shorts
 from headrace.kernels.cpu.pages import Arena
 from headrace.kernels.cpu.target import LANES, PANEL
-from headrace.kernels.interface import Weight
+from headrace.kernels.layer_weights import Weight
 
 Elements = TypeVar("Elements", Shorts, Ints)
 

@@ -30,7 +30,7 @@ from headrace.kernels.cpu.ops.int8 import MOST_ROW_UNITS, MOST_UNITS
 from headrace.kernels.cpu.ops.matmul import EVERY_ROW, NO_ROW
 from headrace.kernels.cpu.ops.packing import PackedMatrix
 from headrace.kernels.cpu.target import LANES, PANEL
-from headrace.kernels.interface import Int8Weight
+from headrace.kernels.layer_weights import Int8Weight
 
 SAFE_NORM = 1e10  # between this and its inverse, nothing overflows and underflow is negligible
 _MARGIN = 1.02  # for the rounding of the bound itself

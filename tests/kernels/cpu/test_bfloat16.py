@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from headrace.kernels.bfloat16_matmuls import Multiplier
 from headrace.kernels.cpu import CpuKernels, multipliers, target
 from headrace.kernels.cpu.multipliers import EMULATION_VARIABLE, usable_multipliers
-from headrace.kernels.interface import Count, Routes, Weight
+from headrace.kernels.interface import Count, Routes
+from headrace.kernels.layer_weights import Weight
 from support import kernel_cases as cases
 from support.bfloat16_oracle import documented_sums
 from support.kernel_cases import noise, random_weight, same_bits

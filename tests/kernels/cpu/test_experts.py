@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from headrace.kernels.interface import MXFP4_GROUP, Count, Mxfp4Weight, Router, Routes, Weight
+from headrace.kernels.interface import Count, Router, Routes
+from headrace.kernels.layer_weights import MXFP4_GROUP, Mxfp4Weight, Weight
 from headrace.kernels.reference import widen_mxfp4
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits

@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from headrace.kernels.cpu import CpuKernels
-from headrace.kernels.interface import Count, Weight
+from headrace.kernels.interface import Count
+from headrace.kernels.layer_weights import Weight
 from headrace.kernels.reference import ReferenceKernels, dequantize
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_int4, random_weight, same_bits

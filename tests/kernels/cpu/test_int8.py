@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from headrace.kernels.cpu import CpuKernels
-from headrace.kernels.interface import Count, Int8Weight, Weight
+from headrace.kernels.interface import Count
+from headrace.kernels.layer_weights import Int8Weight, Weight
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits
 

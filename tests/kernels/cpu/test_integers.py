@@ -10,7 +10,8 @@ import torch
 from headrace.engine.checkpoints.gguf.tensor_types import INTEGER_FORMATS
 from headrace.kernels import conversions
 from headrace.kernels.integer_weights import EIGHT_BITS, FOUR_BITS, GROUP
-from headrace.kernels.interface import ByteWeight, Count, Mxfp4Weight, Routes, Weight
+from headrace.kernels.interface import Count, Routes
+from headrace.kernels.layer_weights import ByteWeight, Mxfp4Weight, Weight
 from headrace.kernels.reference import dequantize, widen_mxfp4
 from support import kernel_cases as cases
 from support.gguf_files import random_layer

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from headrace.kernels.interface import Count, Norm, Weight
+from headrace.kernels.interface import Count, Norm
+from headrace.kernels.layer_weights import Weight
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits
 

@@ -13,7 +13,8 @@ import torch
 from headrace.kernels.cpu import CpuKernels
 from headrace.kernels.cpu.headroom import MOST_BLOCKS, Headroom
 from headrace.kernels.cpu.runtime.cores import usable_cores
-from headrace.kernels.interface import Count, Norm, Weight
+from headrace.kernels.interface import Count, Norm
+from headrace.kernels.layer_weights import Weight
 from support import kernel_cases as cases
 from support.kernel_cases import noise, random_weight, same_bits
 from support.servers import wait_until

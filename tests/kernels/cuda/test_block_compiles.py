@@ -9,20 +9,8 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import (
-    Batch,
-    ByteWeight,
-    Convolution,
-    Count,
-    DeltaRule,
-    Int4Weight,
-    Int8Weight,
-    Mxfp4Weight,
-    Norm,
-    Router,
-    Routes,
-    Weight,
-)
+from headrace.kernels.interface import Batch, Convolution, Count, DeltaRule, Norm, Router, Routes
+from headrace.kernels.layer_weights import ByteWeight, Int4Weight, Int8Weight, Mxfp4Weight, Weight
 from support.triton_compile import CARDS, compile_launches
 
 

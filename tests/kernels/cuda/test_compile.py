@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import TritonKernels
-from headrace.kernels.interface import ByteWeight, Count, Int4Weight, Int8Weight, Norm, Weight
+from headrace.kernels.interface import Count, Norm
+from headrace.kernels.layer_weights import ByteWeight, Int4Weight, Int8Weight, Weight
 from support.triton_compile import CARDS, compile_for_cards, compile_launches
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from headrace.kernels.cuda import TritonKernels, experts
-from headrace.kernels.interface import Count, Mxfp4Weight, Router, Routes
+from headrace.kernels.interface import Count, Router, Routes
+from headrace.kernels.layer_weights import Mxfp4Weight
 from headrace.kernels.reference import ReferenceKernels
 from support import kernel_cases as cases
 from support.triton_interpreter import DEVICE, DTYPES, tensor_core_dots

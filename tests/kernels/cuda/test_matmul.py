@@ -8,8 +8,9 @@ import torch
 
 from headrace.kernels.cuda import TritonKernels, card, int4, int8, matmul
 from headrace.kernels.cuda.tiles import DENSE_TILES, INT4_TILES, INT8_TILES, ROW_THRESHOLDS, choose_tile
-from headrace.kernels.interface import Count, Int4Weight, Weight
+from headrace.kernels.interface import Count
 from headrace.kernels.layer_rows import join
+from headrace.kernels.layer_weights import Int4Weight, Weight
 from headrace.kernels.reference import ReferenceKernels, dequantize
 from support.kernel_cases import (
     blank,

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from headrace.bridge.errors import ModelError
 from headrace.engine.worker.weights.packed_file import Contents
-from headrace.kernels.interface import Int8Weight, Weight
+from headrace.kernels.layer_weights import Int8Weight, Weight
 from support.checkpoints import write_tiny_model
 from support.quantized import quantize_checkpoint
 from support.steps import BACK_ENDS, generate, open_runner, random_prompt

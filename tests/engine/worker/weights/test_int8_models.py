@@ -14,7 +14,7 @@ from headrace.engine.worker.loading import load_weights
 from headrace.engine.worker.preflight import rank_weight_bytes
 from headrace.engine.worker.weights.checkpoint import Checkpoint
 from headrace.engine.worker.weights.packed_file import Contents
-from headrace.kernels.interface import Int8Weight, Weight
+from headrace.kernels.layer_weights import Int8Weight, Weight
 from headrace.kernels.reference import ReferenceKernels
 from support.checkpoints import write_tiny_llama, write_tiny_model
 from support.cuda_stand_in import stand_in
