@@ -29,7 +29,7 @@ from headrace.kernels.cpu.ops.bfloat16 import compiled_tile
 
 assert target.HAS_AMX and target.HAS_BFLOAT16_DOTS
 for name in ("avx512", "amx"):
-    compiled = compiled_tile(Multiplier(name)).cres
+    compiled = compiled_tile(Multiplier(name))._loaded.cres
     Path(f"{name}.s").write_text(compiled.library.get_asm_str())
     Path(f"{name}.entry").write_text(compiled.fndesc.llvm_cfunc_wrapper_name)
 """
