@@ -197,5 +197,15 @@ def _compile_cached(entry: Callable[..., Any], options: Mapping[str, Any], folde
 
 def _compile(dispatcher: Any) -> Any:
     arguments = (numba.int64,) * dispatcher.py_func.__code__.co_argcount
-    dispatcher.compile(arguments)
+    _with_room_for_frames(lambda: dispatcher.compile(arguments))
     return dispatcher.overloads[arguments]
+
+
+def _with_room_for_frames(call: Callable[[], object]) -> None:
+    """CPython maps memory for its frames in small pieces, and unmaps each as soon as it is empty.
+
+    Numba's deep calls do that tens of thousands of times, which is a tenth of the time to compile. A frame that claims
+    half a megabyte gets a piece of twice that size, and the other half then holds the frames of all that it calls.
+    """
+    roomy = (lambda call: call()).__code__.replace(co_stacksize=1 << 16)
+    FunctionType(roomy, {})(call)

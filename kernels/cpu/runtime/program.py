@@ -64,15 +64,19 @@ class OpKind(Generic[OpType]):
     run: Callable[[OpType, int, Floats], None]  # does one of them, with its thread's scratch
 
 
+# A first start compiles in this order, so those that take longest come first.
 OP_KINDS = (
-    OpKind(matmul.Linear, matmul.count_linear, matmul.run_linear),
     OpKind(attention.Attend, attention.count_attend, attention.run_attend),
+    OpKind(experts.ExpertLinear, experts.count_expert_linear, experts.run_expert_linear),
+    OpKind(matmul.Linear, matmul.count_linear, matmul.run_linear),
+    OpKind(integer.IntegerLinear, integer.count_integer_linear, integer.run_integer_linear),
+    OpKind(bfloat16.Bfloat16Linear, bfloat16.count_bfloat16_linear, bfloat16.run_bfloat16_linear),
     OpKind(sampling.Sample, count_rows, sampling.run_sample),
+    OpKind(kv_cache.RotaryStore, count_row_tasks, kv_cache.run_rotary_store),
     OpKind(scoring.ScoreOp, count_rows, scoring.run_score),
     OpKind(screen.Triage, screen.count_triage, screen.run_triage),
     OpKind(screen.Shortlist, count_rows, screen.run_shortlist),
     OpKind(kv_cache.Touch, kv_cache.count_touch, kv_cache.run_touch),
-    OpKind(kv_cache.RotaryStore, count_row_tasks, kv_cache.run_rotary_store),
     OpKind(packing.Pack, packing.count_pack, packing.run_pack),
     OpKind(int4_packing.PackInt4, int4_packing.count_pack_int4, int4_packing.run_pack_int4),
     OpKind(int8.Round, count_row_tasks, int8.run_round),
@@ -81,15 +85,12 @@ OP_KINDS = (
     OpKind(rowwise.NormOp, count_row_tasks, rowwise.run_norm),
     OpKind(rowwise.Curve, count_row_tasks, rowwise.run_curve),
     OpKind(rowwise.Gather, count_row_tasks, rowwise.run_gather),
-    OpKind(experts.ExpertLinear, experts.count_expert_linear, experts.run_expert_linear),
     OpKind(routing.Route, count_row_tasks, routing.run_route),
     OpKind(experts.SortRoutes, experts.count_sort_routes, experts.run_sort_routes),
     OpKind(experts.MixExperts, count_row_tasks, experts.run_mix_experts),
     OpKind(integer.RoundGroups, count_row_tasks, integer.run_round_groups),
-    OpKind(integer.IntegerLinear, integer.count_integer_linear, integer.run_integer_linear),
     OpKind(integer.IntegerEmbed, count_row_tasks, integer.run_integer_embed),
     OpKind(bfloat16.RoundToBfloat16, count_row_tasks, bfloat16.run_round_to_bfloat16),
-    OpKind(bfloat16.Bfloat16Linear, bfloat16.count_bfloat16_linear, bfloat16.run_bfloat16_linear),
     OpKind(gating.NormParts, count_row_tasks, gating.run_norm_parts),
     OpKind(gating.MultiplyAdd, count_row_tasks, gating.run_multiply_add),
     OpKind(convolution.Convolve, convolution.count_convolve, convolution.run_convolve),

@@ -1,8 +1,8 @@
 """Finding out which native code some calls need, without compiling or running any of it."""
 
 from headrace.kernels.cpu.codegen.jit import Callee
-from headrace.kernels.cpu.codegen.pointers import Op, count_words
-from headrace.kernels.cpu.runtime.program import Program, callees_of
+from headrace.kernels.cpu.codegen.pointers import Op
+from headrace.kernels.cpu.runtime.program import OP_KINDS, Program, callees_of
 
 
 class Rehearsal:
@@ -18,5 +18,6 @@ class Rehearsal:
         return 0
 
     def callees(self) -> list[Callee]:
-        """Roughly the slowest to compile first, since an op with more fields has more code."""
-        return sorted(self._ops, key=lambda callee: -count_words(self._ops[callee]))
+        """In the order of their ops in `OP_KINDS`."""
+        order: list[type[Op]] = [kind.op for kind in OP_KINDS]
+        return sorted(self._ops, key=lambda callee: order.index(self._ops[callee]))
