@@ -9,8 +9,8 @@ from headrace.bridge.shared.protocol import CallerMessage, EngineMessage, Resend
 from headrace.bridge.wire import READ_BYTES, Unframer, frame
 from headrace.engine.core import Engine
 
-# Waking a web worker takes a core from the kernels, so fast steps share a write. Nobody reads quicker than this.
-WRITE_EVERY_S = 0.025
+# A write to each of many streams takes a core from the kernels, so steps that are quicker than this share one.
+WRITE_EVERY_S = 0.02
 MAX_UNREAD_BYTES = 32 << 20
 MAX_SHARED_FRAME_BYTES = 1 << 20  # a caller decodes a frame in one go, and refuses a huge one
 
@@ -63,9 +63,9 @@ class Connection:
         if is_last(event):
             self._tickets.pop(event.request_id, None)
             self._streaming.discard(event.request_id)
-        if event.request_id in self._streaming and loop.time() < self._written_at + WRITE_EVERY_S:
+        if self._may_wait(event) and loop.time() < self._written_at + WRITE_EVERY_S:
             # A later step usually writes first, which spares the loop a wake-up in mid-step.
-            self._write = self._write or loop.call_later(2 * WRITE_EVERY_S, self._flush)
+            self._write = self._write or loop.call_at(self._written_at + 2 * WRITE_EVERY_S, self._flush)
             return
         if isinstance(event, Output) and event.has_content and not event.finish_reason:
             self._streaming.add(event.request_id)
@@ -73,6 +73,10 @@ class Connection:
             self._write.cancel()
             self._write = None
         self._write = self._write or loop.call_soon(self._flush)  # after the next step has been sent to the worker
+
+    def _may_wait(self, event: Event) -> bool:
+        """First words, endings and a lone stream's tokens leave at once."""
+        return event.request_id in self._streaming and len(self._streaming) > 1
 
     def _flush(self) -> None:
         events, self._events = self._events, []

@@ -39,8 +39,13 @@ def writes(*outputs, waits_for_more=False):
 
 def test_fast_steps_share_a_write_but_first_words_and_endings_leave_at_once(monkeypatch):
     monkeypatch.setattr(listener, "WRITE_EVERY_S", 1000)
-    outputs = [Output(name, [1], text) for name, text in ("a1", "a2", "a3", "b4", "b5")]
-    assert writes(*outputs, Output("a", [1], "6", "stop")) == [["1"], ["2", "3", "4"], ["5", "6"]]
+    outputs = [Output(name, [1], text) for name, text in ("a0", "c1", "a2", "c3", "b4", "b5")]
+    assert writes(*outputs, Output("a", [1], "6", "stop")) == [["0"], ["1"], ["2", "3", "4"], ["5", "6"]]
+
+
+def test_a_lone_streams_tokens_leave_at_once(monkeypatch):
+    monkeypatch.setattr(listener, "WRITE_EVERY_S", 1000)
+    assert writes(*(Output("a", [1], text) for text in "123")) == [["1"], ["2"], ["3"]]
 
 
 def test_a_burst_leaves_in_frames_that_a_caller_can_take():
@@ -83,4 +88,5 @@ def test_a_caller_that_stops_reading_gets_no_more_tokens_made_and_loses_none(tin
 
 
 def test_a_held_token_leaves_though_no_step_follows():
-    assert writes(Output("a", [1], "1"), Output("a", [1], "2"), waits_for_more=True) == [["1"], ["2"]]
+    outputs = [Output(name, [1], text) for name, text in ("a1", "b2", "a3")]
+    assert writes(*outputs, waits_for_more=True) == [["1"], ["2"], ["3"]]
