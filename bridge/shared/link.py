@@ -8,7 +8,6 @@ state; callers only append to a deque, so they never block, not even in a finali
 import contextlib
 import logging
 import os
-import select
 import socket
 import threading
 import time
@@ -22,6 +21,7 @@ from headrace.bridge.messages import is_last
 from headrace.bridge.resumable import HOPELESS_LOSSES, Resumable, fail_each, fail_overdue
 from headrace.bridge.shared.launcher import RETRY_S, Launcher
 from headrace.bridge.shared.protocol import EngineMessage, Resend, Submit, Withdraw
+from headrace.bridge.shared.socket_wait import open_wait
 from headrace.bridge.wire import Unframer, frame
 
 logger = logging.getLogger("headrace")
@@ -39,6 +39,7 @@ class Link:
         for end in (self._bell, self._ringer):
             end.setblocking(False)
             weakref.finalize(self, end.close).atexit = False
+        self._socket_wait = open_wait(self._bell)
         self._closed = False
         self._calls: dict[str, Resumable] = {}
         self._connection: socket.socket | None = None
@@ -97,15 +98,12 @@ class Link:
 
     def _wait(self) -> bool:
         """Sleep until there may be work; true if the connection has something to read."""
-        poll = select.poll()
-        poll.register(self._bell, select.POLLIN)
-        if self._connection:
-            poll.register(self._connection, select.POLLIN | (select.POLLOUT if self._outgoing else 0))
-        ready = dict(poll.poll(1000 * (TICK_S if self._connection else RETRY_S) if self._calls else None))
-        if self._bell.fileno() in ready and os.getpid() == self._pid:
+        timeout_s = (TICK_S if self._connection else RETRY_S) if self._calls else None
+        has_input, has_rung = self._socket_wait.wait(self._connection, bool(self._outgoing), timeout_s)
+        if has_rung and os.getpid() == self._pid:
             with contextlib.suppress(BlockingIOError):
                 self._bell.recv(4096)
-        return bool(self._connection and ready.get(self._connection.fileno(), 0) & ~select.POLLOUT)
+        return has_input
 
     def _exchange(self, has_input: bool) -> None:
         try:
@@ -223,6 +221,7 @@ class Link:
                 self._changed.popleft().fail(engine_stopped())
 
     def _disconnect(self) -> None:
+        self._socket_wait.forget()
         if self._connection:
             with contextlib.suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)  # forked children hold copies

@@ -1,5 +1,6 @@
 """A request that its caller waits for, whole or chunk by chunk."""
 
+import _thread
 import contextlib
 import threading
 from collections import deque
@@ -16,6 +17,14 @@ from headrace.gateway.calls.disconnects import ClientWatch, wait_for
 from headrace.gateway.calls.transcript import Transcript
 
 MAX_QUEUED_CHUNKS = 16  # a reader that is further behind gets the rest merged
+
+
+def _new_condition() -> threading.Condition:
+    """On the interpreter's own lock, as gevent's is written in Python and is taken several times for each token.
+
+    Greenlets all pass this lock, which is safe because none blocks while it holds it.
+    """
+    return threading.Condition(_thread.RLock())
 
 
 class _Mailbox:
@@ -84,7 +93,7 @@ class Call:
         changed: threading.Condition | None = None,
     ) -> None:
         self._client = client
-        self._mailbox = _Mailbox(request, changed or threading.Condition(), budget, is_chunked=is_chunked)
+        self._mailbox = _Mailbox(request, changed or _new_condition(), budget, is_chunked=is_chunked)
         cancel = transport.submit(request, self._mailbox.deliver)
         self._open = transport, cancel
         if budget:
@@ -201,7 +210,7 @@ class CallGroup:
         is_chunked: bool = False,
     ) -> None:
         self._client = client
-        self._changed = threading.Condition()
+        self._changed = _new_condition()
         self._calls = [
             Call(transport, each, client, budget, is_chunked=is_chunked, changed=self._changed) for each in requests
         ]
