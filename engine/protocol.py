@@ -131,6 +131,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     max_batch_tokens: int
     max_samples: int  # of one step
     steps_in_flight: int = 1  # 2 lets the engine plan the next step while this one runs
+    takes_queued_step: bool = False  # it runs one step at a time, but the next may be planned and sent meanwhile
     warnings: tuple[str, ...] = ()
     deterministic: bool = True  # an answer does not depend on its batch
     draft_cost: float | None = None  # the time of the draft model's step, as a share of the served model's

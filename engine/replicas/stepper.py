@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,10 +13,16 @@ from headrace.bridge.logs import as_text
 from headrace.engine.protocol import Fault, Ready, Sampled, Step
 from headrace.engine.replicas.worker_group import WorkerGroup, WorkerLost
 from headrace.engine.requests.request_tracker import RequestTracker
+from headrace.engine.scheduler.pacing import PrefillPacer
 from headrace.engine.scheduler.scheduler import Plan, Scheduler
 from headrace.engine.scheduler.step_budget import StepBudget, work_of
 
 logger = logging.getLogger("headrace")
+
+# A step that is queued behind another makes a new request wait, and wastes the row of an answer that has just ended.
+# That pays only where the engine's work is a fair part of a step: with several rows, and a quick model.
+LEAST_ROWS_TO_QUEUE = 4
+QUICK_STEP_S = 0.075
 
 
 def with_traceback(error: HeadraceError, fault: Fault) -> HeadraceError:
@@ -33,12 +40,14 @@ class Stepper:
         self._scheduler = scheduler
         self._tracker = tracker
         self._step_budget = step_budget
+        self._pacer = PrefillPacer(step_budget.quickest_s)
+        self._last_step_s = math.inf
         self._on_token = on_token
 
     async def run(self, worker_group: WorkerGroup, ready: Ready, wake: asyncio.Event) -> NoReturn:
         began = time.monotonic()
         while True:
-            while len(self.in_flight) < ready.steps_in_flight and (plan := self._plan(ready)):
+            while self._has_room(ready) and (plan := self._plan(ready)):
                 worker_group.send(Step(plan.rows, plan.uses_draft_model))
                 self.in_flight.append(plan)
                 self._tracker.note_started(sequence for sequence, _ in plan.owners)
@@ -53,7 +62,9 @@ class Stepper:
             began, seconds = (now := time.monotonic()), now - began
             if isinstance(reply, Sampled):
                 plan = self.in_flight.popleft()
-                self._step_budget.note_step(work, seconds, max(row.end - row.start for row in plan.rows))
+                self._step_budget.note_step(work, seconds)
+                self._pacer.note_step(plan.rows, seconds)
+                self._last_step_s = seconds
                 self._commit(plan, reply)
             else:
                 await self._shrink(worker_group, reply)
@@ -78,13 +89,22 @@ class Stepper:
         self._scheduler.reset()
         return bool(culprits)
 
+    def _has_room(self, ready: Ready) -> bool:
+        """A worker that finds its next step waiting need not stand idle while the last one's tokens are sent out."""
+        if len(self.in_flight) < ready.steps_in_flight:
+            return True
+        if not ready.takes_queued_step or len(self.in_flight) > 1:
+            return False
+        running = self.in_flight[0]
+        return len(running.rows) >= LEAST_ROWS_TO_QUEUE and not running.has_chunk and self._last_step_s < QUICK_STEP_S
+
     def _plan(self, ready: Ready) -> Plan | None:
         if self.in_flight and self._scheduler.implicated:
             return None  # one step at a time, so that a crash points at the right requests
         if any(s.is_guided and s.pending_sample is not None for plan in self.in_flight for s, _ in plan.owners):
             return None
         budget = self._step_budget.budget(ready.max_batch_tokens, time.monotonic())
-        return self._scheduler.plan(budget, ready.max_samples, self._step_budget.gap_work())
+        return self._scheduler.plan(budget, ready.max_samples, self._pacer.prefill_work)
 
     def _commit(self, plan: Plan, sampled: Sampled) -> None:
         self.num_steps += 1

@@ -40,6 +40,7 @@ class FairQueue:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         """`clock` is the one that arrivals go by."""
         self.num_tokens = 0
+        self.num_in_foreground = 0
         self._clock = clock
         self._singles = RequestQueue()
         self._calls: dict[tuple[str, bool], _Call] = {}
@@ -64,6 +65,7 @@ class FairQueue:
 
     def add(self, sequence: Sequence) -> None:
         self.num_tokens += len(sequence.token_ids)
+        self.num_in_foreground += not sequence.is_background
         if not sequence.call_id:
             return self._singles.add(sequence)
         call = self._calls.setdefault(_key(sequence), _Call())
@@ -131,6 +133,7 @@ class FairQueue:
 
     def _take_out(self, sequence: Sequence) -> None:
         self.num_tokens -= len(sequence.token_ids)
+        self.num_in_foreground -= not sequence.is_background
         if not sequence.call_id:
             return self._singles.remove(sequence)
         call = self._calls[_key(sequence)]

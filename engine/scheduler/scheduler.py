@@ -16,9 +16,10 @@ from headrace.engine.histories import HistorySlots
 from headrace.engine.protocol import Row, Sampled, Score
 from headrace.engine.scheduler.fair_queue import FairQueue, outranked_by, sitting_out
 from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
+from headrace.engine.scheduler.pacing import LEAST_CHUNK, Demand, PrefillWork, prompt_weight
 from headrace.engine.scheduler.sequence import Sequence
 from headrace.engine.scheduler.speculation.policy import Speculator
-from headrace.engine.scheduler.step_budget import LEAST_CHUNK, token_work, work_of
+from headrace.engine.scheduler.step_budget import token_work
 
 
 @dataclass(slots=True)
@@ -28,7 +29,9 @@ class Plan:
     rows: list[Row] = field(default_factory=list)
     owners: list[tuple[Sequence, int]] = field(default_factory=list)  # each row's sequence, and its epoch then
     num_samples: int = 0
+    num_streams: int = 0  # rows whose token somebody is waiting for
     work: float = math.inf  # still free for prefills
+    has_chunk: bool = False  # of a prompt
     has_drafts: bool = False
     uses_draft_model: bool = False
 
@@ -70,8 +73,8 @@ class Scheduler:
         self.waiting.end(sequence)
         self._reorder(sequence)
 
-    def plan(self, budget: int, max_samples: int | None = None, max_work: float = math.inf) -> Plan | None:
-        """`max_work` bounds a step only if streams are waiting for it."""
+    def plan(self, budget: int, max_samples: int | None = None, prefill_work: PrefillWork | None = None) -> Plan | None:
+        """`prefill_work` is asked how much more of that a step may take on, once somebody awaits a token from it."""
         if self._has_drafts_in_flight:
             return None
         self.cache.begin_step()
@@ -83,9 +86,9 @@ class Scheduler:
             self._displace_background()
             skipped = self._share_between_calls(plan) if self.waiting.has_calls else ()
             prefilling = self._plan_decodes(plan, skipped)
-            if num_decodes := len(plan.rows):
-                plan.work = max(1.0, max_work - work_of(plan.rows))
-            self._plan_prefills(plan, prefilling)
+            num_decodes = len(plan.rows)
+            if prefilling or self.waiting:
+                self._plan_prefills(plan, prefilling, prefill_work)
             if self._speculator and 0 < num_decodes == len(plan.rows) and not self.implicated:
                 self._plan_drafts(plan, self._speculator)
         return plan if plan.rows else None
@@ -186,9 +189,19 @@ class Scheduler:
                 self._add_row(plan, sequence)
         return prefilling
 
-    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence]) -> None:
+    def _demand(self, plan: Plan, prefilling: list[Sequence]) -> Demand:
+        """Waiting prompts that have a place count like those under way, as their prefix hits are not yet known."""
+        lengths = [each.length - (each.num_cached or 0) for each in prefilling if not each.is_background]
+        num_waiting = min(self.waiting.num_in_foreground, self.max_running - len(self.running))
+        num_prompts = (len(lengths) + num_waiting) * prompt_weight(sum(lengths) / max(1, len(lengths)))
+        return Demand(sum(token_work(row.end) for row in plan.rows), plan.num_streams, num_prompts)
+
+    def _plan_prefills(self, plan: Plan, prefilling: list[Sequence], prefill_work: PrefillWork | None) -> None:
+        """A prompt that this step completes counts as a stream, so a burst does not hold up its first token."""
         may_admit = True
         while plan.has_room:
+            if prefill_work and plan.num_streams and plan.work == math.inf:
+                plan.work = max(1.0, prefill_work(self._demand(plan, prefilling)))
             newcomer = self.waiting.first() if may_admit else None
             if newcomer and (not prefilling or newcomer < prefilling[0]):
                 may_admit = self._admit(newcomer)
@@ -271,7 +284,8 @@ class Scheduler:
         if sequence.awaits_mask:
             return
         start = sequence.num_computed
-        most_tokens = int(min(plan.budget, max(LEAST_CHUNK, plan.work / token_work(start))))
+        least_tokens = 1 if plan.has_chunk else LEAST_CHUNK
+        most_tokens = int(min(plan.budget, max(least_tokens, plan.work / token_work(start))))
         end = min(sequence.length, sequence.capacity, start + most_tokens)
         targets: list[int] = []
         if sequence.num_scored < sequence.num_scores_wanted:
@@ -285,12 +299,14 @@ class Scheduler:
         row = Row(token_ids, start, tables, sequence.params, len(targets), targets=targets)
         if end == sequence.length:
             row.num_samples += 1
+            plan.num_streams += not sequence.is_background
             row.mask = sequence.early_mask if end < sequence.min_len else sequence.grammar_mask
             sequence.pending_sample = plan.num_samples + len(targets)
         if row.num_samples and sequence.params.has_penalties:
             self._histories.fill(row, sequence, sequence.token_ids)
         plan.rows.append(row)
         plan.owners.append((sequence, sequence.epoch))
+        plan.has_chunk |= end - start > 1
         plan.budget -= end - start
         plan.work -= (end - start) * token_work(start)
         plan.num_samples += row.num_samples

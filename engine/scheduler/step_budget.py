@@ -12,23 +12,25 @@ SLACK = 2
 FIRST_HOLD_S = 10.0
 MAX_HOLD_S = 3600.0
 MAX_PATIENCE = 64
-GAP_S = 0.25  # how long prefills may make a step that streams are waiting for
-LEAST_CHUNK = 16  # tokens; with fewer, a prefill would spend its time on reading the weights
 
 
 def token_work(position: int) -> float:
     return 1 + position / CONTEXT_PER_WORK
 
 
+def row_work(rows: list[Row]) -> float:
+    return sum(len(row.token_ids) * token_work(row.start) for row in rows)
+
+
 def work_of(rows: list[Row]) -> float:
-    return STEP_WORK + sum(len(row.token_ids) * token_work(row.start) for row in rows)
+    return STEP_WORK + row_work(rows)
 
 
 class StepBudget:
     def __init__(self, stall_timeout_s: float) -> None:
+        self.quickest_s = math.inf  # of any step, a probe included: about the time to read the weights
         self._stall_timeout_s = stall_timeout_s
         self._seconds_per_work: deque[float] = deque([0.0], maxlen=3)
-        self._chunk_seconds_per_work: deque[float] = deque(maxlen=4)
         self._patience = 1
         self._memory_budget: int | None = None
         self._hold_s = FIRST_HOLD_S
@@ -41,18 +43,12 @@ class StepBudget:
             self._grow_at, self._has_grown = now + self._hold_s, True
         return max(1, min(full // self._patience, self._memory_budget or full))
 
-    def gap_work(self) -> float:
-        """The work that fits between two tokens of a stream. Noise only adds time, so the best recent chunk tells."""
-        seconds = min(self._chunk_seconds_per_work, default=0.0) or statistics.median(self._seconds_per_work)
-        return GAP_S / seconds if seconds else math.inf
-
     def silence_limit_s(self, work: float = 0.0) -> float:
         return self._patience * (self._stall_timeout_s + SLACK * work * statistics.median(self._seconds_per_work))
 
-    def note_step(self, work: float, seconds: float, longest_row: int = 1) -> None:
+    def note_step(self, work: float, seconds: float) -> None:
         self._seconds_per_work.append(seconds / work)
-        if longest_row >= LEAST_CHUNK:
-            self._chunk_seconds_per_work.append(seconds / work)
+        self.quickest_s = min(self.quickest_s, seconds)
 
     def note_stall(self) -> None:
         """Half the chunk and twice the time. The old timings misled, so the next step alone sets the pace."""

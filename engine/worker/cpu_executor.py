@@ -47,7 +47,7 @@ class CpuExecutor:
         self._forward = self.decoder.record()
         self._score = self.decoder.record_score()
         self._reader = SampleReader(self.decoder.sampled, self.decoder.scores, limits.vocab_size)
-        self._previous_samples: list[int] = []
+        self._previous_samples = [0] * limits.samples  # whole, since a step may be queued behind one that fails
         # Whatever a back end leaves to its first call is paid for here, where a pause is not taken for a stall.
         self.launch(Step([Row.probe(limits.cache_groups, SamplingParams(seed=0, temperature=1.0))]))
 
@@ -57,7 +57,7 @@ class CpuExecutor:
         if any(map(is_scored, step.rows)):
             self._score()
         sampled = self._reader.read(step.rows)
-        self._previous_samples = sampled.token_ids.copy()
+        self._previous_samples[: len(sampled.token_ids)] = sampled.token_ids
         return lambda: sampled
 
     def progress(self) -> int:

@@ -89,6 +89,7 @@ class ModelRunner:
             max_batch_tokens=executor.max_batch_tokens,
             max_samples=len(executor.decoder.sampled),
             steps_in_flight=executor.steps_in_flight,
+            takes_queued_step=isinstance(executor, CpuExecutor),
             warnings=(*doubtful_settings(settings, spec, device), *self.self_test.warnings, *executor.warnings),
             deterministic=self.self_test.is_deterministic,
             draft_cost=draft_cost,

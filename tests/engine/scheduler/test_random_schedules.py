@@ -74,7 +74,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: len(self.in_flight) < 2)
     @rule(budget=st.integers(1, 24), max_samples=st.integers(1, 8), max_work=st.integers(1, 60))
     def plan(self, budget, max_samples=6, max_work=60):
-        if plan := self.scheduler.plan(budget, max_samples, max_work):
+        if plan := self.scheduler.plan(budget, max_samples, lambda demand: max_work):
             assert not any(earlier.has_drafts for earlier in self.in_flight)
             for row, (owner, _) in zip(plan.rows, plan.owners, strict=True):
                 end = row.start + len(row.token_ids)

@@ -3,9 +3,10 @@
 from headrace.engine.protocol import Sampled
 from headrace.engine.scheduler.block_pool import BlockPool
 from headrace.engine.scheduler.kv_cache_manager import KvCacheManager
+from headrace.engine.scheduler.pacing import LEAST_CHUNK
 from headrace.engine.scheduler.scheduler import Scheduler
 from headrace.engine.scheduler.sequence import PRIORITY_STEP_S
-from headrace.engine.scheduler.step_budget import LEAST_CHUNK, work_of
+from headrace.engine.scheduler.step_budget import row_work
 from support.scheduling import BLOCK, ListWorker, answer, finish, sequence, step
 
 
@@ -40,14 +41,23 @@ def test_a_prefill_is_bounded_by_its_work_only_while_a_stream_waits():
             step(scheduler, worker)
         scheduler.add(long := sequence([2] * 4096, arrival=1.0))
         while long.num_computed < 4096:
-            plans.append(plan := scheduler.plan(256, 8, max_work))
+            plans.append(plan := scheduler.plan(256, 8, lambda demand: max_work))
             list(scheduler.commit(plan, Sampled([0] * plan.num_samples)))
-        return [len(plan.rows[-1].token_ids) for plan in plans], max(work_of(plan.rows) for plan in plans)
+        return [len(plan.rows[-1].token_ids) for plan in plans], max(row_work(plan.rows[-1:]) for plan in plans)
 
-    assert set(chunks(300)[0]) == {256}
-    sizes, most_work = chunks(300, sequence([1], 500))
-    assert sizes[0] == 255 and sizes[-2] < 150 and most_work <= 300
+    assert set(chunks(280)[0]) == {256}
+    sizes, most_work = chunks(280, sequence([1], 500))
+    assert sizes[0] == 255 and sizes[-2] < 150 and most_work <= 280
     assert set(chunks(1, sequence([1], 500))[0]) == {LEAST_CHUNK}
+
+
+def test_only_a_steps_first_chunk_may_overdraw_its_work():
+    scheduler = Scheduler(KvCacheManager(100, BLOCK), 8)
+    scheduler.add(sequence([1], 50))
+    step(scheduler, ListWorker())
+    for own in (2, 3):
+        scheduler.add(sequence([own] * 20, arrival=own))
+    assert [len(row.token_ids) for row in scheduler.plan(256, 8, lambda demand: 24).rows] == [1, 20, 4]
 
 
 def test_priority_is_a_head_start_that_waiting_makes_up_for():

@@ -21,16 +21,6 @@ def test_one_slow_step_does_not_blunt_the_watchdog():
     assert step_budget.silence_limit_s(work_of(rows(256))) < 6
 
 
-def test_the_work_between_two_tokens_follows_the_best_recent_chunk():
-    step_budget = StepBudget(5)
-    for _ in range(3):
-        step_budget.note_step(17, 0.017)
-    assert round(step_budget.gap_work()) == 250
-    for seconds in (0.5, 3.0):
-        step_budget.note_step(250, seconds, longest_row=234)
-    assert round(step_budget.gap_work()) == 125
-
-
 def test_a_stall_halves_the_chunk_and_doubles_the_time_until_recovery():
     step_budget = StepBudget(5)
     step_budget.note_stall()

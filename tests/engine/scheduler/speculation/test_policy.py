@@ -28,7 +28,7 @@ def serve(cases, speculator, *, steps_in_flight=1, model_is_right=True, num_bloc
         scheduler.add(Sequence(prompt, params, max_len=len(texts[number]), arrival=number))
     plans, in_flight, num_overlaps = [], [], 0
     while scheduler.running or scheduler.waiting:
-        while len(in_flight) < steps_in_flight and (plan := scheduler.plan(8192, max_work=1)):
+        while len(in_flight) < steps_in_flight and (plan := scheduler.plan(8192)):
             num_overlaps += len(in_flight)
             in_flight.append(plan)
         plans.append(plan := in_flight.pop(0))
