@@ -7,8 +7,8 @@ replaced at an even pace.
 """
 
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from typing import NamedTuple, TypeVar
 
 from headrace.engine.protocol import Row
 from headrace.engine.scheduler.step_budget import row_work
@@ -36,23 +36,29 @@ class Timing(NamedTuple):
 
 
 PrefillWork = Callable[[Demand], float]
+Measure = TypeVar("Measure", float, Timing)
 
 
 def prompt_weight(num_tokens: float) -> float:
     return 1 + max(0.0, num_tokens - SHORT_PROMPT_TOKENS) / TOKENS_PER_SHARE
 
 
-class PrefillPacer:
-    """Noise only adds time, so each estimate goes by the best of a few recent steps."""
+def _nearly_best(recent: Collection[Measure]) -> Measure:
+    """Noise adds time, but where the engine is late to see a step end, the one queued behind it seems short."""
+    return sorted(recent)[len(recent) > 2]
 
+
+class PrefillPacer:
     def __init__(self, quickest_s: float) -> None:
         """`quickest_s` is the time of a step of one token, as far as it is known."""
         self._quickest_s = quickest_s
+        self._seconds: deque[float] = deque(maxlen=3)
         self._decodes: deque[Timing] = deque(maxlen=3)
         self._chunk_seconds_per_work: deque[float] = deque(maxlen=4)
 
     def note_step(self, rows: list[Row], seconds: float) -> None:
-        self._quickest_s = min(self._quickest_s, seconds)
+        self._seconds.append(seconds)
+        self._quickest_s = min(self._quickest_s, _nearly_best(self._seconds))
         num_tokens, work = sum(row.end - row.start for row in rows), row_work(rows)
         if num_tokens == len(rows):
             self._decodes.append(Timing(seconds, work))
@@ -60,7 +66,7 @@ class PrefillPacer:
             self._chunk_seconds_per_work.append(seconds / work)
 
     def prefill_work(self, demand: Demand) -> float:
-        seconds_per_work = min(self._chunk_seconds_per_work, default=0.0)
+        seconds_per_work = _nearly_best(self._chunk_seconds_per_work or [0.0])
         if not seconds_per_work:  # the least chunk then shows the pace
             return 0.0
         decode_s = self._decode_s(demand.decode_work, seconds_per_work)
@@ -71,7 +77,7 @@ class PrefillPacer:
 
     def _decode_s(self, work: float, seconds_per_work: float) -> float:
         """The time that these decodes would take alone. Under load, the last such step may have had far fewer."""
-        measured = min(self._decodes, default=Timing(self._quickest_s, 1.0))
+        measured = _nearly_best(self._decodes or [Timing(self._quickest_s, 1.0)])
         if work < measured.work:
             return self._quickest_s + (measured.seconds - self._quickest_s) * work / measured.work
         return measured.seconds + (work - measured.work) * seconds_per_work

@@ -117,3 +117,17 @@ def test_one_slow_step_does_not_change_the_pace_but_a_slower_machine_does():
     for _ in range(4):
         pacer.note_step(rows(1, 100), 0.1)
     assert pacer.prefill_work(demand) == pytest.approx(25)
+
+
+def test_a_step_that_seems_short_after_a_late_one_does_not_change_the_pace():
+    pacer, demand = PrefillPacer(0.02), Demand(decode_work=2.0, num_streams=2, num_prompts=1.0)
+    for _ in range(3):
+        pacer.note_step(rows(1, 100), 0.1)
+        pacer.note_step(rows(4), 0.03)
+    usual = pacer.prefill_work(demand)
+    for late, queued in ((rows(4), rows(1, 100)), (rows(4), rows(4))):
+        pacer.note_step(late, 0.5)
+        pacer.note_step(queued, 0.0001)
+        assert pacer.prefill_work(demand) == pytest.approx(usual)
+        for _ in range(3):
+            pacer.note_step(rows(4), 0.03)

@@ -52,7 +52,16 @@ def test_ready_describes_the_worker_and_the_load_reports_progress(tiny_model, ke
     ready = ModelRunner(make_load(tiny_model, kernels=kernels, num_blocks=9, kv_cache_bytes=1), lines.append).ready
     assert f"{ready.kernels!r}, torch.float32" in ready.arithmetic
     assert msgspec.structs.replace(ready, arithmetic="") == Ready(
-        "cpu", {"auto": "cpu"}.get(kernels, kernels), 9, 16, 256, 9 * 16, deterministic=kernels == "auto"
+        "cpu",
+        {"auto": "cpu"}.get(kernels, kernels),
+        9,
+        16,
+        256,
+        9 * 16,
+        takes_queued_step=True,
+        deterministic=kernels == "auto",
+        dtype="float32",
+        kv_cache_dtype="float32",
     )
     assert lines[0] == "preparing kernels"
     assert "loading weights: 100%" in lines

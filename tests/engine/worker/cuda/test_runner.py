@@ -72,7 +72,18 @@ class TestSteps:
     def test_ready_describes_the_gpu(self, runner):
         arithmetic = runner.ready.arithmetic
         assert torch.cuda.get_device_name(1) in arithmetic and "'triton'" in arithmetic
-        assert runner.ready == Ready("cuda:1", "triton", 8, 16, 24, 24, steps_in_flight=2, arithmetic=arithmetic)
+        assert runner.ready == Ready(
+            "cuda:1",
+            "triton",
+            8,
+            16,
+            24,
+            24,
+            steps_in_flight=2,
+            arithmetic=arithmetic,
+            dtype="float16",
+            kv_cache_dtype="float16",
+        )
 
     def test_a_mixed_step_gives_transformers_logits(self, runner, model):
         other = random_prompt(18, seed=1)
