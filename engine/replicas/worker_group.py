@@ -57,6 +57,7 @@ class WorkerGroup:
         self._report = report
         self._wake = wake
         self._is_loading = True
+        self._has_load = False  # until then, the workers wait for the model's download
         self._stage_s = 0.0
         self._loss: WorkerLost | Member | None = None  # the first, since the other ranks' errors follow from it
 
@@ -79,6 +80,7 @@ class WorkerGroup:
         return self._loss is not None
 
     async def load(self, load: Load) -> list[Ready]:
+        self._has_load = True
         self._send_load(load, 0)
         if len(self._members) > 1:
             (meeting,) = await self._collect(self._members[:1], Rendezvous)
@@ -149,7 +151,7 @@ class WorkerGroup:
         self._wake.set()
 
     def _find_stall(self) -> str | None:
-        if self._is_loading:
+        if self._is_loading and self._has_load:
             self._stage_s += TICK_S
             if self._stage_s > LOAD_STAGE_TIMEOUT_S:
                 return f"the worker's load did not advance for {LOAD_STAGE_TIMEOUT_S} s"
