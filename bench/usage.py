@@ -12,7 +12,7 @@ import psutil
 
 def role_of(process: psutil.Process) -> str:
     command = " ".join(process.cmdline())
-    return "worker" if "engine.worker" in command else "engine" if "engine.process" in command else "web"
+    return "worker" if "engine.worker" in command else "engine" if "engine.daemon" in command else "web"
 
 
 def memory_field(process: psutil.Process, file: str, name: str) -> int:
