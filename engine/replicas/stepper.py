@@ -96,7 +96,9 @@ class Stepper:
         if not ready.takes_queued_step or len(self.in_flight) > 1:
             return False
         running = self.in_flight[0]
-        return len(running.rows) >= LEAST_ROWS_TO_QUEUE and not running.has_chunk and self._last_step_s < QUICK_STEP_S
+        if len(running.rows) < LEAST_ROWS_TO_QUEUE or running.has_chunk or self._last_step_s >= QUICK_STEP_S:
+            return False
+        return not self._scheduler.expects_drafts(running)  # a queued step's drafts would have to guess a token more
 
     def _plan(self, ready: Ready) -> Plan | None:
         if self.in_flight and self._scheduler.implicated:

@@ -93,6 +93,10 @@ class Scheduler:
                 self._plan_drafts(plan, self._speculator)
         return plan if plan.rows else None
 
+    def expects_drafts(self, plan: Plan) -> bool:
+        """After this step of decodes."""
+        return bool(self._speculator and self._speculator.is_promising([sequence for sequence, _ in plan.owners]))
+
     def commit(self, plan: Plan, sampled: Sampled) -> Iterator[tuple[Sequence, int, Score | None]]:
         """Yield the new tokens one by one. The caller removes a sequence that is done, and gets no more of it."""
         if plan.has_drafts:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import chart
 import compare
@@ -15,6 +16,9 @@ import pytest
 import results
 import servers
 import usage
+
+from headrace.engine.daemon import process as engine_process
+from headrace.engine.worker import main as worker_main
 
 
 class StubCompletions(BaseHTTPRequestHandler):
@@ -163,6 +167,11 @@ def test_gaps_are_within_an_answer_and_leave_out_its_first_token():
 
 def test_only_gaps_that_touch_the_prefill_count():
     assert overheads.gaps_within([[0, 9, 11, 12, 21, 40], [5, 30]], 10, 20) == [2, 1, 9, 25]
+
+
+@pytest.mark.parametrize(("module", "role"), [(engine_process, "engine"), (worker_main, "worker"), (json, "web")])
+def test_a_process_gets_its_role_from_the_module_that_it_runs(module, role):
+    assert usage.role_of(SimpleNamespace(cmdline=lambda: ["python", "-m", module.__name__])) == role
 
 
 def test_a_peak_of_memory_is_seen_after_it_has_passed():

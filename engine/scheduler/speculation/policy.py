@@ -59,6 +59,12 @@ class Speculator:
             return Drafts({})
         return Drafts({index: _looked_up(sequences[index], size) for index, size in sizes.items()})
 
+    def is_promising(self, sequences: list[Sequence]) -> bool:
+        """Whether these would likely get drafts, if their next step waited for the samples of the one in flight."""
+        chances = self._lookup_chances(sequences, waits=True)
+        speed_up, _ = self._choose(chances, len(sequences), self._max_tokens * len(sequences), 0.0)
+        return speed_up >= self._least_speed_up
+
     def note_model_draft(self, sequence: Sequence, draft: list[int], samples: list[int]) -> None:
         sequence.num_seen_by_draft_model = len(sequence.token_ids) + len(draft)
         if not draft:  # it is beyond the draft model's context, and should leave the steps to the lookup
@@ -69,12 +75,12 @@ class Speculator:
             if guess != token_id:
                 break
 
-    def _lookup_chances(self, sequences: list[Sequence]) -> dict[int, Iterator[float]]:
+    def _lookup_chances(self, sequences: list[Sequence], *, waits: bool = False) -> dict[int, Iterator[float]]:
         chances: dict[int, Iterator[float]] = {}
         reach = SEARCHED_TOKENS // len(sequences)
         for index, sequence in enumerate(sequences):
             if not sequence.is_guided and sequence.lookup.follow(sequence.token_ids, reach):
-                skipped = _num_unknown(sequence)
+                skipped = 0 if waits else _num_unknown(sequence)
                 chances[index] = islice(sequence.lookup.chances(), skipped, skipped + self._most_drafts(sequence))
         return chances
 

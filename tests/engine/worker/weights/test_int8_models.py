@@ -94,7 +94,7 @@ def test_the_memory_checks_count_what_is_loaded(tmp_path, family, size):
     loaded = Contents(weights).num_bytes
     counted = rank_weight_bytes(load, folder, torch.device("cpu"))
     assert counted == pytest.approx(loaded, rel=0.02)
-    assert fit_on_cpu(load, SimpleNamespace(dtype=torch.float32)).weight_bytes == counted
+    assert fit_on_cpu(load, SimpleNamespace(dtype=torch.float32, cache_dtype=torch.float32)).weight_bytes == counted
     blank = load_blank_weights(load, ReferenceKernels())
     assert blank["2.up"].codes.shape == weights["2.up"].codes.shape
 
