@@ -181,7 +181,8 @@ def test_a_step_that_timed_out_is_retried_with_half_the_chunk_and_more_time(tiny
 def test_streams_flow_while_a_prompt_of_the_full_context_is_served(engine):
     engine.faults.set(step_s=0.02)
     stream = engine.llm.stream("beside", max_tokens=1000, ignore_eos=True)
-    next(stream)
+    for _ in range(5):  # prefill is paced by the last few decode steps, which must be slowed ones
+        next(stream)
     assert engine.llm.generate([9] * 2047).usage.total_tokens == 2048
     stream.close()
     # 255 prompt tokens and the stream's one in each step, then the 7 that are left and its one
