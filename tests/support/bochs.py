@@ -1,8 +1,11 @@
 """Runs machine code on a Sapphire Rapids that Bochs emulates, without an operating system."""
 
 import os
+import shutil
 import subprocess
+import sys
 
+BOCHS = shutil.which("bochs", path=os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]))
 MARK = "OUTPUT:"
 BOOT = """
 .section .rom, "ax"  # 64 KiB that end at 1 MiB
@@ -106,7 +109,7 @@ def run_in_bochs(folder, assembly, function, calls, inputs, output_bytes):
         subprocess.run(command, cwd=folder, check=True)
     environment = os.environ | {"TERM": "dumb"}
     done = subprocess.run(
-        ["bochs", "-q", "-f", "bochsrc"], cwd=folder, env=environment, input=b"", capture_output=True, timeout=60
+        [BOCHS, "-q", "-f", "bochsrc"], cwd=folder, env=environment, input=b"", capture_output=True, timeout=60
     )
     _, found, rest = done.stdout.partition(MARK.encode())
     assert found, done.stderr.decode() + (folder / "bochs.log").read_text()[-3000:]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -12,7 +11,7 @@ import torch
 from headrace.kernels.cpu import target
 from headrace.kernels.cpu.codegen.bfloat16_tile import GROUP, MOST_ROWS, RECORD_BYTES, SPARE_ROWS
 from support.bfloat16_oracle import documented_sums
-from support.bochs import run_in_bochs
+from support.bochs import BOCHS, run_in_bochs
 from support.kernel_cases import noise
 
 pytestmark = pytest.mark.skipif(not target.IS_X86, reason="names x86 features")
@@ -62,7 +61,7 @@ def test_the_matrix_tile_configures_its_registers_and_releases_them(tiles):
 
 
 @pytest.mark.full
-@pytest.mark.skipif(not shutil.which("bochs"), reason="needs Bochs 3: see make test-full")
+@pytest.mark.skipif(not BOCHS, reason="needs Bochs 3: see make test-full")
 @pytest.mark.parametrize(("name", "few_rows"), [("avx512", 6), ("amx", 16)])
 def test_in_an_emulator_the_instructions_give_the_documented_bits(tiles, tmp_path, name, few_rows):
     """Every height of a pass is tried, and each call resumes the sums of the one before it."""
