@@ -51,6 +51,8 @@ CONTENDERS = {
     "flask-lock": Contender("flask-lock"),
     "headrace-int8": Contender("headrace", (*servers.NO_SPECULATION, "--quantization", "int8")),
     "headrace-w8a8": Contender("headrace", (*servers.NO_SPECULATION, "--quantization", "w8a8")),
+    "headrace-int4": Contender("headrace", (*servers.NO_SPECULATION, "--quantization", "int4")),
+    "headrace-kv-bf16": Contender("headrace", (*servers.NO_SPECULATION, "--kv-cache-dtype", "bfloat16")),
     **{f"headrace-{kind}": Contender("headrace", servers.NO_SPECULATION, kind) for kind in GGUF_KINDS},
     **{f"llama.cpp-{kind}": Contender("llama.cpp", kind=kind) for kind in GGUF_KINDS},
     # These round their KV cache, and their activations to bfloat16, which is faster on processors that multiply it
